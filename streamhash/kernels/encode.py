@@ -1,0 +1,96 @@
+"""Project rows and pack the signs, with nothing but the codes written to memory.
+
+Each projection is summed in float64, feature by feature. So a row's code does not depend on the rows that
+come with it, as it could with BLAS.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from streamhash.kernels.jit import address, call_llvm, kernel, load_vector, splat, unpack_arrays
+
+_ROWS = 4  # rows × 8 projections fill half of AVX2's registers
+_I64 = ir.IntType(64)
+_EIGHT = ir.VectorType(ir.DoubleType(), 8)
+
+
+def to_panels(weights: np.ndarray) -> np.ndarray:
+    """Lay (features, bits) weights out as (bytes, features, 8). Spare bits get zero weights."""
+    padded = np.pad(weights, ((0, 0), (0, -weights.shape[1] % 8)))
+    return np.ascontiguousarray(padded.reshape(len(weights), -1, 8).transpose(1, 0, 2))
+
+
+@intrinsic
+def _sign_bytes(typing_context: Any, rows: Any, panel: Any, thresholds: Any) -> Any:
+    """Byte i of the result says which of row i's 8 projections lie above their thresholds."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows, panel, thresholds = unpack_arrays(context, builder, signature, args)
+        width = builder.extract_value(rows.shape, 1)
+        sums = [cgutils.alloca_once_value(builder, _EIGHT(0.0)) for _ in range(_ROWS)]
+        with cgutils.for_range(builder, width) as feature:
+            weights = load_vector(
+                builder, address(builder, panel.data, builder.mul(feature.index, _I64(8))), _EIGHT
+            )
+            for row, total in enumerate(sums):
+                value = builder.load(
+                    address(builder, rows.data, builder.mul(width, _I64(row)), feature.index)
+                )
+                terms = splat(builder, value, 8), weights, builder.load(total)
+                builder.store(call_llvm(builder, "llvm.fmuladd.v8f64", *terms), total)
+        signs = _I64(0)
+        for row, total in enumerate(sums):
+            above = builder.fcmp_ordered(
+                ">", builder.load(total), load_vector(builder, thresholds.data, _EIGHT)
+            )
+            byte = builder.zext(builder.bitcast(above, ir.IntType(8)), _I64)
+            signs = builder.or_(signs, builder.shl(byte, _I64(8 * row)))
+        return signs
+
+    return types.int64(rows, panel, thresholds), emit
+
+
+@kernel
+def encode_dense(
+    features: np.ndarray, centre: np.ndarray, panels: np.ndarray, thresholds: np.ndarray, out: np.ndarray
+) -> bool:
+    """Fill the code bytes `out`. Returns whether every feature was finite."""
+    rows = np.zeros((_ROWS, features.shape[1]))
+    finite = True
+    for start in range(0, len(features), _ROWS):
+        count = min(_ROWS, len(features) - start)
+        for row in range(count):
+            for column in range(features.shape[1]):
+                value = features[start + row, column]
+                finite &= value - value == 0
+                rows[row, column] = value - centre[column]
+        for byte in range(len(panels)):
+            signs = _sign_bytes(rows, panels[byte], thresholds[8 * byte :])
+            for row in range(count):
+                out[start + row, byte] = signs >> (8 * row)
+    return finite
+
+
+@kernel
+def encode_sparse(
+    values: np.ndarray,
+    columns: np.ndarray,
+    starts: np.ndarray,
+    weights: np.ndarray,
+    thresholds: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Fill the zeroed code bytes `out` from CSR rows. The centre's projection is part of the thresholds."""
+    projections = np.empty(weights.shape[1])
+    for row in range(len(out)):
+        projections[:] = 0.0
+        for entry in range(starts[row], starts[row + 1]):
+            value, weight = values[entry], weights[columns[entry]]
+            for bit in range(len(projections)):
+                projections[bit] += value * weight[bit]
+        for bit in range(len(projections)):
+            out[row, bit >> 3] |= (projections[bit] > thresholds[bit]) << (bit & 7)

@@ -1,0 +1,44 @@
+"""A uniform sample of rows, drawn in one pass. It does not depend on how the rows are chunked."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streamhash.chunks.dask_reader import stack
+from streamhash.chunks.resources import memory_budget
+from streamhash.chunks.rows import Rows
+from streamhash.chunks.values import require_finite
+
+
+def pick_rows(n: int, size: int, random: np.random.Generator) -> np.ndarray:
+    """`size` distinct row numbers, rising, or all of them."""
+    return np.arange(n) if size >= n else np.sort(random.choice(n, size, replace=False, shuffle=False))
+
+
+def picked(picks: np.ndarray, first_row: int, *blocks: Any) -> list[list[Any]]:
+    """A block's share of a sample, in a list so that shares add up."""
+    low, high = np.searchsorted(picks, [first_row, first_row + blocks[0].shape[0]])
+    return [[block[picks[low:high] - first_row] for block in blocks]]
+
+
+def joined(shares: list[list[Any]]) -> list[Any]:
+    return [stack(list(pieces)) for pieces in zip(*shares, strict=True)]
+
+
+def _take(picks: np.ndarray, features: Any, labels: np.ndarray, first_row: int) -> list[list[Any]]:
+    require_finite(features)
+    return picked(picks, first_row, features, labels)
+
+
+def sample(rows: Rows, size: int, random: np.random.Generator) -> list[Any]:
+    """The features and labels of `size` rows."""
+    needed = size * (rows.columns["features"].row_bytes + rows.columns["labels"].row_bytes)
+    if not rows.columns["features"].reader.sparse and needed > memory_budget() / 2:
+        raise ValueError(
+            f"A sample of {size} rows takes {needed / 1e6:.0f} MB, over half the budget of "
+            f"{memory_budget() / 1e6:.0f} MB. Lower max_samples, or raise streamhash.memory."
+        )
+    return joined(
+        rows.reduce(partial(_take, pick_rows(rows.n, size, random)), ["features", "labels"], numbered=True)
+    )

@@ -1,0 +1,1 @@
+"""Files, Zarr groups and commits."""

@@ -1,0 +1,172 @@
+"""What every estimator shares: a store that holds its parameters, its names and its learned arrays."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from streamhash.chunks.blocks import Column
+from streamhash.chunks.inputs import as_matrix
+from streamhash.chunks.readers import Reader
+from streamhash.chunks.values import as_features
+from streamhash.errors import ConflictError, whole_number
+from streamhash.index.snapshot import Snapshot
+from streamhash.index.store import Store
+from streamhash.storage.files import Files
+from streamhash.storage.generation import NewGeneration
+from streamhash.storage.groups import read_group, write_group
+from streamhash.storage.locations import Location, Options, open_files
+from streamhash.storage.manifest import Manifest
+
+
+def _plain(value: Any) -> Any:
+    """A parameter as JSON holds it. A random generator is of no use after the fit, and becomes None."""
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return None
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def generator(random_state: Any) -> np.random.Generator:
+    if isinstance(random_state, np.random.RandomState):
+        return np.random.default_rng(random_state.randint(2**31))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return np.random.default_rng(random_state)
+    return np.random.default_rng(whole_number("random_state", random_state, 0))
+
+
+class StoredEstimator(BaseEstimator):
+    """Fitted state lives in the store's commit alone, so one look at it gives a hash and rows that agree."""
+
+    _store: Store
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_store")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.target_tags.single_output = False
+        return tags
+
+    @property
+    def _opened(self) -> Store:
+        if not hasattr(self, "_store"):
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted. Call fit, or load a stored model."
+            )
+        return self._store
+
+    @classmethod
+    def _from_store(cls, store: Store) -> Self:
+        model = cls()
+        model._adopt(store.snapshot)
+        model._store = store
+        return model
+
+    def _adopt(self, snapshot: Snapshot) -> None:
+        """Take on a generation's parameters, and read its weights before vacuum can remove them."""
+        description = snapshot.manifest.model or {}
+        if description.get("class") != self._stored_name():
+            raise ConflictError(
+                f"{snapshot.files.location} now holds a {description.get('class', 'HammingIndex')}, not a "
+                f"{self._stored_name()}. Load it afresh."
+            )
+        self._learned(snapshot)
+        self.set_params(**description["params"])
+
+    @classmethod
+    def _stored_name(cls) -> str:
+        """The package's own class, which a user's subclass is stored as."""
+        return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith("streamhash."))
+
+    def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
+        """The function that was learned, from what was stored of it."""
+        raise NotImplementedError
+
+    def _learned(self, snapshot: Snapshot) -> Any:
+        def rebuild() -> Any:
+            assert snapshot.manifest.model
+            assert snapshot.manifest.weights
+            return self._rebuild(
+                snapshot.manifest.model, read_group(snapshot.files, snapshot.manifest.weights)
+            )
+
+        return snapshot.for_generation(rebuild)
+
+    def _params(self) -> dict[str, Any]:
+        return {name: _plain(value) for name, value in self.get_params().items()}
+
+    def _described(
+        self,
+        manifest: Manifest,
+        files: Files,
+        stamp: str,
+        arrays: Mapping[str, np.ndarray],
+        features: Reader,
+        labels: Reader,
+        chosen: dict[str, Any],
+    ) -> Manifest:
+        """Write the learned arrays, and return the manifest with all that describes the model."""
+        description = {
+            "class": self._stored_name(),
+            "params": self._params(),
+            "n_features": features.shape[1],
+            "feature_names": features.names,
+            "label_names": labels.names,
+            "chosen": chosen,
+        }
+        return replace(manifest, model=description, weights=write_group(files, "weights", stamp, arrays))
+
+    def _publish(self, target: NewGeneration, manifest: Manifest) -> Self:
+        self._use(Store(target.files, target.publish(manifest)))
+        return self
+
+    def _use(self, store: Store) -> None:
+        self._learned(store.snapshot)
+        self._store = store
+
+    def save(self, store: Location, *, overwrite: bool = False, storage_options: Options = None) -> Self:
+        """Write a copy of the model to a path or URL. The model uses the copy from then on."""
+        if store is None:
+            raise TypeError("save needs a path or a URL.")
+        description = self._description | {"params": self._params()}
+        self._use(
+            self._opened.copy(NewGeneration(open_files(store, storage_options), overwrite), description)
+        )
+        return self
+
+    @property
+    def _description(self) -> dict[str, Any]:
+        return self._opened.snapshot.manifest.model or {}
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of features that the model was fitted on."""
+        return self._description["n_features"]
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The features' names. Present only if they had names."""
+        if self._description["feature_names"] is None:
+            raise AttributeError("The features that this model was fitted on had no names.")
+        return np.array(self._description["feature_names"], object)
+
+    @property
+    def label_names_(self) -> list[str] | None:
+        """The labels' names, or None if they had none."""
+        return self._description["label_names"]
+
+
+def fitted_features(snapshot: Snapshot, array: Any, name: str) -> Column:
+    """Rows for a fitted model. Where both sides have names, columns are matched by name."""
+    description = snapshot.manifest.model or {}
+    reader = as_matrix(array, "features", description["feature_names"])
+    if reader.shape[1] != description["n_features"]:
+        model = "The model" if snapshot.files.in_memory else snapshot.files.location
+        raise ValueError(
+            f"{model} was fitted on {description['n_features']} features, but {name} have {reader.shape[1]}."
+        )
+    return Column(reader, as_features)

@@ -1,0 +1,51 @@
+"""Codes whose bits say on which side of a hyperplane a row lies."""
+
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from streamhash.chunks.readers import is_sparse
+from streamhash.chunks.values import csr_parts, require_finite
+from streamhash.kernels.encode import encode_dense, encode_sparse, to_panels
+from streamhash.kernels.jit import frozen
+
+
+class HashFunction(Protocol):
+    def __call__(self, features: Any) -> np.ndarray:
+        """The codes of a block of rows."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All that is needed to store the function: the keyword arguments of its class."""
+
+
+class LinearHash:
+    """Bit j is 1 where (x − centre) · directions[:, j] exceeds thresholds[j]."""
+
+    def __init__(self, centre: np.ndarray, directions: np.ndarray, thresholds: np.ndarray) -> None:
+        self.centre, self.directions, self.thresholds = frozen(centre), frozen(directions), frozen(thresholds)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"centre": self.centre, "directions": self.directions, "thresholds": self.thresholds}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LinearHash, tuple(self.arrays().values())
+
+    @cached_property
+    def _dense_form(self) -> tuple[np.ndarray, np.ndarray]:
+        return to_panels(self.directions), np.pad(self.thresholds, (0, -len(self.thresholds) % 8))
+
+    @cached_property
+    def _sparse_thresholds(self) -> np.ndarray:
+        return self.thresholds + np.einsum("i,ij->j", self.centre, self.directions)
+
+    def __call__(self, features: Any) -> np.ndarray:
+        codes = np.zeros((features.shape[0], -(-len(self.thresholds) // 64)), np.uint64)
+        if is_sparse(features):
+            require_finite(features)
+            encode_sparse(
+                *csr_parts(features), self.directions, self._sparse_thresholds, codes.view(np.uint8)
+            )
+        elif not encode_dense(frozen(features), self.centre, *self._dense_form, codes.view(np.uint8)):
+            require_finite(features)
+        return codes

@@ -1,0 +1,1 @@
+"""Codes, stored and searched."""

@@ -1,0 +1,107 @@
+"""Ids: their three kinds, and sets of them."""
+
+from typing import Any
+
+import numpy as np
+
+from streamhash.chunks.blocks import Column
+from streamhash.chunks.inputs import as_reader
+from streamhash.chunks.values import BadRow
+
+DEFAULT, INT64, STRING = "default", "int64", "string"
+_DESCRIPTIONS = {DEFAULT: "ids that count up from 0", INT64: "given integer ids", STRING: "string ids"}
+
+
+def _kind(dtype: np.dtype, sample: Any) -> str:
+    if dtype.kind in "iu" or (dtype.kind == "O" and isinstance(sample, int | np.integer)):
+        return INT64
+    if dtype.kind in "OUT":
+        return STRING
+    raise TypeError(f"ids must be integers or strings, not {dtype}.")
+
+
+def _as_array(ids: Any) -> Any:
+    """Keep NumPy from turning a list's numbers into text or floats."""
+    if isinstance(ids, set | frozenset):
+        ids = list(ids)
+    return np.array(ids, object) if isinstance(ids, list | tuple | str | int) else ids
+
+
+def id_column(ids: Any) -> tuple[Column, str]:
+    """The ids of new rows, and their kind."""
+    reader = as_reader(_as_array(ids), "ids")
+    if len(reader.shape) != 1:
+        raise ValueError(f"ids must be a 1-D array, but have shape {reader.shape}.")
+    kind = _kind(reader.dtype, reader.read(0, 1)[0] if reader.in_memory and reader.shape[0] else None)
+    return Column(reader, _as_int64 if kind == INT64 else _as_strings), kind
+
+
+def _require_all(block: np.ndarray, good: Any, wanted: str) -> None:
+    if not np.all(good):
+        row = int(np.argmin(good))
+        raise BadRow("ids", row, f"is {block[row : row + 1].tolist()[0]!r}, which is not {wanted}.")
+
+
+def _as_int64(block: np.ndarray) -> np.ndarray:
+    if block.dtype == object:
+        whole = [isinstance(one, int | np.integer) and not isinstance(one, bool) for one in block]
+        _require_all(block, whole, "an integer like the first id")
+    if not np.can_cast(block.dtype, np.int64):
+        _require_all(block, (block < 2**63) & (block >= -(2**63)), "within the range of int64")
+    return block.astype(np.int64, copy=False)
+
+
+def _as_strings(block: np.ndarray) -> np.ndarray:
+    strings = np.asarray(block).astype(object)
+    _require_all(
+        strings, [isinstance(one, str) for one in strings], "a string: ids are all integers or all strings"
+    )
+    return strings
+
+
+def require_kind(stored: str | None, given: str, location: str) -> None:
+    if stored not in (None, given):
+        assert stored
+        advice = "Leave ids out." if stored == DEFAULT else "Pass ids of that kind."
+        came = "none" if given == DEFAULT else _DESCRIPTIONS[given]
+        raise ValueError(
+            f"The rows of {location} have {_DESCRIPTIONS[stored]}, but the new rows have {came}. {advice}"
+        )
+
+
+def known_ids(ids: Any, stored: str | None) -> np.ndarray:
+    """Ids that refer to stored rows, in memory and in the shape they came in."""
+    array = np.asarray(_as_array(ids))
+    if not array.size:
+        return np.empty(array.shape, object if stored == STRING else np.int64)
+    column, kind = id_column(array.reshape(-1))
+    if stored and (kind == STRING) != (stored == STRING):
+        raise TypeError(
+            f"The stored rows have {_DESCRIPTIONS[stored]}, but got ids such as {array.flat[0]!r}."
+        )
+    try:
+        return column.prepare(array.reshape(-1)).reshape(array.shape)
+    except BadRow as fault:
+        raise fault.placed(0) from None
+
+
+class IdSet:
+    def __init__(self, ids: np.ndarray) -> None:
+        self._strings = set(ids.flat) if ids.dtype == object else None
+        self._numbers = np.empty(0, np.int64) if ids.dtype == object else np.sort(ids, axis=None)
+
+    def between(self, low: int, high: int) -> np.ndarray:
+        return self._numbers[
+            np.searchsorted(self._numbers, low) : np.searchsorted(self._numbers, high, "right")
+        ]
+
+    def contains(self, ids: np.ndarray) -> np.ndarray:
+        if self._strings is not None:
+            return np.fromiter(map(self._strings.__contains__, ids), bool, len(ids))
+        return np.isin(ids, self.between(ids.min(), ids.max()))
+
+
+def repeated_later(ids: np.ndarray) -> np.ndarray:
+    import pandas as pd
+
+    return pd.Index(ids, dtype=ids.dtype).duplicated(keep="last")

@@ -1,0 +1,151 @@
+"""A hash function, an index of the training rows, and predictions from Hamming neighbours."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from streamhash import metrics
+from streamhash.chunks import progress
+from streamhash.chunks.blocks import Column
+from streamhash.chunks.inputs import as_matrix
+from streamhash.chunks.resources import single_blas
+from streamhash.chunks.results import Mapped, RowJob, map_rows
+from streamhash.chunks.rows import Rows
+from streamhash.chunks.values import as_distributions, as_features
+from streamhash.errors import whole_number
+from streamhash.estimator import StoredEstimator, fitted_features
+from streamhash.hashing.linear import HashFunction, LinearHash
+from streamhash.index.hamming import FollowingIndex, HammingIndex
+from streamhash.index.ids import known_ids
+from streamhash.index.queries import MeanLabels, Nearest
+from streamhash.index.snapshot import Snapshot
+from streamhash.index.store import appended, with_ids
+from streamhash.index.upkeep import Upkeep
+from streamhash.index.writing import rows_to_store, write_rows
+from streamhash.storage.generation import NewGeneration
+from streamhash.storage.locations import Location, Options, open_files
+from streamhash.storage.manifest import Manifest
+
+
+class HashedLDL(StoredEstimator, Upkeep):
+    n_bits: int
+
+    def _check_params(self) -> int:
+        """Refuse bad parameters. Returns about how many passes learning takes."""
+        raise NotImplementedError
+
+    def _learn(self, rows: Rows) -> tuple[HashFunction, dict[str, Any]]:
+        """The hash function, and whatever settings were chosen from the data."""
+        raise NotImplementedError
+
+    def _neighbours(self, snapshot: Snapshot) -> int:
+        raise NotImplementedError
+
+    def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> HashFunction:
+        return LinearHash(**arrays)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        ids: Any = None,
+        store: Location | None = None,
+        overwrite: bool = False,
+        storage_options: Options = None,
+    ) -> Self:
+        """Learn a hash function from features X and label distributions y, and index every row.
+
+        Label rows may be shares, percentages or counts. `ids` are integers or strings, and by default count up
+        from 0. `store` is a path or URL; without it the model lives in memory.
+        """
+        passes = self._check_params()
+        features, labels = as_matrix(X, "features"), as_matrix(y, "labels")
+        columns = {"features": Column(features, as_features), "labels": Column(labels, as_distributions)}
+        columns, id_kind = with_ids(columns, ids)
+        manifest = Manifest(n_bits=int(self.n_bits), n_labels=labels.shape[1], id_kind=id_kind)
+        target = NewGeneration(open_files(store, storage_options), overwrite)
+        with (
+            rows_to_store(columns, manifest) as rows,
+            progress.progress("Fitting", passes + 1),
+            single_blas(),
+        ):
+            if not rows.n:
+                raise ValueError("features have 0 rows, and a fit needs at least 1.")
+            hasher, chosen = self._learn(rows)
+            with target.writing() as stamp:
+                manifest = appended(manifest, (), write_rows(rows, hasher, target.files, stamp, manifest))
+                manifest = self._described(
+                    manifest, target.files, stamp, hasher.arrays(), features, labels, chosen
+                )
+        return self._publish(target, manifest)
+
+    def add(self, X: Any, y: Any, *, ids: Any = None, key: str | None = None, replace: bool = False) -> int:
+        """Index more rows with the hash function as it is, in one commit, and return how many.
+
+        `replace` drops the older rows with those `ids`. A `key` names the change: repeating it does nothing
+        and returns 0.
+        """
+        store = self._opened
+        snapshot = store.snapshot
+        features, labels = (
+            fitted_features(snapshot, X, "the new rows"),
+            as_matrix(y, "labels", self.label_names_),
+        )
+        if labels.shape[1] != snapshot.manifest.n_labels:
+            raise ValueError(
+                f"The model has {snapshot.manifest.n_labels} labels, but the new rows have {labels.shape[1]}."
+            )
+        columns = {"features": features, "labels": Column(labels, as_distributions)}
+        return store.add(snapshot, columns, self._learned(snapshot), ids, key, replace)
+
+    def _predictor(self, snapshot: Snapshot) -> RowJob:
+        return MeanLabels(snapshot, self._learned(snapshot), self._neighbours(snapshot))
+
+    def predict(self, X: Any) -> Any:
+        """One distribution for each row: a Dask array if X is lazy, else a NumPy array."""
+        snapshot = self._opened.snapshot
+        return map_rows(fitted_features(snapshot, X, "the queries"), self._predictor(snapshot), "Predicting")[
+            0
+        ]
+
+    def transform(self, X: Any) -> Any:
+        """The rows' codes, as uint64 of shape (n, ⌈n_bits / 64⌉)."""
+        snapshot = self._opened.snapshot
+        job = Mapped(self._learned(snapshot), -(-snapshot.manifest.n_bits // 64), np.uint64)
+        return map_rows(fitted_features(snapshot, X, "the queries"), job, "Encoding")[0]
+
+    def kneighbors(self, X: Any, n_neighbors: int | None = None) -> tuple[Any, Any]:
+        """The `(distances, ids)` of each row's nearest stored rows: nearest first, then in order of addition."""
+        snapshot = self._opened.snapshot
+        k = self._neighbours(snapshot) if n_neighbors is None else whole_number("n_neighbors", n_neighbors, 1)
+        job = Nearest(snapshot, self._learned(snapshot), k)
+        distances, ids = map_rows(fitted_features(snapshot, X, "the queries"), job, "Searching")
+        return distances, ids
+
+    def score(self, X: Any, y: Any) -> float:
+        """The mean intersection of true and predicted distributions, from 0 to 1."""
+        return metrics.intersection(as_matrix(y, "labels", self.label_names_), self.predict(X))
+
+    def get(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The `(codes, labels)` of stored rows, each with one more axis than `ids`.
+
+        Labels are normalised. Where several rows share an id, this gives the newest.
+        """
+        snapshot = self._opened.snapshot
+        return snapshot.get(known_ids(ids, snapshot.manifest.id_kind))
+
+    def refresh(self) -> None:
+        """Move to the newest commit, hash function and rows together. Queries under way are not disturbed."""
+        store = self._opened
+        newest = store.newest()
+        if newest.manifest.generation != store.snapshot.manifest.generation:
+            self._adopt(newest)
+        store.move_to(newest)
+
+    @property
+    def index_(self) -> HammingIndex:
+        """A read-only index of the stored rows, which follows the model."""
+        check_is_fitted(self)
+        return FollowingIndex(self)

@@ -54,9 +54,7 @@ class StoredEstimator(BaseEstimator):
     @property
     def _opened(self) -> Store:
         if not hasattr(self, "_store"):
-            raise NotFittedError(
-                f"This {type(self).__name__} is not fitted. Call fit, or load a stored model."
-            )
+            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit, or load a stored model.")
         return self._store
 
     @classmethod
@@ -90,9 +88,7 @@ class StoredEstimator(BaseEstimator):
         def rebuild() -> Any:
             assert snapshot.manifest.model
             assert snapshot.manifest.weights
-            return self._rebuild(
-                snapshot.manifest.model, read_group(snapshot.files, snapshot.manifest.weights)
-            )
+            return self._rebuild(snapshot.manifest.model, read_group(snapshot.files, snapshot.manifest.weights))
 
         return snapshot.for_generation(rebuild)
 
@@ -133,9 +129,7 @@ class StoredEstimator(BaseEstimator):
         if store is None:
             raise TypeError("save needs a path or a URL.")
         description = self._description | {"params": self._params()}
-        self._use(
-            self._opened.copy(NewGeneration(open_files(store, storage_options), overwrite), description)
-        )
+        self._use(self._opened.copy(NewGeneration(open_files(store, storage_options), overwrite), description))
         return self
 
     @property

@@ -16,9 +16,7 @@ def load(store: Location, *, storage_options: Options = None) -> Any:
     opened = Store.open(store, storage_options)
     description = opened.snapshot.manifest.model
     if description is None:
-        raise ValueError(
-            f"{opened.files.location} holds an index, not a model. Open it with HammingIndex.open."
-        )
+        raise ValueError(f"{opened.files.location} holds an index, not a model. Open it with HammingIndex.open.")
     if description["class"] not in _ESTIMATORS:
         raise StoreError(
             f"{opened.files.location} holds a {description['class']}, which this streamhash lacks. Upgrade it."

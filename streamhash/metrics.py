@@ -39,8 +39,7 @@ def _totals(names: Sequence[str], true: np.ndarray, predicted: np.ndarray) -> np
 def _means(names: Sequence[str], y_true: Any, y_pred: Any) -> list[float]:
     arrays = {"y_true": y_true, "y_pred": y_pred}
     columns = {
-        name: Column(as_matrix(array, name), partial(as_distributions, name=name))
-        for name, array in arrays.items()
+        name: Column(as_matrix(array, name), partial(as_distributions, name=name)) for name, array in arrays.items()
     }
     widths = [column.reader.shape[1] for column in columns.values()]
     if widths[0] != widths[1]:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from streamhash.chunks.dask_reader import DaskReader
-from streamhash.chunks.readers import BLOCK_BYTES, Reader
+from streamhash.chunks.readers import Reader
 from streamhash.chunks.resources import memory_budget
 from streamhash.chunks.values import BadRow, float_type
 
+_MOST_BLOCK_BYTES = 32 << 20
 _LEAST_BLOCK_BYTES = 2 << 20  # below this, a task costs more than its rows
 _LEAST_BLOCKS = 8  # so that middling data keeps several threads busy
 _LEAST_DASK_ROWS = 4096  # a Dask chunk's size in bytes is unknown if it is sparse, so don't cut it finer
@@ -31,7 +32,7 @@ class Column:
 
 
 def block_bytes() -> int:
-    return min(BLOCK_BYTES, memory_budget() // 32)
+    return min(_MOST_BLOCK_BYTES, memory_budget() // 32)
 
 
 def cut(columns: Sequence[Column], extra_row_bytes: float = 0, max_rows: int | None = None) -> list[int]:
@@ -40,13 +41,12 @@ def cut(columns: Sequence[Column], extra_row_bytes: float = 0, max_rows: int | N
     n, row_bytes = leader.shape[0], sum(column.row_bytes for column in columns) + extra_row_bytes
     wanted = min(block_bytes(), max(_LEAST_BLOCK_BYTES, n * row_bytes / _LEAST_BLOCKS))
     step = max(1, min(int(wanted / row_bytes), max_rows or n))
-    if isinstance(leader, DaskReader):
-        longest = min(max(2 * step, _LEAST_DASK_ROWS), max_rows or n)
-        return _follow_chunks(leader.edges.tolist(), step, max(1, longest))
-    if leader.grain <= step:
-        step -= step % leader.grain
-    elif leader.grain * row_bytes <= memory_budget() // 8:  # a piece of a chunk costs as much as all of it
-        step = leader.grain
+    # A piece of a stored chunk costs as much to read as all of it, so a chunk that fits is left whole.
+    grain = leader.grain if leader.grain * row_bytes <= memory_budget() // 8 else 1
+    if seams := leader.seams():
+        longest = max(2 * step, grain, _LEAST_DASK_ROWS if isinstance(leader, DaskReader) else 1)
+        return _follow_chunks(seams, step, longest)
+    step = step - step % grain or grain
     return [*range(0, max(1, n), step), n]
 
 

@@ -48,6 +48,9 @@ class DaskReader(Reader):
         counted.names = self.names
         return counted
 
+    def seams(self) -> list[int]:
+        return self.edges.tolist()
+
     @cached_property
     def edges(self) -> np.ndarray:
         return np.cumsum([0, *self.array.chunks[0]])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from streamhash.chunks.dask_reader import DaskReader
+from streamhash.chunks.lazy import reader_behind
 from streamhash.chunks.readers import (
     ChunkedReader,
     FrameReader,
@@ -14,8 +15,8 @@ from streamhash.chunks.readers import (
     is_instance,
     is_sparse,
     map_by_path,
-    reader_behind,
 )
+from streamhash.chunks.views import Selection
 
 
 def as_reader(array: Any, name: str) -> Reader:
@@ -76,9 +77,7 @@ def _positions(names: list[str], wanted: list[str], name: str) -> list[int]:
     counts, positions = Counter(names), {column: position for position, column in enumerate(names)}
     for column in wanted:
         if counts[column] != 1:
-            raise ValueError(
-                f"The model needs one {name} column named {column!r}, but there are {counts[column]}."
-            )
+            raise ValueError(f"The model needs one {name} column named {column!r}, but there are {counts[column]}.")
     return [positions[column] for column in wanted]
 
 
@@ -88,7 +87,7 @@ def as_matrix(array: Any, name: str, wanted: list[str] | None = None) -> Reader:
         array = array.iloc[:, _positions(names, wanted, name)]
     reader = as_reader(array, name)
     if wanted and reader.names and reader.names != wanted:
-        reader = reader.select(_positions(reader.names, wanted, name))
+        reader = Selection(reader, _positions(reader.names, wanted, name))
     if reader.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, but have dtype {reader.dtype}.")
     if len(reader.shape) != 2:

@@ -3,15 +3,10 @@
 import mmap
 import os
 import sys
-import uuid
-import weakref
 from typing import Any
 
 import numpy as np
-from dask.task_spec import DataNode, Task
-
-BLOCK_BYTES = 32 << 20
-_by_dask_name: weakref.WeakValueDictionary[str, "Reader"] = weakref.WeakValueDictionary()
+from dask.task_spec import DataNode
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -45,55 +40,20 @@ class Reader:
         return max(1, int(np.prod(self.shape[1:])))
 
     def read(self, start: int, stop: int) -> Any:
-        return self.array[start:stop]
+        return self.take(slice(start, stop))
 
-    def select(self, columns: list[int]) -> "Reader":
-        return _Selection(self, columns)
+    def take(self, index: Any) -> Any:
+        return self.array[index]
+
+    def seams(self) -> list[int] | None:
+        """The edges of the pieces that the rows are stored in, where those are uneven."""
+        return None
 
     def window(self, start: int, stop: int, graph: dict, remote: bool) -> Any:
         """A graph node that gives a reader of these rows, and the number that it has for the first of them."""
         if remote and self.in_memory:
             return DataNode(None, (Reader(self.read(start, stop)), 0))
         return DataNode(None, (self, start))
-
-    def to_dask(self) -> Any:
-        """The rows as a Dask array, from which `reader_behind` gets this reader back."""
-        import dask.array as da
-
-        step = max(1, int(BLOCK_BYTES / (self.values_per_row * max(4, self.dtype.itemsize))))
-        step = step - step % self.grain or self.grain
-        name, n = f"read-{uuid.uuid4().hex}", self.shape[0]
-        runs = [(start, min(start + step, n)) for start in range(0, max(1, n), step)]
-        graph = {}
-        for block, (start, stop) in enumerate(runs):
-            key = (name, block, *[0] * (len(self.shape) - 1))
-            graph[key] = Task(key, self.read, start, stop)
-        chunks = (tuple(stop - start for start, stop in runs), *((size,) for size in self.shape[1:]))
-        meta = self.read(0, 0) if self.sparse else np.empty((0,) * len(self.shape), self.dtype)
-        self.lazy = True
-        _by_dask_name[name] = self
-        return da.Array(graph, name, chunks, meta=meta)
-
-
-class _Selection(Reader):
-    """Some columns of another reader."""
-
-    def __init__(self, reader: Reader, columns: list[int]) -> None:
-        self.array, self._columns = reader, columns
-        self.shape, self.dtype, self.sparse = (reader.shape[0], len(columns)), reader.dtype, reader.sparse
-        self.in_memory, self.lazy, self.grain = reader.in_memory, reader.lazy, reader.grain
-        self.names = reader.names and [reader.names[column] for column in columns]
-
-    @property
-    def values_per_row(self) -> float:
-        return self.array.values_per_row
-
-    def read(self, start: int, stop: int) -> Any:
-        return self.array.read(start, stop)[:, self._columns]
-
-
-def reader_behind(dask_array: Any) -> Reader | None:
-    return _by_dask_name.get(dask_array.name)
 
 
 class FrameReader(Reader):
@@ -103,9 +63,7 @@ class FrameReader(Reader):
         self.array, self.shape, self.dtype = frame, frame.shape, dtype
 
     def read(self, start: int, stop: int) -> Any:
-        return self.array.iloc[start:stop].to_numpy(
-            self.dtype, na_value=np.nan if self.dtype.kind == "f" else 0
-        )
+        return self.array.iloc[start:stop].to_numpy(self.dtype, na_value=np.nan if self.dtype.kind == "f" else 0)
 
 
 class MappedReader(Reader):
@@ -118,10 +76,10 @@ class MappedReader(Reader):
         self._path = os.path.abspath(str(whole.filename))
         self._offset = whole.offset + view.ctypes.data - whole.ctypes.data
 
-    def read(self, start: int, stop: int) -> Any:
+    def take(self, index: Any) -> Any:
         with open(self._path, "rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.ndarray(self.shape, self.dtype, memory, self._offset, self._strides)[start:stop]
+        return np.ndarray(self.shape, self.dtype, memory, self._offset, self._strides)[index]
 
 
 def map_by_path(view: np.memmap) -> Reader:
@@ -164,17 +122,17 @@ class HDF5Reader(ChunkedReader):
     def __getstate__(self) -> dict:
         return {**self.__dict__, "array": None}
 
-    def read(self, start: int, stop: int) -> Any:
+    def take(self, index: Any) -> Any:
         import h5py
 
         if self.array:  # false once closed
-            return self._rows(self.array, start, stop)
+            return self._rows(self.array, index)
         try:
             file = h5py.File(self._path, "r")
         except BlockingIOError:  # the process that sent this reader has the file open for writing
             file = h5py.File(self._path, "r", locking=False)
         with file:
-            return self._rows(file[self._name], start, stop)
+            return self._rows(file[self._name], index)
 
-    def _rows(self, dataset: Any, start: int, stop: int) -> Any:
-        return (dataset.asstr("utf-8") if self.dtype == object else dataset)[start:stop]
+    def _rows(self, dataset: Any, index: Any) -> Any:
+        return (dataset.asstr("utf-8") if self.dtype == object else dataset)[index]

@@ -39,9 +39,7 @@ def _combine(results: list[Any], combine: Callable[[Any, Any], Any]) -> Any:
     return _tree(results.__getitem__, 0, len(results), combine)
 
 
-def _fold(
-    job: tuple[Callable[..., Any], Callable[[Any, Any], Any], bool], edges: list[int], *columns: Any
-) -> Any:
+def _fold(job: tuple[Callable[..., Any], Callable[[Any, Any], Any], bool], edges: list[int], *columns: Any) -> Any:
     function, combine, numbered = job
 
     def apply(block: int) -> Any:
@@ -75,8 +73,7 @@ class Rows:
             if reader.shape[0] != self.n:
                 raise ValueError(f"{first} have {self.n} rows, but {name} have {reader.shape[0]}.")
         self.scheduler = current_scheduler(
-            in_memory=leader.in_memory
-            and not any(isinstance(reader, DaskReader) for reader in readers.values())
+            in_memory=leader.in_memory and not any(isinstance(reader, DaskReader) for reader in readers.values())
         )
         edges = cut(list(self.columns.values()), max_rows=max_part_rows)
         longest = max(1, int(np.diff(edges).max()))
@@ -116,9 +113,7 @@ class Rows:
         done, used, wave = 0, 0, min(1, room)
         while wave := min(wave, len(nodes) - done):
             prefix = unique_name("keep")
-            tasks = {
-                (prefix, part): Task((prefix, part), list, nodes[part]) for part in range(done, done + wave)
-            }
+            tasks = {(prefix, part): Task((prefix, part), list, nodes[part]) for part in range(done, done + wave)}
             kept, size = self.scheduler.keep(self._graph | tasks, list(tasks), 2 * self.block_bytes)
             nodes[done : done + wave] = kept
             done, used = done + wave, used + size

@@ -39,6 +39,4 @@ def sample(rows: Rows, size: int, random: np.random.Generator) -> list[Any]:
             f"A sample of {size} rows takes {needed / 1e6:.0f} MB, over half the budget of "
             f"{memory_budget() / 1e6:.0f} MB. Lower max_samples, or raise streamhash.memory."
         )
-    return joined(
-        rows.reduce(partial(_take, pick_rows(rows.n, size, random)), ["features", "labels"], numbered=True)
-    )
+    return joined(rows.reduce(partial(_take, pick_rows(rows.n, size, random)), ["features", "labels"], numbered=True))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import dask.base
@@ -35,8 +35,13 @@ class Threads:
             share = steps / max(1, sum(not isinstance(node, DataNode) for node in graph.values()))
             options["callbacks"] = [(None, None, None, lambda *_: progress.advance(share), None)]
         workers = max(1, min(self.slots, self.memory // 2 // task_bytes))
-        get = dask.get if self._get is dask.threaded.get and len(graph) == 1 else self._get
-        return list(get(graph, list(keys), num_workers=workers, **options))
+        if self._get is not dask.threaded.get:
+            return list(self._get(graph, list(keys), num_workers=workers, **options))
+        if workers == 1:
+            return list(dask.get(graph, list(keys), **options))
+        # Dask's own pool does not survive a fork, and would let tasks run on after one has failed.
+        with ThreadPoolExecutor(workers) as pool:
+            return list(self._get(graph, list(keys), pool=pool, **options))
 
     def keep(self, graph: dict, keys: Sequence[Any], task_bytes: int) -> tuple[list[Any], int]:
         """Compute `keys` and hold them in memory. Returns graph nodes that give them, and their bytes."""

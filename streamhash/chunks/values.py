@@ -13,9 +13,7 @@ class BadRow(ValueError):
 
     def placed(self, first_row: int, chunk: int | None = None) -> ValueError:
         name, row, problem = self.args
-        return ValueError(
-            f"{name} row {first_row + row}{'' if chunk is None else f' of chunk {chunk}'} {problem}"
-        )
+        return ValueError(f"{name} row {first_row + row}{'' if chunk is None else f' of chunk {chunk}'} {problem}")
 
 
 def float_type(dtype: np.dtype) -> type:
@@ -25,7 +23,7 @@ def float_type(dtype: np.dtype) -> type:
 def as_features(block: Any) -> Any:
     """A read-only C array, or a CSR array, of float32 or float64. Finiteness is left to the caller's pass."""
     if isinstance(block, np.ma.MaskedArray):
-        block = block.astype(float_type(block.dtype)).filled(np.nan)
+        block = np.ma.filled(block.astype(float_type(block.dtype)), np.nan)
     if not is_sparse(block):
         return frozen(np.ascontiguousarray(block, float_type(block.dtype)))
     from scipy import sparse

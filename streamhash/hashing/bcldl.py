@@ -49,15 +49,11 @@ def _totals(features: Any, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     (total,) = _weighted_sums(features, np.zeros(features.shape[1]), np.ones((len(labels), 1)))
     if not np.isfinite(total).all():
         require_finite(features)
-        raise ValueError(
-            f"The sum of features column {np.isfinite(total).argmin()} overflows. Scale it down."
-        )
+        raise ValueError(f"The sum of features column {np.isfinite(total).argmin()} overflows. Scale it down.")
     return total, np.ascontiguousarray(labels.T).sum(axis=1)  # this way round, NumPy sums pairwise
 
 
-def _correlation(
-    centre: np.ndarray, mean_labels: np.ndarray, features: Any, labels: np.ndarray
-) -> np.ndarray:
+def _correlation(centre: np.ndarray, mean_labels: np.ndarray, features: Any, labels: np.ndarray) -> np.ndarray:
     deviations = labels - mean_labels
     lengths = np.sqrt(np.einsum("ij,ij->i", deviations, deviations))
     deviations /= np.where(lengths > _ROUNDING, lengths, np.inf)[:, None]
@@ -84,7 +80,7 @@ class _LowRank:
         for _ in range(2):  # the second round removes what rounding left of the first
             rest = rest - (basis @ rest) @ basis
         length = np.linalg.norm(rest)
-        if self._rank < len(self._basis) and length > 100 * _ROUNDING * max(1, np.linalg.norm(vector)):
+        if self._rank < len(self._basis) and length > 100 * _ROUNDING * np.maximum(1, np.linalg.norm(vector)):
             self._basis[self._rank] = rest / length
             self._rank += 1
         coordinates = self._basis[: self._rank] @ vector
@@ -95,8 +91,6 @@ class _LowRank:
         from scipy.linalg import eigh
 
         rank = self._rank
-        _, top = eigh(
-            self._matrix[:rank, :rank], subset_by_index=[rank - 1] * 2, driver="evx", check_finite=False
-        )
+        _, top = eigh(self._matrix[:rank, :rank], subset_by_index=[rank - 1] * 2, driver="evx", check_finite=False)
         vector = top[:, 0] @ self._basis[:rank]
         return vector * np.sign(vector[np.argmax(np.abs(vector) > 0.7 * np.abs(vector).max())])

@@ -43,9 +43,7 @@ class LinearHash:
         codes = np.zeros((features.shape[0], -(-len(self.thresholds) // 64)), np.uint64)
         if is_sparse(features):
             require_finite(features)
-            encode_sparse(
-                *csr_parts(features), self.directions, self._sparse_thresholds, codes.view(np.uint8)
-            )
+            encode_sparse(*csr_parts(features), self.directions, self._sparse_thresholds, codes.view(np.uint8))
         elif not encode_dense(frozen(features), self.centre, *self._dense_form, codes.view(np.uint8)):
             require_finite(features)
         return codes

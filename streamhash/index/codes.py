@@ -29,7 +29,7 @@ def _as_words(n_bits: int, block: np.ndarray) -> np.ndarray:
     if block.dtype == np.uint8:
         padded = np.pad(block, ((0, 0), (0, -block.shape[1] % 8))) if block.shape[1] % 8 else block
         block = np.ascontiguousarray(padded).view(np.uint64)
-    words = np.require(block, np.uint64, "CA")
+    words = np.require(block, np.uint64, ["C", "A"])
     if n_bits % 64 and (spare := words[:, -1] >> np.uint64(n_bits % 64)).any():
         raise BadRow("codes", int(spare.nonzero()[0][0]), f"has a bit set beyond the index's {n_bits} bits.")
     return frozen(words)

@@ -33,9 +33,7 @@ def tail_plan(segments: Run, most: int) -> list[Run]:
     return plan
 
 
-def apply_merges(
-    files: Files, stamp: str, segments: Run, merges: Sequence[tuple[Run, Segment]]
-) -> list[Segment]:
+def apply_merges(files: Files, stamp: str, segments: Run, merges: Sequence[tuple[Run, Segment]]) -> list[Segment]:
     """Put each merged segment in its inputs' place, less the rows deleted since. Skip it if an input is gone."""
     current = {segment.group.path: segment for segment in segments}
     for run, merged in merges:
@@ -44,9 +42,7 @@ def apply_merges(
         now = [current.pop(segment.group.path) for segment in run]
         result: Segment | None = merged
         if changed := [new for new, old in zip(now, run, strict=True) if new.deleted != old.deleted]:
-            gone = np.concatenate(
-                [read_serials(files, segment)[~read_live(files, segment)] for segment in changed]
-            )
+            gone = np.concatenate([read_serials(files, segment)[~read_live(files, segment)] for segment in changed])
             result = with_live(files, stamp, merged, ~np.isin(read_serials(files, merged), gone))
         if result:
             current[result.group.path] = result

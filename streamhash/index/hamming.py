@@ -61,9 +61,7 @@ class HammingIndex(Upkeep):
 
     def _writable(self) -> Store:
         if self._opened.snapshot.manifest.model:
-            raise ValueError(
-                "This index belongs to a model and is read-only. Make the change through the model."
-            )
+            raise ValueError("This index belongs to a model and is read-only. Make the change through the model.")
         return self._opened
 
     @property
@@ -85,9 +83,7 @@ class HammingIndex(Upkeep):
         """
         store = self._writable()
         snapshot = store.snapshot
-        return store.add(
-            snapshot, {"codes": code_column(codes, snapshot.manifest.n_bits)}, None, ids, key, replace
-        )
+        return store.add(snapshot, {"codes": code_column(codes, snapshot.manifest.n_bits)}, None, ids, key, replace)
 
     def search(self, codes: Any, k: int, *, allowed: Any = None) -> tuple[Any, Any]:
         """The `(distances, ids)` of each code's k nearest rows: nearest first, then in order of addition.
@@ -98,9 +94,7 @@ class HammingIndex(Upkeep):
         snapshot = self._opened.snapshot
         column = code_column(codes, snapshot.manifest.n_bits)
         wanted = None if allowed is None else IdSet(known_ids(allowed, snapshot.manifest.id_kind))
-        distances, ids = map_rows(
-            column, Nearest(snapshot, None, whole_number("k", k, 1), wanted), "Searching"
-        )
+        distances, ids = map_rows(column, Nearest(snapshot, None, whole_number("k", k, 1), wanted), "Searching")
         return distances, ids
 
     def range_search(self, codes: Any, radius: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -110,17 +104,13 @@ class HammingIndex(Upkeep):
         """
         snapshot = self._opened.snapshot
         column = code_column(codes, snapshot.manifest.n_bits)
-        blocks = each_block(
-            column, partial(in_range, snapshot, whole_number("radius", radius, 0)), "Searching"
-        )
+        blocks = each_block(column, partial(in_range, snapshot, whole_number("radius", radius, 0)), "Searching")
         counts, distances, ids = map(np.concatenate, zip(*blocks, strict=True))
         return np.concatenate([[0], np.cumsum(counts)]), distances, ids
 
     def save(self, store: Location, *, overwrite: bool = False, storage_options: Options = None) -> None:
         """Write a copy of the index, which it uses from then on."""
-        self._store = self._writable().copy(
-            NewGeneration(open_files(store, storage_options), overwrite), None
-        )
+        self._store = self._writable().copy(NewGeneration(open_files(store, storage_options), overwrite), None)
 
 
 class FollowingIndex(HammingIndex):

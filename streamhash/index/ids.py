@@ -53,9 +53,7 @@ def _as_int64(block: np.ndarray) -> np.ndarray:
 
 def _as_strings(block: np.ndarray) -> np.ndarray:
     strings = np.asarray(block).astype(object)
-    _require_all(
-        strings, [isinstance(one, str) for one in strings], "a string: ids are all integers or all strings"
-    )
+    _require_all(strings, [isinstance(one, str) for one in strings], "a string: ids are all integers or all strings")
     return strings
 
 
@@ -64,9 +62,7 @@ def require_kind(stored: str | None, given: str, location: str) -> None:
         assert stored
         advice = "Leave ids out." if stored == DEFAULT else "Pass ids of that kind."
         came = "none" if given == DEFAULT else _DESCRIPTIONS[given]
-        raise ValueError(
-            f"The rows of {location} have {_DESCRIPTIONS[stored]}, but the new rows have {came}. {advice}"
-        )
+        raise ValueError(f"The rows of {location} have {_DESCRIPTIONS[stored]}, but the new rows have {came}. {advice}")
 
 
 def known_ids(ids: Any, stored: str | None) -> np.ndarray:
@@ -76,9 +72,7 @@ def known_ids(ids: Any, stored: str | None) -> np.ndarray:
         return np.empty(array.shape, object if stored == STRING else np.int64)
     column, kind = id_column(array.reshape(-1))
     if stored and (kind == STRING) != (stored == STRING):
-        raise TypeError(
-            f"The stored rows have {_DESCRIPTIONS[stored]}, but got ids such as {array.flat[0]!r}."
-        )
+        raise TypeError(f"The stored rows have {_DESCRIPTIONS[stored]}, but got ids such as {array.flat[0]!r}.")
     try:
         return column.prepare(array.reshape(-1)).reshape(array.shape)
     except BadRow as fault:
@@ -91,9 +85,7 @@ class IdSet:
         self._numbers = np.empty(0, np.int64) if ids.dtype == object else np.sort(ids, axis=None)
 
     def between(self, low: int, high: int) -> np.ndarray:
-        return self._numbers[
-            np.searchsorted(self._numbers, low) : np.searchsorted(self._numbers, high, "right")
-        ]
+        return self._numbers[np.searchsorted(self._numbers, low) : np.searchsorted(self._numbers, high, "right")]
 
     def contains(self, ids: np.ndarray) -> np.ndarray:
         if self._strings is not None:

@@ -95,9 +95,7 @@ class _Query(RowJob):
 
 
 class Nearest(_Query):
-    def __init__(
-        self, snapshot: Snapshot, encode: Encode | None, k: int, allowed: IdSet | None = None
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, encode: Encode | None, k: int, allowed: IdSet | None = None) -> None:
         segments, self._allowed = snapshot.manifest.segments, allowed
         k = min(
             k,
@@ -122,9 +120,7 @@ class MeanLabels(_Query):
     def __init__(self, snapshot: Snapshot, encode: Encode | None, k: int) -> None:
         manifest = snapshot.manifest
         require_rows(snapshot)
-        super().__init__(
-            snapshot, encode, min(k, snapshot.size), 8 * (manifest.n_bits + 1) * (manifest.n_labels + 1)
-        )
+        super().__init__(snapshot, encode, min(k, snapshot.size), 8 * (manifest.n_bits + 1) * (manifest.n_labels + 1))
         self.outputs = [(manifest.n_labels, np.float64)]
 
     def gather(self, codes: np.ndarray, segments: Sequence[Segment]) -> list[np.ndarray]:
@@ -147,9 +143,7 @@ class MeanLabels(_Query):
 
 def require_rows(snapshot: Snapshot) -> None:
     if not snapshot.size:
-        raise ValueError(
-            f"Every row of {snapshot.files.location} has been deleted. Add rows before predicting."
-        )
+        raise ValueError(f"Every row of {snapshot.files.location} has been deleted. Add rows before predicting.")
 
 
 def in_range(snapshot: Snapshot, radius: int, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -32,9 +32,7 @@ def join(batches: Sequence[Batch]) -> Batch:
 
 def row_bytes(manifest: Manifest) -> int:
     """About what one row takes in memory, its share of the search layout included."""
-    return (
-        16 * -(-manifest.n_bits // 64) + 8 * manifest.n_labels + (100 if manifest.id_kind == STRING else 16)
-    )
+    return 16 * -(-manifest.n_bits // 64) + 8 * manifest.n_labels + (100 if manifest.id_kind == STRING else 16)
 
 
 def most_rows(manifest: Manifest, memory: int) -> int:
@@ -42,9 +40,7 @@ def most_rows(manifest: Manifest, memory: int) -> int:
     return max(1, min(_MOST_ROWS, min(_MOST_BYTES, memory // 16) // row_bytes(manifest)))
 
 
-def write_segment(
-    files: Files, stamp: str, n_bits: int, batch: Batch, serials: np.ndarray | None = None
-) -> Segment:
+def write_segment(files: Files, stamp: str, n_bits: int, batch: Batch, serials: np.ndarray | None = None) -> Segment:
     """Without `serials` the rows are new, and get their numbers at commit."""
     arrays = {name: array for name, array in batch._asdict().items() if array is not None}
     first, id_range = 0, None

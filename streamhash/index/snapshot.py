@@ -88,18 +88,12 @@ class Snapshot:
         return load_shard(partial(self.array, segment), names, segment.first, keep, votes=False)
 
     def ids(self, segment: Segment) -> np.ndarray:
-        return (
-            read_serials(self.files, segment)
-            if self.manifest.id_kind == DEFAULT
-            else self.array(segment, "ids")
-        )
+        return read_serials(self.files, segment) if self.manifest.id_kind == DEFAULT else self.array(segment, "ids")
 
     def locate(self, segment: Segment, wanted: IdSet) -> np.ndarray:
         """The rising positions of the segment's live rows whose ids are wanted."""
         if segment.id_range is None and self.manifest.id_kind == DEFAULT:
-            positions = (
-                np.unique(wanted.between(segment.first, segment.first + segment.size - 1)) - segment.first
-            )
+            positions = np.unique(wanted.between(segment.first, segment.first + segment.size - 1)) - segment.first
         elif segment.id_range and not len(wanted.between(*segment.id_range)):
             positions = np.empty(0, np.int64)
         else:

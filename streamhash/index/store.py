@@ -54,9 +54,7 @@ class Store:
         self._checked = False
 
     @classmethod
-    def open(
-        cls, location: Location, options: Options = None, number: int | None = None, uuid: str = ""
-    ) -> "Store":
+    def open(cls, location: Location, options: Options = None, number: int | None = None, uuid: str = "") -> "Store":
         """Open the newest commit, or the one with a given number and UUID."""
         if location is None:
             raise TypeError("Expected the path or URL of a store, not None.")
@@ -87,9 +85,7 @@ class Store:
         if manifest.uuid == self.snapshot.manifest.uuid:
             return self.snapshot
         paths = manifest.paths()
-        return self.snapshot.followed_by(
-            self.files.pin(paths, dropped.paths() - paths if dropped else ()), manifest
-        )
+        return self.snapshot.followed_by(self.files.pin(paths, dropped.paths() - paths if dropped else ()), manifest)
 
     def move_to(self, snapshot: Snapshot) -> None:
         with self._lock:
@@ -168,9 +164,7 @@ class Store:
             with log.writing(self.files, manifest) as stamp:
                 new = write_rows(rows, encode, self.files, stamp, manifest)
                 plan = compaction.tail_plan(manifest.segments, most_rows(manifest, memory_budget()))
-                merges = self._merge(
-                    Threads() if self.files.in_memory else rows.scheduler, start, stamp, plan
-                )
+                merges = self._merge(Threads() if self.files.in_memory else rows.scheduler, start, stamp, plan)
                 unpublished = Snapshot(self.files, manifest, start.owner)
                 older = removal.Removal(self.files, stamp, partial(removal.id_sets, unpublished, new))
                 if replacing:
@@ -236,7 +230,10 @@ class Store:
         if self.files.in_memory:
             return 0
         log.require_exclusive_create(self.files)
-        return vacuum(self.files, age)
+        freed, newest = vacuum(self.files, age), self.newest()
+        if newest.manifest.generation == self.snapshot.manifest.generation:
+            self.move_to(newest)
+        return freed
 
     def verify(self) -> None:
         snapshot = self.snapshot
@@ -265,17 +262,13 @@ class Store:
                 if group is None:
                     return None
                 progress.advance(1)
-                return write_group(
-                    target.files, group.path.split("/")[0], stamp, read_group(snapshot.files, group)
-                )
+                return write_group(target.files, group.path.split("/")[0], stamp, read_group(snapshot.files, group))
 
             segments = tuple(
                 old._replace(group=copy(old.group), deleted=copy(old.deleted)) for old in manifest.segments
             )
             weights = copy(manifest.weights)
-        return Store(
-            target.files, target.publish(replace(manifest, model=model, weights=weights, segments=segments))
-        )
+        return Store(target.files, target.publish(replace(manifest, model=model, weights=weights, segments=segments)))
 
 
 def _counted(manifest: Manifest, key: str | None, kind: str, size: int) -> Manifest:

@@ -46,16 +46,12 @@ def _run(scheduler: Threads, graph: dict, keys: list[Any], files: Files, task_by
     return written
 
 
-def write_rows(
-    rows: Rows, encode: Encode | None, files: Files, stamp: str, manifest: Manifest
-) -> list[Segment]:
+def write_rows(rows: Rows, encode: Encode | None, files: Files, stamp: str, manifest: Manifest) -> list[Segment]:
     """Encode the rows and write them as segments, which still need their serial numbers."""
     names = list(rows.columns)
     graph, keys = rows.fold_parts(partial(_to_batch, encode, names[1:]), names)
     most = segments.most_rows(manifest, min(memory_budget(), rows.scheduler.memory))
-    write: Callable[..., Written] = partial(
-        _write, None if files.in_memory else files, stamp, manifest.n_bits, most
-    )
+    write: Callable[..., Written] = partial(_write, None if files.in_memory else files, stamp, manifest.n_bits, most)
     prefix, outputs = unique_name("write"), []
     for run in pack([part[-1] - part[0] for part in rows.parts], most):
         outputs.append((prefix, run.start))
@@ -92,8 +88,6 @@ def write_merged(
     if not runs:
         return []
     prefix, merge = unique_name("merge"), partial(_merge, source, stamp, manifest.n_bits)
-    graph = {
-        (prefix, index): Task((prefix, index), merge, DataNode(None, run)) for index, run in enumerate(runs)
-    }
+    graph = {(prefix, index): Task((prefix, index), merge, DataNode(None, run)) for index, run in enumerate(runs)}
     largest = max(sum(segment.size for segment in run) for run in runs)
     return _run(scheduler, graph, list(graph), files, 3 * largest * segments.row_bytes(manifest))

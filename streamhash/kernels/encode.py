@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
 
-from streamhash.kernels.jit import address, call_llvm, kernel, load_vector, splat, unpack_arrays
+from streamhash.kernels.jit import address, call_llvm, intrinsic, kernel, load_vector, splat, unpack_arrays
 
 _ROWS = 4  # rows × 8 projections fill half of AVX2's registers
 _I64 = ir.IntType(64)
@@ -33,20 +32,14 @@ def _sign_bytes(typing_context: Any, rows: Any, panel: Any, thresholds: Any) -> 
         width = builder.extract_value(rows.shape, 1)
         sums = [cgutils.alloca_once_value(builder, _EIGHT(0.0)) for _ in range(_ROWS)]
         with cgutils.for_range(builder, width) as feature:
-            weights = load_vector(
-                builder, address(builder, panel.data, builder.mul(feature.index, _I64(8))), _EIGHT
-            )
+            weights = load_vector(builder, address(builder, panel.data, builder.mul(feature.index, _I64(8))), _EIGHT)
             for row, total in enumerate(sums):
-                value = builder.load(
-                    address(builder, rows.data, builder.mul(width, _I64(row)), feature.index)
-                )
+                value = builder.load(address(builder, rows.data, builder.mul(width, _I64(row)), feature.index))
                 terms = splat(builder, value, 8), weights, builder.load(total)
                 builder.store(call_llvm(builder, "llvm.fmuladd.v8f64", *terms), total)
         signs = _I64(0)
         for row, total in enumerate(sums):
-            above = builder.fcmp_ordered(
-                ">", builder.load(total), load_vector(builder, thresholds.data, _EIGHT)
-            )
+            above = builder.fcmp_ordered(">", builder.load(total), load_vector(builder, thresholds.data, _EIGHT))
             byte = builder.zext(builder.bitcast(above, ir.IntType(8)), _I64)
             signs = builder.or_(signs, builder.shl(byte, _I64(8 * row)))
         return signs

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import numba
+import numba.extending
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
+
+intrinsic: Any = numba.extending.intrinsic  # its own annotations count the typing context as an argument
 
 
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:

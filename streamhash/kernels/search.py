@@ -29,7 +29,7 @@ def search(shard: Shard, queries: np.ndarray, found: Found, start: int, stop: in
             walked += 1
     if walked < len(queries):
         _scan(shard, queries, walked, found, start, stop, distances)
-    return walked
+    return int(walked)
 
 
 @lean_kernel

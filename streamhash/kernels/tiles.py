@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
 
-from streamhash.kernels.jit import address, call_llvm, kernel, load_vector, shuffle, splat, unpack_arrays
+from streamhash.kernels.jit import address, call_llvm, intrinsic, kernel, load_vector, shuffle, splat, unpack_arrays
 
 LANES = 64  # codes in a tile
 TOGETHER = 4  # queries that `any_within` takes; more would not fit AVX2's registers
@@ -21,10 +20,7 @@ SATURATED = 255  # where a distance held in a byte stops growing
 _I8, _I16, _I64 = ir.IntType(8), ir.IntType(16), ir.IntType(64)
 _BYTES, _SHORTS = ir.VectorType(_I8, LANES), ir.VectorType(_I16, LANES)
 _HALF_BYTE_DISTANCES = bytes(
-    (half ^ other).bit_count()
-    for byte in range(256)
-    for half in (byte & 15, byte >> 4)
-    for other in range(16)
+    (half ^ other).bit_count() for byte in range(256) for half in (byte & 15, byte >> 4) for other in range(16)
 )
 
 
@@ -86,9 +82,7 @@ def _add_word(context: Any, builder: Any, totals: list[Any], arrays: list[Any], 
     n_bytes = builder.extract_value(tiles.shape, 1)
     query_bytes = builder.bitcast(queries.data, _I8.as_pointer())
     start = builder.mul(word, _I64(8))
-    planes = address(
-        builder, tiles.data, builder.mul(builder.add(builder.mul(tile, n_bytes), start), _I64(LANES))
-    )
+    planes = address(builder, tiles.data, builder.mul(builder.add(builder.mul(tile, n_bytes), start), _I64(LANES)))
     for byte in range(8):
         plane = load_vector(builder, address(builder, planes, byte * LANES), _BYTES)
         for step, total in enumerate(totals):

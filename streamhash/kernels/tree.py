@@ -96,18 +96,18 @@ def _most_balanced_bit(words: np.ndarray, start: int, stop: int, shared: np.ndar
             sample[pick] = words[word, start + pick * (stop - start) // _SAMPLE]
         for bit in range(64):
             if not (shared[2 * word + 1] >> np.uint64(bit)) & np.uint64(1):
-                ones = 0
+                ones = np.int64(0)
                 for pick in range(_SAMPLE):
                     ones += np.int64((sample[pick] >> np.uint64(bit)) & np.uint64(1))
                 if abs(2 * ones - _SAMPLE) < least:
-                    best, least = 64 * word + bit, abs(2 * ones - _SAMPLE)
+                    best, least = 64 * word + bit, int(abs(2 * ones - _SAMPLE))
     return best
 
 
 @kernel
 def _partition(values: np.ndarray, sides: np.ndarray, spare: np.ndarray) -> int:
     """Move the values of side 0 ahead of those of side 1, without a branch. Returns their number."""
-    zeros = ones = 0
+    zeros = ones = np.int64(0)
     for index in range(len(values)):
         value, side = values[index], np.int64(sides[index])
         values[zeros] = spare[ones] = value
@@ -115,7 +115,7 @@ def _partition(values: np.ndarray, sides: np.ndarray, spare: np.ndarray) -> int:
         ones += side
     for index in range(ones):
         values[zeros + index] = spare[index]
-    return zeros
+    return int(zeros)
 
 
 @kernel

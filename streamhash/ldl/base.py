@@ -76,9 +76,7 @@ class HashedLDL(StoredEstimator, Upkeep):
             hasher, chosen = self._learn(rows)
             with target.writing() as stamp:
                 manifest = appended(manifest, (), write_rows(rows, hasher, target.files, stamp, manifest))
-                manifest = self._described(
-                    manifest, target.files, stamp, hasher.arrays(), features, labels, chosen
-                )
+                manifest = self._described(manifest, target.files, stamp, hasher.arrays(), features, labels, chosen)
         return self._publish(target, manifest)
 
     def add(self, X: Any, y: Any, *, ids: Any = None, key: str | None = None, replace: bool = False) -> int:
@@ -106,9 +104,7 @@ class HashedLDL(StoredEstimator, Upkeep):
     def predict(self, X: Any) -> Any:
         """One distribution for each row: a Dask array if X is lazy, else a NumPy array."""
         snapshot = self._opened.snapshot
-        return map_rows(fitted_features(snapshot, X, "the queries"), self._predictor(snapshot), "Predicting")[
-            0
-        ]
+        return map_rows(fitted_features(snapshot, X, "the queries"), self._predictor(snapshot), "Predicting")[0]
 
     def transform(self, X: Any) -> Any:
         """The rows' codes, as uint64 of shape (n, ⌈n_bits / 64⌉)."""

@@ -2,8 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -126,24 +126,30 @@ class LocalFiles(Files):
         return freed
 
 
-def _write_synced(path: Path, content: Content) -> None:
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """An error on an open file, such as a full disk, does not say where it happened."""
     try:
-        with open(path, "wb") as file:
-            file.writelines(content)
-            file.flush()
-            os.fsync(file.fileno())
+        yield
     except OSError as error:
         error.filename = str(path)
         raise
 
 
+def _write_synced(path: Path, content: Content) -> None:
+    with _naming(path), open(path, "wb") as file:
+        file.writelines(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def _sync(folder: Path) -> None:
-    if os.name == "posix":  # elsewhere a folder cannot be opened
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with _naming(folder):
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class MemoryFiles(Files):
@@ -172,11 +178,7 @@ class MemoryFiles(Files):
 
     def _under(self, folders: Iterable[str]) -> dict[str, bytes]:
         folders = set(folders)
-        return {
-            path: data
-            for path, data in self.contents.copy().items()
-            if "/".join(path.split("/")[:2]) in folders
-        }
+        return {path: data for path, data in self.contents.copy().items() if "/".join(path.split("/")[:2]) in folders}
 
     def remove(self, folder: str) -> int:
         return sum(len(self.contents.pop(path, b"")) for path in self._under([folder]))

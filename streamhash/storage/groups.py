@@ -104,9 +104,7 @@ def write_group(files: Files, folder: str, stamp: str, arrays: Mapping[str, np.n
 
 
 def damaged(files: Files, path: str, problem: str = "is damaged: its checksum does not match") -> StoreError:
-    return StoreError(
-        f"{files.name_of(path)} {problem}. Restore the file from a backup, or rebuild the store."
-    )
+    return StoreError(f"{files.name_of(path)} {problem}. Restore the file from a backup, or rebuild the store.")
 
 
 def read_required(files: Files, path: str) -> np.ndarray:

@@ -52,9 +52,7 @@ def latest(files: Files, known: int = 0) -> Manifest | None:
             return manifest
         known = numbers[-1] + 1  # vacuumed since the listing, so there must be a later one
     if known:
-        raise StoreError(
-            f"{files.name_of(commit_path(known))} is missing: the store was removed or is damaged."
-        )
+        raise StoreError(f"{files.name_of(commit_path(known))} is missing: the store was removed or is damaged.")
     return None
 
 
@@ -70,14 +68,10 @@ def check_target(files: Files, overwrite: bool) -> Manifest | None:
     if names := files.names(""):
         if current := latest(files):
             if not overwrite:
-                raise FileExistsError(
-                    f"{files.location} already holds a store. Pass overwrite=True to replace it."
-                )
+                raise FileExistsError(f"{files.location} already holds a store. Pass overwrite=True to replace it.")
             return current
         if "zarr.json" not in names or files.read("zarr.json").tobytes() != _ROOT:
-            raise FileExistsError(
-                f"{files.location} exists and is not a store, so it is left alone. Use another path."
-            )
+            raise FileExistsError(f"{files.location} exists and is not a store, so it is left alone. Use another path.")
     return None
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,13 +22,9 @@ class RemoteFiles(Files):
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         parts = urlsplit(url)
         if parts.scheme not in SCHEMES:
-            raise ValueError(
-                f"Cannot use a {parts.scheme}:// URL. Give a path, or an s3://, gs:// or az:// URL."
-            )
+            raise ValueError(f"Cannot use a {parts.scheme}:// URL. Give a path, or an s3://, gs:// or az:// URL.")
         if parts.password or parts.query:
-            raise ValueError(
-                "A URL must not hold credentials. Put them in the environment or storage_options."
-            )
+            raise ValueError("A URL must not hold credentials. Put them in the environment or storage_options.")
         self.location, self._options = url.rstrip("/"), dict(options or {})
         self._connection: tuple[int, Any] | None = None
 
@@ -36,9 +32,7 @@ class RemoteFiles(Files):
         return RemoteFiles, (self.location, self._options)
 
     def address(self) -> tuple[str, dict[str, Any] | None]:
-        public = {
-            name: value for name, value in self._options.items() if name.lower().endswith(_PUBLIC_OPTIONS)
-        }
+        public = {name: value for name, value in self._options.items() if name.lower().endswith(_PUBLIC_OPTIONS)}
         return self.location, public
 
     @property
@@ -48,7 +42,7 @@ class RemoteFiles(Files):
             from obstore.store import from_url
 
             options = {_FSSPEC_NAMES.get(name, name).lower(): value for name, value in self._options.items()}
-            client_options = dict(options.pop("client_options", {}))
+            client_options: Any = dict(options.pop("client_options", {}))
             endpoints = [str(value) for name, value in options.items() if "endpoint" in name]
             endpoints += [os.environ.get(name, "") for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")]
             plain = any(endpoint.startswith("http://") for endpoint in endpoints)
@@ -75,11 +69,7 @@ class RemoteFiles(Files):
         except (BaseError, OSError) as error:
             message = str(error).split("\n\nDebug source")[0]
             for name, value in [*self._options.items(), *os.environ.items()]:
-                if (
-                    isinstance(value, str)
-                    and len(value) > 3
-                    and any(word in name.upper() for word in _SECRET_WORDS)
-                ):
+                if isinstance(value, str) and len(value) > 3 and any(word in name.upper() for word in _SECRET_WORDS):
                     message = message.replace(value, "***")
             raise kind(f"A request for {self.name_of(path)} failed: {message}") from None
 
@@ -87,6 +77,12 @@ class RemoteFiles(Files):
         client = self.client
         with self.errors(path):
             return np.frombuffer(client.get(path).bytes(), np.uint8)
+
+    def exists(self, path: str) -> bool:
+        client = self.client
+        with suppress(FileNotFoundError), self.errors(path):
+            return bool(client.head(path))
+        return False
 
     def write(self, contents: Mapping[str, Content]) -> None:
         client = self.client

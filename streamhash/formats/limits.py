@@ -1,0 +1,12 @@
+"""What a file may declare before it is refused."""
+
+import psutil
+
+
+def require_fits(size: float, name: str) -> None:
+    """For formats that can only be read whole."""
+    if size > (memory := psutil.virtual_memory().total):
+        raise ValueError(
+            f"{name} must be read whole, and declares {size / 1e9:,.1f} GB, more than the machine's "
+            f"{memory / 1e9:.1f} GB. It is damaged, or needs a format that is read in place, such as Zarr."
+        )

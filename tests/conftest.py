@@ -1,0 +1,62 @@
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# No test, and no process that one starts, may look for real credentials or a real service.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="dummy-access-key",
+    AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+    AWS_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    NO_PROXY="127.0.0.1",
+)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("STREAMHASH_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the reference data is absent; set STREAMHASH_DATA to its folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from s3_server import S3Server
+
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    """The server, with `url` set to an empty folder."""
+    s3_server.url = f"s3://bucket/{uuid.uuid4().hex}"
+    yield s3_server
+    s3_server.intercept = None
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    from distributed import LocalCluster
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(**options, worker_dashboard_address="127.0.0.1:0", silence_logs=50) as started:
+        yield started
+
+
+@pytest.fixture
+def client(cluster):
+    with cluster.get_client() as connected:
+        connected.wait_for_workers(2)
+        yield connected

@@ -1,0 +1,176 @@
+"""Damaged files, full disks and failing services."""
+
+import errno
+import os
+import pickle
+import re
+
+import numpy as np
+import pytest
+from oracles import assert_same, make_data
+
+import streamhash as sh
+from streamhash.storage import manifest
+
+X, y = make_data(5100)
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+HARMS = {
+    "remove": lambda path: path.unlink(),
+    "empty": lambda path: path.write_bytes(b""),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-1]),
+    "flip": flip,
+}
+QUERIES = [
+    lambda model: [model.predict(X[:9])],
+    lambda model: model.kneighbors(X[:9], 6000),
+    lambda model: model.get(["5", "5050"]),
+]
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_harm_to_any_file_is_named_and_changes_no_answer(tmp_path, harm):
+    ids = np.arange(len(X)).astype(str)
+    model = sh.BCLDL(n_bits=12).fit(X[:5000], y[:5000], ids=ids[:5000], store=tmp_path)
+    model.delete(["1"])
+    model.compact()
+    model.add(X[5000:], y[5000:], ids=ids[5000:])
+    model.vacuum(older_than=0)
+    model.delete(["5001"])
+    expected = [query(model) for query in QUERIES]
+    *older, newest = sorted((tmp_path / "commits").iterdir())
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path not in older]
+    assert len(files) > 35
+    for path in files:
+        content, named, refused = path.read_bytes(), re.escape(str(path)), 0
+        HARMS[harm](path)
+        with pytest.raises(sh.StoreError, match=named):
+            model.verify()
+        if (path, harm) == (newest, "remove"):
+            assert len(sh.load(tmp_path).index_) == len(model.index_) + 1
+        else:
+            for query, answer in zip(QUERIES, expected, strict=True):
+                try:
+                    assert_same(query(sh.load(tmp_path)), answer)
+                except sh.StoreError as error:
+                    refused += 1
+                    assert str(path) in str(error)  # noqa: PT017
+            assert refused or path.name == "zarr.json"
+        path.write_bytes(content)
+
+
+def test_swapped_chunks_are_noticed(tmp_path):
+    model = sh.BCLDL().fit(X[:9], y[:9], store=tmp_path)
+    model.add(X[9:18], y[9:18])
+    first, second = tmp_path.glob("segments/*/labels/c.0.0")
+    first.write_bytes(second.read_bytes())
+    with pytest.raises(sh.StoreError, match=re.escape(str(first))):
+        sh.load(tmp_path).predict(X[:1])
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    sh.BCTable().fit(X, y, store=tmp_path)
+    (tmp_path / "commits" / "000000000002.json").write_bytes(manifest.seal({"format": 7, "anything": "else"}))
+    for attempt in (lambda: sh.load(tmp_path), lambda: sh.BCTable().fit(X, y, store=tmp_path, overwrite=True)):
+        with pytest.raises(sh.StoreError, match=r"version 7.*version 1"):
+            attempt()
+
+
+CHANGES = {
+    "add": lambda model, place: model.add(X[:50], y[:50], key="batch"),
+    "delete": lambda model, place: model.delete([5], key="batch"),
+    "compact": lambda model, place: model.compact(),
+    "overwrite": lambda model, place: sh.BCTable().fit(X[:30], y[:30], overwrite=True, **place),
+}
+SIZES = {"add": 149, "delete": 98, "compact": 99, "overwrite": 30}
+
+
+def fail_each_step(change, place, arm):
+    """Let the change fail at its first write, then its second, and so on until it gets through."""
+    model = sh.BCTable().fit(X[:100], y[:100], **place)
+    model.delete([0])
+    for step in range(99):
+        arm(step)
+        try:
+            CHANGES[change](model, place)
+        except OSError as error:
+            message = str(error)
+        else:
+            break
+        arm(None)
+        model = sh.load(**place)
+        model.verify()
+        assert len(model.index_) in (99, SIZES[change])
+        assert str(place["store"]) in message
+        assert "option-" not in message
+    arm(None)
+    assert step > 2
+    assert len(sh.load(**place).index_) == SIZES[change]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_full_disk(tmp_path, monkeypatch, change):
+    fsync = os.fsync
+
+    def arm(step):
+        calls = iter(range(10**6))
+
+        def fill_up(descriptor):
+            if step is not None and next(calls) >= step:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            fsync(descriptor)
+
+        monkeypatch.setattr(os, "fsync", fill_up)
+
+    fail_each_step(change, {"store": tmp_path}, arm)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_failed_request(s3, change):
+    def arm(step):
+        calls = iter(range(10**6))
+        s3.intercept = lambda environ, serve: step is not None and next(calls) == step and "403 Forbidden"
+
+    fail_each_step(change, {"store": s3.url, "storage_options": s3.options}, arm)
+
+
+def test_a_retried_commit_knows_its_own_success(s3):
+    model, lost = sh.BCTable().fit(X[:9], y[:9], store=s3.url, storage_options=s3.options), []
+
+    def lose_the_reply(environ, serve):
+        if environ["REQUEST_METHOD"] == "PUT" and "/commits/" in environ["PATH_INFO"] and not lost:
+            lost.append(serve())
+            return "503 Service Unavailable"
+        return None
+
+    s3.intercept = lose_the_reply
+    assert model.add(X[:5], y[:5]) == 5
+    assert lost
+    assert len(sh.load(s3.url, storage_options=s3.options).index_) == 14
+
+
+def test_a_service_without_create_if_absent_is_refused(s3):
+    place = {"store": s3.url, "storage_options": s3.options}
+    sh.BCTable().fit(X[:9], y[:9], **place)
+    s3.intercept = lambda environ, serve: environ.pop("HTTP_IF_NONE_MATCH", None) and None
+    for change in CHANGES.values():
+        with pytest.raises(OSError, match="create-if-absent"):
+            change(sh.load(**place), place)
+    assert sh.load(**place).predict(X[:2]).shape == (2, 4)
+
+
+def test_credentials_stay_out_of_stores_and_pickles(s3):
+    model = sh.BCTable().fit(X[:9], y[:9], store=s3.url, storage_options=s3.options)
+    keys = s3.boto.list_objects_v2(Bucket="bucket", Prefix=s3.url.removeprefix("s3://bucket/"))["Contents"]
+    contents = [s3.boto.get_object(Bucket="bucket", Key=key["Key"])["Body"].read() for key in keys]
+    assert not any(b"option-" in content for content in [*contents, pickle.dumps(model), repr(model.index_).encode()])
+    assert len(pickle.loads(pickle.dumps(model)).index_) == 9  # with the environment's credentials
+    with pytest.raises(ValueError, match="must not hold credentials") as caught:
+        sh.load("s3://me:hunter2@bucket/model")
+    assert "hunter2" not in str(caught.value)

@@ -1,0 +1,216 @@
+"""Writers and readers that meet. A hook before the commit puts one change inside another."""
+
+import multiprocessing
+import pickle
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from oracles import make_codes, make_data
+
+import streamhash as sh
+from streamhash.storage import log
+
+X, y = make_data(400)
+ORIGIN = np.zeros((1, 1), np.uint64)
+
+
+@pytest.fixture(params=["local", "s3"])
+def place(request, tmp_path):
+    """The keyword arguments that name an empty store."""
+    if request.param == "local":
+        return {"store": tmp_path / "store"}
+    s3 = request.getfixturevalue("s3")
+    return {"store": s3.url, "storage_options": s3.options}
+
+
+@pytest.fixture
+def before_commit(monkeypatch):
+    """Runs a rival once, just as the next commit file is about to be created."""
+    rivals, create = [], log._create
+
+    def create_late(*args):
+        if rivals:
+            rivals.pop()()
+        return create(*args)
+
+    monkeypatch.setattr(log, "_create", create_late)
+    return rivals.append
+
+
+def all_ids(index):
+    return sorted(index.search(ORIGIN, 10**6)[1][0].tolist())
+
+
+def test_a_refit_loses_to_rows_that_came_meanwhile(place, before_commit):
+    model = sh.BCLDL().fit(X[:100], y[:100], **place)
+    before_commit(lambda: model.add(X[100:], y[100:]))
+    with pytest.raises(sh.ConflictError, match="Rows were added"):
+        sh.BCLDL().fit(-X, y, overwrite=True, **place)
+    np.testing.assert_array_equal(sh.load(**place).get(range(400))[0], model.transform(X))
+
+
+def test_an_add_loses_to_a_refit(place, before_commit):
+    model = sh.BCLDL().fit(X[:100], y[:100], **place)
+    before_commit(lambda: sh.BCLDL(n_bits=9).fit(-X[:7], y[:7], overwrite=True, **place))
+    for change in (lambda: model.add(X, y), lambda: model.delete([0]), model.compact):
+        with pytest.raises(sh.ConflictError, match="replaced"):
+            change()
+    assert len(model.index_) == 100
+    model.refresh()
+    assert (model.n_bits, model.add(X, y), len(model.index_)) == (9, 400, 407)
+    np.testing.assert_array_equal(model.get(range(7, 407))[0], model.transform(X))
+
+
+def test_a_refit_outlasts_a_compaction(place, before_commit):
+    model = sh.BCLDL().fit(X, y, **place)
+    model.add(X, y, key="batch")
+    before_commit(model.compact)
+    assert sh.BCLDL().fit(X[:5], y[:5], overwrite=True, **place).add(X, y, key="batch") == 400
+
+
+def test_two_first_fits_have_one_winner(place, before_commit):
+    before_commit(lambda: sh.BCLDL().fit(X[:5], y[:5], **place))
+    with pytest.raises(FileExistsError):
+        sh.BCLDL().fit(X, y, **place)
+    assert len(sh.load(**place).index_) == 5
+
+
+def test_saving_over_newer_rows_is_refused(place):
+    model = sh.BCLDL().fit(X, y, **place)
+    sh.load(**place).add(X, y)
+    with pytest.raises(sh.ConflictError, match="Refresh"):
+        model.save(overwrite=True, **place)
+
+
+def two_handles(place):
+    index = sh.HammingIndex.create(8, **place)
+    index.add(make_codes(3, 8), ids=[0, 1, 2])
+    index.add(make_codes(3, 8), ids=[3, 4, 5])
+    return index, sh.HammingIndex.open(**place)
+
+
+def test_a_compaction_carries_later_deletions(place, before_commit):
+    index, rival = two_handles(place)
+    index.delete([0])
+    before_commit(lambda: rival.delete([1, 4]))
+    index.compact()
+    assert all_ids(index) == all_ids(sh.HammingIndex.open(**place)) == [2, 3, 5]
+
+
+def test_changes_follow_rows_into_a_compacted_segment(place, before_commit):
+    index, rival = two_handles(place)
+    before_commit(rival.compact)
+    assert index.delete([1, 4]) == 2
+    before_commit(rival.compact)
+    index.compact()
+    before_commit(lambda: rival.add(make_codes(2, 8), ids=[2, 7]))
+    index.add(make_codes(1, 8), ids=[2], replace=True)
+    assert all_ids(index) == [0, 2, 3, 5, 7]
+
+
+def test_one_key_in_two_writers_adds_once(place, before_commit):
+    index, rival = two_handles(place)
+    before_commit(lambda: rival.add(make_codes(1, 8), ids=[9], key="night"))
+    assert (index.add(make_codes(1, 8), ids=[9], key="night"), len(index)) == (0, 7)
+
+
+def test_vacuum_spares_running_writers_and_recent_readers(place, before_commit):
+    index, reader = two_handles(place)
+    index.compact()
+    before_commit(index.vacuum)
+    index.add(make_codes(1, 8), ids=[9])
+    assert all_ids(reader) == [0, 1, 2, 3, 4, 5]
+    index.verify()
+
+
+def test_a_writer_that_vacuum_outlived_fails(place, before_commit):
+    index, rival = two_handles(place)
+    before_commit(lambda: rival.vacuum(older_than="0s"))
+    with pytest.raises(sh.ConflictError, match="vacuum"):
+        index.add(make_codes(1, 8), ids=[9])
+    assert index.add(make_codes(1, 8), ids=[9]) == 1
+    index.verify()
+
+
+def test_vacuum_frees_dead_files_but_no_commit_number(tmp_path):
+    index, stale = two_handles({"store": tmp_path})
+    pickled = pickle.dumps(stale)
+    index.compact()
+    index.delete([0])
+    before = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    assert 0 < index.vacuum(older_than=0) < before
+    assert len([path for path in (tmp_path / "segments").iterdir() if path.is_dir()]) == 1
+    with pytest.raises(sh.StoreError, match="refresh"):
+        all_ids(stale)
+    with pytest.raises(sh.StoreError, match="vacuumed"):
+        pickle.loads(pickled)
+    stale.add(make_codes(1, 8), ids=[9])
+    assert all_ids(sh.HammingIndex.open(tmp_path)) == [1, 2, 3, 4, 5, 9]
+    for bad in ("soon", -1, None, ""):
+        with pytest.raises(ValueError, match="older_than"):
+            index.vacuum(older_than=bad)
+
+
+def test_refresh_during_queries_never_mixes_generations(tmp_path):
+    writer = sh.BCLDL(n_bits=16).fit(X, y, store=tmp_path)
+    reader, stop = sh.load(tmp_path), threading.Event()
+
+    def query():
+        while not stop.is_set():
+            assert not reader.kneighbors(X[:20], 1)[0].any()  # each row finds itself only with its own hash
+
+    with ThreadPoolExecutor(2) as pool:
+        queries = [pool.submit(query) for _ in range(2)]
+        for seed in range(10):
+            writer.set_params(n_bits=16 + 20 * seed).fit(
+                X, make_data(400, seed=seed)[1], store=tmp_path, overwrite=True
+            )
+            reader.refresh()
+        stop.set()
+    assert [one.result() for one in queries] == [None, None]
+
+
+def test_threads_may_write_to_one_index_in_memory():
+    index = sh.HammingIndex.create(8)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda step: index.add(make_codes(5, 8)) if step % 4 else index.compact(), range(200)))
+    assert all_ids(index) == list(range(750))
+
+
+BATCHES, ROWS, DOOMED = 12, 10, 30
+
+
+def work(role, store, barrier):
+    index = sh.HammingIndex.open(store)
+    index.search(ORIGIN, 1)
+    barrier.wait()
+    for step in range(BATCHES):
+        if role < 4:
+            index.add(np.full((ROWS, 1), 1 + role * BATCHES + step, np.uint64))
+        elif role == 4:
+            assert index.delete(range(step * DOOMED, (step + 1) * DOOMED)) == DOOMED
+        elif role < 7:
+            index.compact()
+        else:
+            index.refresh()
+            counts = np.diff(index.range_search(np.arange(1 + 4 * BATCHES, dtype=np.uint64)[:, None], 0)[0])
+            assert counts[0] % DOOMED == 0
+            assert set(counts[1:]) <= {0, ROWS}
+            time.sleep(0.02)
+
+
+def test_eight_processes_at_once(tmp_path):
+    index = sh.HammingIndex.create(8, tmp_path)
+    index.add(np.zeros((BATCHES * DOOMED, 1), np.uint64))
+    index.search(ORIGIN, 1)
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(8, context) as pool:
+        list(pool.map(work, range(8), [tmp_path] * 8, [manager.Barrier(8)] * 8))
+    index.refresh()
+    index.verify()
+    offsets, _, ids = index.range_search(np.arange(1 + 4 * BATCHES, dtype=np.uint64)[:, None], 0)
+    assert np.diff(offsets).tolist() == [0] + [ROWS] * 4 * BATCHES
+    assert sorted(ids) == list(range(BATCHES * DOOMED, BATCHES * DOOMED + 4 * BATCHES * ROWS))

@@ -1,0 +1,54 @@
+"""A fit on a local cluster against threads, and the size of one pass over a simulated terabyte."""
+
+import pickle
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import dask
+import numpy as np
+import zarr
+from distributed import Client, LocalCluster
+
+import streamhash as sh
+from benchmarks.common import duration, heading, median_times, row, timed, times, write_learnable
+from streamhash.chunks.blocks import Column
+from streamhash.chunks.inputs import as_matrix
+from streamhash.chunks.rows import Rows
+from streamhash.chunks.values import as_features
+from streamhash.hashing.bcldl import _signed_sum
+
+
+def local_cluster(workers):
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    return LocalCluster(n_workers=workers, threads_per_worker=1, silence_logs=40, **loopback)
+
+
+def scaling(folder):
+    heading("`BCLDL().fit` on 4M × 128 float32 from Zarr", "Where", "Time", "Against 2 workers")
+    data, taken = sh.read(write_learnable(folder / "data.zarr", 4_000_000)), {}
+    fit = partial(sh.BCLDL().fit, data.features, data.labels, store=folder / "model", overwrite=True)
+    for workers in (2, 1):
+        with local_cluster(workers) as cluster, Client(cluster):
+            (taken[f"{workers} single-thread worker{'s' * (workers - 1)}"],) = median_times(fit, repeats=3)
+    with dask.config.set(num_workers=2):
+        (taken["2 local threads"],) = median_times(fit, repeats=3)
+    for where, seconds in taken.items():
+        row(where, duration(seconds), times(seconds / taken["2 single-thread workers"]))
+
+
+def terabyte(folder):
+    """Builds a pass's graph over an array whose chunks are never written, and does not run it."""
+    heading("One pass over 1 TB (2 billion × 128 float32)", "Tasks", "Pickled graph", "Time to build", "Result of a task")
+    array = zarr.create_array(folder / "huge.zarr", shape=(2 * 10**9, 128), chunks=(16_384, 128), dtype="f4")
+    with local_cluster(2) as cluster, Client(cluster), Rows({"features": Column(as_matrix(array, "features"), as_features)}, 2**21) as rows:
+        rows.scheduler.run = lambda graph, *_: [graph]
+        work = partial(_signed_sum, np.zeros(128), np.ones(129))
+        taken, graph = timed(rows.reduce, work, ["features"])
+        row(len(graph), f"{len(pickle.dumps(graph)) / 1e6:.1f} MB", duration(taken), f"{work(array[:9]).nbytes} bytes")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        scaling(Path(temporary))
+        terabyte(Path(temporary))

@@ -17,7 +17,7 @@ from streamhash.kernels.jit import frozen
 from streamhash.kernels.tiles import TOGETHER
 from streamhash.storage.manifest import Segment
 
-_THREAD_WORTHY_BYTES = 2 << 20  # waking a thread costs about as much as scanning this much
+_THREAD_WORTHY_WORDS = 500_000  # waking a thread costs about as much as scanning this much
 
 
 class Collector(Protocol):
@@ -26,6 +26,12 @@ class Collector(Protocol):
     votes: bool
 
     def collect(self, shard: Shard, start: int, stop: int) -> None: ...
+
+
+def _work(segment: Segment) -> int:
+    """A guess at how many codes a query meets. Keeping the nearest costs about as much as 20,000."""
+    groups = segment.group.arrays.get("group_codes")
+    return 20_000 + (groups.shape[0] // 4 if groups else segment.size)
 
 
 def scan(
@@ -41,7 +47,8 @@ def scan(
     shard. Otherwise they split every shard.
     """
     threads = thread_count()
-    if len(queries) * snapshot.size * queries.shape[1] * 8 < _THREAD_WORTHY_BYTES:
+    segments = sorted(segments, key=lambda segment: -segment.size)  # a large one sets tight limits for the rest
+    if threads > 1 and len(queries) * sum(map(_work, segments)) * queries.shape[1] < _THREAD_WORTHY_WORDS:
         threads = 1
     n_slices = max(1, min(threads, len(queries) // (2 * TOGETHER)))
     if threads > 1:
@@ -74,7 +81,6 @@ def _waves(
         else:
             cold.append(segment)
     if hot:
-        hot.sort(key=lambda shard: -shard.size)  # a large shard sets tight limits for the small ones
         yield hot
     if not cold:
         return

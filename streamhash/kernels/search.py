@@ -11,6 +11,7 @@ _BLOCK_BYTES = 16384  # codes that stay in the fastest cache while every query m
 # What a walk pays for a tile and for a node, where a scan pays 1 for a tile.
 _TILE_COST, _NODE_COST = 2, 2
 _TRIAL_QUERIES = 4
+_LONG_RUN = 8192
 
 
 @kernel
@@ -94,6 +95,8 @@ def _walk(
     stack: np.ndarray,
 ) -> int:
     """Visit the leaves that could hold a code within the limit, nearer branch first. Returns the cost."""
+    # Too few queries for the scan to take over: if the walk prunes badly, it reads longer runs of memory instead.
+    patience = (stop - start) // (8 * LANES) if len(queries) <= _TRIAL_QUERIES else stop
     cost, depth = 0, 1
     stack[0, 0], stack[0, 1] = 0, 0
     while depth:
@@ -105,7 +108,7 @@ def _walk(
         if low >= high:
             continue
         left = np.int64(shard.nodes[node, LEFT])
-        if left == 0:
+        if left == 0 or (high - low <= _LONG_RUN and cost > patience):
             _visit(shard, queries, query, found, low, high, distances)
             cost += _TILE_COST * ((high - low) // LANES + 1)
             continue

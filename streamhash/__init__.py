@@ -6,45 +6,60 @@ The names listed here are the public interface. The modules behind them are inte
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from streamhash.errors import ConflictError, StoreError
+from streamhash.errors import ConflictError as ConflictError
+from streamhash.errors import StoreError as StoreError
 
 if TYPE_CHECKING:
-    from streamhash import metrics
-    from streamhash.formats.dataset import Dataset
-    from streamhash.formats.reading import read
-    from streamhash.index.hamming import HammingIndex
-    from streamhash.ldl.bcldl import BCLDL, BCTable
-    from streamhash.loading import load
+    from streamhash import metrics as metrics
+    from streamhash.chunks.bags import Bags as Bags
+    from streamhash.evaluation.plots import plot as plot
+    from streamhash.evaluation.plots import plot_neighbors as plot_neighbors
+    from streamhash.evaluation.validation import evaluate as evaluate
+    from streamhash.evaluation.validation import sweep as sweep
+    from streamhash.formats.dataset import Dataset as Dataset
+    from streamhash.formats.reading import ingest as ingest
+    from streamhash.formats.reading import read as read
+    from streamhash.formats.writing import write as write
+    from streamhash.index.hamming import HammingIndex as HammingIndex
+    from streamhash.ldl.bcldl import BCLDL as BCLDL
+    from streamhash.ldl.bcldl import BCTable as BCTable
+    from streamhash.ldl.ridge import RidgeHashLDL as RidgeHashLDL
+    from streamhash.loading import load as load
+    from streamhash.miml.mimlh import MIMLH as MIMLH
+    from streamhash.miml.wta_hasher import WTAHasher as WTAHasher
 
 __version__ = "0.1.0"
-__all__ = [
-    "BCLDL",
-    "BCTable",
-    "ConflictError",
-    "Dataset",
-    "HammingIndex",
-    "StoreError",
-    "load",
-    "metrics",
-    "read",
-]
 
 # Each name is imported on first use, so that a program pays only for the dependencies that it needs.
 _HOMES = {
     "BCLDL": "ldl.bcldl",
     "BCTable": "ldl.bcldl",
+    "Bags": "chunks.bags",
+    "ConflictError": "errors",
     "Dataset": "formats.dataset",
     "HammingIndex": "index.hamming",
+    "MIMLH": "miml.mimlh",
+    "RidgeHashLDL": "ldl.ridge",
+    "StoreError": "errors",
+    "WTAHasher": "miml.wta_hasher",
+    "evaluate": "evaluation.validation",
+    "ingest": "formats.reading",
     "load": "loading",
+    "metrics": "metrics",
+    "plot": "evaluation.plots",
+    "plot_neighbors": "evaluation.plots",
     "read": "formats.reading",
+    "sweep": "evaluation.validation",
+    "write": "formats.writing",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'streamhash' has no attribute {name!r}")
-    module = _import_module(f"streamhash.{_HOMES.get(name, name)}")
-    globals()[name] = getattr(module, name) if name in _HOMES else module
+    module = _import_module(f"streamhash.{_HOMES[name]}")
+    globals()[name] = module if name == "metrics" else getattr(module, name)
     return globals()[name]
 
 

@@ -1,6 +1,7 @@
-"""The package's exceptions, and the check of numeric arguments that every layer shares."""
+"""The package's exceptions, and the check of arguments that every layer shares."""
 
 from numbers import Integral
+from typing import Any
 
 
 class StoreError(Exception):
@@ -20,3 +21,9 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
         allowed = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} must be {allowed}, but is {number}.")
     return number
+
+
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+    return value

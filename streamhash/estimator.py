@@ -80,6 +80,10 @@ class StoredEstimator(BaseEstimator):
         """The package's own class, which a user's subclass is stored as."""
         return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith("streamhash."))
 
+    def _check_params(self) -> Any:
+        """Refuse bad parameters."""
+        raise NotImplementedError
+
     def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
         """The function that was learned, from what was stored of it."""
         raise NotImplementedError
@@ -154,13 +158,15 @@ class StoredEstimator(BaseEstimator):
         return self._description["label_names"]
 
 
+def require_features(snapshot: Snapshot, reader: Reader, name: str) -> None:
+    expected = (snapshot.manifest.model or {})["n_features"]
+    if reader.shape[1] != expected:
+        model = "The model" if snapshot.files.in_memory else snapshot.files.location
+        raise ValueError(f"{model} was fitted on {expected} features, but {name} have {reader.shape[1]}.")
+
+
 def fitted_features(snapshot: Snapshot, array: Any, name: str) -> Column:
     """Rows for a fitted model. Where both sides have names, columns are matched by name."""
-    description = snapshot.manifest.model or {}
-    reader = as_matrix(array, "features", description["feature_names"])
-    if reader.shape[1] != description["n_features"]:
-        model = "The model" if snapshot.files.in_memory else snapshot.files.location
-        raise ValueError(
-            f"{model} was fitted on {description['n_features']} features, but {name} have {reader.shape[1]}."
-        )
+    reader = as_matrix(array, "features", (snapshot.manifest.model or {})["feature_names"])
+    require_features(snapshot, reader, name)
     return Column(reader, as_features)

@@ -9,9 +9,12 @@ import numpy as np
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.inputs import as_matrix
 from streamhash.chunks.rows import Rows
-from streamhash.chunks.values import as_distributions
+from streamhash.chunks.values import as_dense, as_distributions, as_label_sets, require_finite
 
-__all__ = ["canberra", "chebyshev", "clark", "cosine", "intersection", "kl_divergence"]
+__all__ = [
+    "average_precision", "canberra", "chebyshev", "clark", "cosine", "coverage", "hamming_loss", "intersection",
+    "kl_divergence", "one_error", "ranking_loss",
+]  # fmt: skip
 
 _PerRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -21,60 +24,130 @@ def _clipped(measure: _PerRow) -> _PerRow:
     return lambda true, predicted: measure(np.clip(true, 2.0**-52, 1), np.clip(predicted, 2.0**-52, 1))
 
 
-_OF_DISTRIBUTIONS: dict[str, _PerRow] = {
+def _ranked(measure: Callable[..., np.ndarray], needs_false: bool = False) -> _PerRow:
+    """Give a measure the rows that count, with each label's rank among all labels and among the true ones."""
+
+    def of_rows(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        from scipy.stats import rankdata
+
+        counted = true.any(axis=1) & ~(needs_false & true.all(axis=1))
+        true, scores = true[counted], scores[counted]
+        ranks = (rankdata(values, "max", axis=1) for values in (-scores, np.where(true, -scores, np.inf)))
+        return measure(true, scores, *ranks)
+
+    return of_rows
+
+
+_PER_ROW: dict[str, _PerRow] = {
     "chebyshev": lambda d, p: np.abs(d - p).max(axis=1),
     "clark": _clipped(lambda d, p: np.linalg.norm((d - p) / (d + p), axis=1)),
     "canberra": _clipped(lambda d, p: (np.abs(d - p) / (d + p)).sum(axis=1)),
     "kl_divergence": _clipped(lambda d, p: (d * np.log(d / p)).sum(axis=1)),
     "cosine": lambda d, p: (d * p).sum(axis=1) / (np.linalg.norm(d, axis=1) * np.linalg.norm(p, axis=1)),
     "intersection": lambda d, p: np.minimum(d, p).sum(axis=1),
+    "hamming_loss": lambda true, predicted: (true != predicted).mean(axis=1),
+    "one_error": _ranked(lambda true, scores, *_: ~true[np.arange(len(true)), scores.argmax(axis=1)]),
+    "coverage": _ranked(lambda true, _, ranks, __: (ranks * true).max(axis=1) - 1),
+    "ranking_loss": _ranked(
+        lambda true, _, ranks, among: ((ranks - among) * true).sum(axis=1) / true.sum(axis=1) / (~true).sum(axis=1),
+        needs_false=True,
+    ),
+    "average_precision": _ranked(lambda true, _, ranks, among: (among / ranks * true).sum(axis=1) / true.sum(axis=1)),
 }
+_DISTRIBUTION_MEASURES = tuple(_PER_ROW)[:6]
+_RANKING_MEASURES = tuple(_PER_ROW)[7:]
 
 
-def _totals(names: Sequence[str], true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    values = [_OF_DISTRIBUTIONS[name](true, predicted) for name in names]
+def _as_scores(block: Any, name: str) -> np.ndarray:
+    scores = np.ascontiguousarray(as_dense(block), np.float64)
+    require_finite(scores, name)
+    return scores
+
+
+def _totals(names: Sequence[str], decide: Any, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    values = [
+        _PER_ROW[name](true, decide(predicted) if decide and name == "hamming_loss" else predicted) for name in names
+    ]
     return np.array([[per_row.sum(), len(per_row)] for per_row in values])
 
 
-def _means(names: Sequence[str], y_true: Any, y_pred: Any) -> list[float]:
-    arrays = {"y_true": y_true, "y_pred": y_pred}
-    columns = {
-        name: Column(as_matrix(array, name), partial(as_distributions, name=name)) for name, array in arrays.items()
+def _means(names: Sequence[str], y_true: Any, other: Any, decide: Any = None) -> list[float]:
+    """Several measures in one pass; NaN for one that counts no row. `decide` turns scores into label sets."""
+    prepare: Any = as_distributions if names[0] in _DISTRIBUTION_MEASURES else as_label_sets
+    second, prepare_second = ("y_score", _as_scores) if names[-1] in _RANKING_MEASURES else ("y_pred", prepare)
+    true, predicted = as_matrix(y_true, "y_true"), as_matrix(other, second)
+    if true.shape[1] != predicted.shape[1]:
+        raise ValueError(f"y_true has {true.shape[1]} labels, but {second} has {predicted.shape[1]}.")
+    columns = {  # lazy predictions come first, so that they are read in their own chunks
+        second: Column(predicted, partial(prepare_second, name=second)),
+        "y_true": Column(true, partial(prepare, name="y_true")),
     }
-    widths = [column.reader.shape[1] for column in columns.values()]
-    if widths[0] != widths[1]:
-        raise ValueError(f"y_true has {widths[0]} labels, but y_pred has {widths[1]}.")
-    with Rows(dict(reversed(columns.items()))) as rows:  # lazy predictions are best read in their own chunks
+    with Rows(columns) as rows:
         if not rows.n:
             raise ValueError("y_true has no rows to measure.")
-        return [float(total / count) for total, count in rows.reduce(partial(_totals, names), list(columns))]
+        totals = rows.reduce(partial(_totals, names, decide), ["y_true", second])
+    return [float(total / count) if count else np.nan for total, count in totals]
+
+
+def _mean(name: str, y_true: Any, other: Any) -> float:
+    (mean,) = _means([name], y_true, other)
+    if np.isnan(mean):
+        raise ValueError(
+            f"{name} needs a row of y_true with a true label{' and a false one' * (name == 'ranking_loss')}."
+        )
+    return mean
 
 
 def chebyshev(y_true: Any, y_pred: Any) -> float:
     """The largest difference in a row. Lower is better."""
-    return _means(["chebyshev"], y_true, y_pred)[0]
+    return _mean("chebyshev", y_true, y_pred)
 
 
 def clark(y_true: Any, y_pred: Any) -> float:
     """√Σ (d − p)² / (d + p)². Lower is better."""
-    return _means(["clark"], y_true, y_pred)[0]
+    return _mean("clark", y_true, y_pred)
 
 
 def canberra(y_true: Any, y_pred: Any) -> float:
     """Σ |d − p| / (d + p). Lower is better."""
-    return _means(["canberra"], y_true, y_pred)[0]
+    return _mean("canberra", y_true, y_pred)
 
 
 def kl_divergence(y_true: Any, y_pred: Any) -> float:
     """Σ d ln(d / p). Lower is better."""
-    return _means(["kl_divergence"], y_true, y_pred)[0]
+    return _mean("kl_divergence", y_true, y_pred)
 
 
 def cosine(y_true: Any, y_pred: Any) -> float:
     """The cosine of the angle between the rows. Higher is better."""
-    return _means(["cosine"], y_true, y_pred)[0]
+    return _mean("cosine", y_true, y_pred)
 
 
 def intersection(y_true: Any, y_pred: Any) -> float:
     """Σ min(d, p). Higher is better."""
-    return _means(["intersection"], y_true, y_pred)[0]
+    return _mean("intersection", y_true, y_pred)
+
+
+def hamming_loss(y_true: Any, y_pred: Any) -> float:
+    """The share of labels predicted wrongly. Lower is better."""
+    return _mean("hamming_loss", y_true, y_pred)
+
+
+def one_error(y_true: Any, y_score: Any) -> float:
+    """How often the top label, the first on a tie, is not a true one. Lower is better."""
+    return _mean("one_error", y_true, y_score)
+
+
+def coverage(y_true: Any, y_score: Any) -> float:
+    """The worst rank of a true label, minus 1. Tied scores take the worst of their ranks. Lower is better."""
+    return _mean("coverage", y_true, y_score)
+
+
+def ranking_loss(y_true: Any, y_score: Any) -> float:
+    """The share of (true, false) pairs of labels in which the true one does not score higher. Lower is better."""
+    return _mean("ranking_loss", y_true, y_score)
+
+
+def average_precision(y_true: Any, y_score: Any) -> float:
+    """For each true label, the share of true ones among those ranked at or above it. Higher is better."""
+    return _mean("average_precision", y_true, y_score)

@@ -62,3 +62,17 @@ def textbook_bcldl(X, y, n_bits):
 def assert_same(found, expected):
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_array_equal(np.asarray(one), np.asarray(other))
+
+
+def make_bags(n=120, m=10, c=3, seed=0):
+    """Bags with an instance near the centre of each of their labels, among up to 3 of noise."""
+    random, centres = np.random.default_rng(seed), 3 * np.random.default_rng(7).normal(size=(c, m))
+    labels = random.random((n, c)) < 0.2
+    labels[np.arange(n), random.integers(c, size=n)] = True
+    bags = [np.vstack([centres[row], np.zeros((random.integers(4), m))]) for row in labels]
+    return [bag + random.normal(size=bag.shape) for bag in bags], labels.astype(int)
+
+
+def bag_distance(pairs, hausdorff):
+    nearest_ones = np.concatenate([pairs.min(axis=0), pairs.min(axis=1)])
+    return nearest_ones.max() if hausdorff else nearest_ones.mean()

@@ -20,7 +20,14 @@ import streamhash as sh
 X, y = make_data(5000)
 
 
-@pytest.fixture(params=[sh.BCLDL(n_bits=70, n_neighbors=np.int64(5)), sh.BCTable()], ids=repr)
+@pytest.fixture(
+    params=[
+        sh.BCLDL(n_bits=70, n_neighbors=np.int64(5)),
+        sh.BCTable(),
+        sh.RidgeHashLDL(n_bits=20, kernel="rbf", n_landmarks=30),
+    ],
+    ids=repr,
+)
 def model(request):
     return clone(request.param)
 

@@ -16,8 +16,10 @@ from sklearn.base import clone
 
 import streamhash as sh
 
+RIDGES = [sh.RidgeHashLDL(n_bits=24), sh.RidgeHashLDL(n_bits=24, kernel="rbf", n_landmarks=40)]
 
-@pytest.fixture(params=[sh.BCLDL(n_bits=24, n_neighbors=5), sh.BCTable()], ids=repr)
+
+@pytest.fixture(params=[sh.BCLDL(n_bits=24, n_neighbors=5), sh.BCTable(), *RIDGES], ids=repr)
 def model(request):
     return clone(request.param)
 
@@ -213,6 +215,10 @@ def test_no_rows(model):
         (sh.BCLDL(max_samples=0), ValueError),
         (sh.BCLDL(random_state="1"), TypeError),
         (sh.BCTable(n_bits=17), ValueError),
+        (sh.RidgeHashLDL(kernel="poly"), ValueError),
+        (sh.RidgeHashLDL(n_neighbors="many"), ValueError),
+        (sh.RidgeHashLDL(standardize="yes"), ValueError),
+        (sh.RidgeHashLDL(n_landmarks=0), ValueError),
     ],
     ids=repr,
 )

@@ -1,9 +1,12 @@
 import dask.array as da
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from oracles import make_data
 from scipy import stats
 from scipy.spatial import distance
+from sklearn import metrics
 
 import streamhash as sh
 
@@ -35,3 +38,28 @@ def test_shapes_must_agree():
         sh.metrics.clark([[1, 1]], [[1, 1, 1]])
     with pytest.raises(ValueError, match="2 rows, but y_true have 1"):
         sh.metrics.clark([[1, 1]], [[1, 1], [1, 1]])
+
+
+@given(st.integers(0, 999), st.integers(2, 9), st.sampled_from([2, 1000]))
+def test_ranking_measures_equal_scikit_learns(seed, n_labels, levels):
+    random = np.random.default_rng(seed)
+    true, scores = random.random((30, n_labels)) < 0.4, random.integers(levels, size=(30, n_labels))
+    true[:, 0], true[:, 1] = np.arange(30) % 2, 1 - np.arange(30) % 2
+    signed = da.from_array(np.where(true, 1, -1), 7)
+    assert sh.metrics.coverage(signed, scores) == pytest.approx(metrics.coverage_error(true, scores) - 1)
+    assert sh.metrics.ranking_loss(true, scores) == pytest.approx(metrics.label_ranking_loss(true, scores))
+    assert sh.metrics.average_precision(true, scores) == pytest.approx(
+        metrics.label_ranking_average_precision_score(true, scores)
+    )
+    assert sh.metrics.hamming_loss(signed, scores % 2) == pytest.approx(metrics.hamming_loss(true, scores % 2))
+
+
+def test_rows_that_cannot_be_ranked_are_left_out():
+    true, scores = [[0, 1, 0], [0, 0, 0], [1, 1, 1]], [[5, 5, 1], [1, 2, 3], [1, 2, 3]]
+    found = [
+        getattr(sh.metrics, name)(true, scores)
+        for name in ("one_error", "coverage", "ranking_loss", "average_precision")
+    ]
+    assert found == [0.5, 1.5, 0.5, 0.75]
+    with pytest.raises(ValueError, match="a true label"):
+        sh.metrics.coverage([[0, 0]], [[1, 2]])

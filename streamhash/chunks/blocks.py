@@ -46,8 +46,7 @@ def cut(columns: Sequence[Column], extra_row_bytes: float = 0, max_rows: int | N
     if seams := leader.seams():
         longest = max(2 * step, grain, _LEAST_DASK_ROWS if isinstance(leader, DaskReader) else 1)
         return _follow_chunks(seams, step, longest)
-    step = step - step % grain or grain
-    return [*range(0, max(1, n), step), n]
+    return leader.even_edges(step - step % grain or grain)
 
 
 def _follow_chunks(chunk_edges: list[int], step: int, longest: int) -> list[int]:

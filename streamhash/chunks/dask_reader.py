@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any
 
-import dask
 import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
@@ -14,6 +13,8 @@ def stack(pieces: list[Any], axis: int = 0) -> Any:
     """Join dense or sparse pieces. The result is sparse if any piece is."""
     if len(pieces) == 1:
         return pieces[0]
+    if hasattr(pieces[0], "stacked"):  # bags
+        return pieces[0].stacked(pieces)
     if any(map(is_sparse, pieces)):
         from scipy import sparse
 
@@ -31,7 +32,7 @@ def _stitch(chunk_rows: list[list[Any]], sizes: list[int] | None, skip: int) -> 
 class DaskReader(Reader):
     """It has no rows to give by itself. Its windows are tasks that depend on the array's own."""
 
-    in_memory, lazy = False, True
+    in_memory, lazy, on_dask = False, True, True
 
     def __init__(self, array: Any) -> None:
         if np.isnan(array.shape[1:]).any():
@@ -57,10 +58,9 @@ class DaskReader(Reader):
 
     @cached_property
     def _tasks(self) -> tuple[dict, list[list[TaskRef]]]:
-        (array,) = dask.optimize(self.array)
-        keys = array.__dask_keys__()
+        keys = self.array.__dask_keys__()
         rows = [[TaskRef(key) for key in (row if isinstance(row, list) else [row])] for row in keys]
-        return dict(array.__dask_graph__()), rows
+        return dict(self.array.__dask_graph__()), rows
 
     def _join(self, chunks: list[int], sizes: list[int] | None, skip: int, graph: dict) -> Task:
         tasks, keys = self._tasks

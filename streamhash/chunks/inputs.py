@@ -1,6 +1,5 @@
 """Turn whatever array a user passes into a reader."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -73,21 +72,32 @@ def _names_of(frame: Any) -> list[str] | None:
     return list(frame.columns) if all(isinstance(column, str) for column in frame.columns) else None
 
 
-def _positions(names: list[str], wanted: list[str], name: str) -> list[int]:
-    counts, positions = Counter(names), {column: position for position, column in enumerate(names)}
-    for column in wanted:
-        if counts[column] != 1:
-            raise ValueError(f"The model needs one {name} column named {column!r}, but there are {counts[column]}.")
-    return [positions[column] for column in wanted]
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def positions(names: list[str], wanted: list[str], where: str) -> list[int]:
+    """Where each wanted column is. Letter case counts only to settle a tie."""
+    places: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        places.setdefault(folded(name), []).append(position)
+    found = []
+    for name in wanted:
+        alike = places.get(folded(name), [])
+        alike = [position for position in alike if names[position] == name] or alike
+        if len(alike) != 1:
+            raise ValueError(f"One column named {name!r} is needed, but there are {len(alike)} in {where}.")
+        found += alike
+    return found
 
 
 def as_matrix(array: Any, name: str, wanted: list[str] | None = None) -> Reader:
     """A reader of a 2-D array of real numbers. If its columns have names, it gives those `wanted`, in order."""
     if wanted and _is_frame(array) and (names := _names_of(array)) and names != wanted:
-        array = array.iloc[:, _positions(names, wanted, name)]
+        array = array.iloc[:, positions(names, wanted, f"the {name}")]
     reader = as_reader(array, name)
     if wanted and reader.names and reader.names != wanted:
-        reader = Selection(reader, _positions(reader.names, wanted, name))
+        reader = Selection(reader, positions(reader.names, wanted, f"the {name}"))
     if reader.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, but have dtype {reader.dtype}.")
     if len(reader.shape) != 2:

@@ -23,6 +23,7 @@ class Reader:
 
     in_memory = True
     lazy = False  # whether results for these rows are Dask arrays
+    on_dask = False  # whether they come out of a task graph, and so only through `window`
     sparse = False
     grain = 1  # reads are cheapest from one multiple of this many rows to another
     names: list[str] | None = None  # of the columns
@@ -48,6 +49,10 @@ class Reader:
     def seams(self) -> list[int] | None:
         """The edges of the pieces that the rows are stored in, where those are uneven."""
         return None
+
+    def even_edges(self, step: int) -> list[int]:
+        """The edges of blocks of `step` rows."""
+        return [*range(0, max(1, self.shape[0]), step), self.shape[0]]
 
     def window(self, start: int, stop: int, graph: dict, remote: bool) -> Any:
         """A graph node that gives a reader of these rows, and the number that it has for the first of them."""

@@ -12,7 +12,7 @@ from streamhash.chunks import progress
 from streamhash.chunks.blocks import Blocks, Column, block_bytes, cut
 from streamhash.chunks.dask_reader import DaskReader
 from streamhash.chunks.readers import Reader
-from streamhash.chunks.resources import as_task, configured_memory, in_threads, memory_budget, thread_count
+from streamhash.chunks.resources import as_task, configured_memory, in_threads, memory_budget, single_blas, thread_count
 from streamhash.chunks.rows import Rows, unique_name
 from streamhash.chunks.scheduler import current_scheduler
 from streamhash.chunks.values import BadRow
@@ -24,6 +24,7 @@ class RowJob:
     """What to compute for each block of rows. Whatever it needs travels with it, once, to each worker."""
 
     outputs: Sequence[Output]
+    working_bytes = 0  # that a row takes while it is being computed
     pieces = 1  # how many tasks can share the work on one block
     piece_row_bytes = 0  # the size of such a task's result
 
@@ -40,8 +41,8 @@ class RowJob:
 class Mapped(RowJob):
     """A job that is one function with one result."""
 
-    def __init__(self, function: Callable[[Any], np.ndarray], columns: int, dtype: Any) -> None:
-        self._function, self.outputs = function, [(columns, dtype)]
+    def __init__(self, function: Callable[[Any], np.ndarray], columns: int, dtype: Any, working_bytes: int = 0) -> None:
+        self._function, self.outputs, self.working_bytes = function, [(columns, dtype)], working_bytes
 
     def __call__(self, block: Any) -> Sequence[np.ndarray]:
         return [self._function(block)]
@@ -61,7 +62,7 @@ def each_block(column: Column, function: Callable[[Any], Any], title: str) -> li
 
 
 def _output_bytes(job: RowJob) -> int:
-    return sum(columns * np.dtype(dtype).itemsize for columns, dtype in job.outputs)
+    return job.working_bytes + sum(columns * np.dtype(dtype).itemsize for columns, dtype in job.outputs)
 
 
 def _now(column: Column, job: RowJob, title: str) -> list[np.ndarray]:
@@ -83,9 +84,11 @@ def _now(column: Column, job: RowJob, title: str) -> list[np.ndarray]:
             result[run[0] : run[1]] = values
         progress.advance(1)
 
-    # With too few blocks to go round, the threads are left for the job to use inside each.
-    threads = 1 if len(runs) < 2 * thread_count() else max(1, memory_budget() // 8 // block_bytes())
-    with progress.progress(title, len(runs)):
+    # With too few blocks to go round, a search does better to use the threads inside each.
+    threads = (
+        1 if job.piece_row_bytes and len(runs) < 2 * thread_count() else max(1, memory_budget() // 8 // block_bytes())
+    )
+    with progress.progress(title, len(runs)), single_blas():
         in_threads(fill, runs, threads)
     return results
 
@@ -100,7 +103,8 @@ def _on_window(
     (reader, first), (start, size, chunk) = window, place
     try:
         block = prepare(reader.read(first, first + (reader.shape[0] if size is None else size)))
-        return job.piece(block, *piece) if piece else job(block)
+        with single_blas():
+            return job.piece(block, *piece) if piece else job(block)
     except BadRow as fault:
         raise fault.placed(start, chunk) from None
 

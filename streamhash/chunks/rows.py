@@ -5,7 +5,7 @@ same binary tree over the blocks, so the size of the parts, which follows the th
 """
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -52,6 +52,10 @@ def _fold(job: tuple[Callable[..., Any], Callable[[Any, Any], Any], bool], edges
         return _tree(apply, 0, len(edges) - 1, combine)
 
 
+def _listed(*blocks: Any) -> list[Sequence[Any]]:
+    return [blocks]
+
+
 def unique_name(prefix: str) -> str:
     return f"{prefix}-{uuid.uuid4().hex}"
 
@@ -72,14 +76,13 @@ class Rows:
         for name, reader in others:
             if reader.shape[0] != self.n:
                 raise ValueError(f"{first} have {self.n} rows, but {name} have {reader.shape[0]}.")
-        self.scheduler = current_scheduler(
-            in_memory=leader.in_memory and not any(isinstance(reader, DaskReader) for reader in readers.values())
-        )
+        on_dask = any(reader.on_dask for reader in readers.values())
+        self.scheduler = current_scheduler(in_memory=leader.in_memory and not on_dask)
         edges = cut(list(self.columns.values()), max_rows=max_part_rows)
         longest = max(1, int(np.diff(edges).max()))
         self.block_bytes = max(1, int(longest * sum(column.row_bytes for column in self.columns.values())))
         most = min(
-            1 if isinstance(leader, DaskReader) else _MOST_BLOCKS_IN_PART,
+            1 if leader.on_dask else _MOST_BLOCKS_IN_PART,
             len(edges) // (4 * self.scheduler.slots),
             self.scheduler.memory // 8 // self.block_bytes,
             (max_part_rows or self.n) // longest,
@@ -140,6 +143,17 @@ class Rows:
             )
         return graph, [(prefix, part) for part in range(len(self.parts))]
 
+    def stream(self, names: Sequence[str]) -> Iterator[Sequence[Any]]:
+        """The blocks of the named columns in order, computed a few parts at a time."""
+        graph, keys = self.fold_parts(_listed, names)
+        wave = max(
+            1, min(2 * self.scheduler.slots, self.scheduler.memory // 4 // (self.block_bytes * len(self.parts[0])))
+        )
+        for start in range(0, len(keys), wave):
+            some = keys[start : start + wave]
+            for part in self.scheduler.run(graph, some, 3 * self.block_bytes, len(some) / len(keys)):
+                yield from part
+
     def reduce(
         self,
         function: Callable[..., Any],
@@ -161,6 +175,5 @@ class Rows:
 
 def _is_view(column: Column) -> bool:
     """Whether the column's blocks come at no cost, as views of an array in memory."""
-    raw = column.reader.read(0, 2)
-    whole = column.reader.array
-    return isinstance(whole, np.ndarray) and np.may_share_memory(column.prepare(raw), whole)
+    whole = getattr(column.reader, "array", None)
+    return isinstance(whole, np.ndarray) and np.may_share_memory(column.prepare(whole[:2]), whole)

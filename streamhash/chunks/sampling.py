@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from streamhash.chunks.dask_reader import stack
-from streamhash.chunks.resources import memory_budget
 from streamhash.chunks.rows import Rows
 from streamhash.chunks.values import require_finite
 
@@ -31,12 +30,6 @@ def _take(picks: np.ndarray, features: Any, labels: np.ndarray, first_row: int) 
     return picked(picks, first_row, features, labels)
 
 
-def sample(rows: Rows, size: int, random: np.random.Generator) -> list[Any]:
-    """The features and labels of `size` rows."""
-    needed = size * (rows.columns["features"].row_bytes + rows.columns["labels"].row_bytes)
-    if not rows.columns["features"].reader.sparse and needed > memory_budget() / 2:
-        raise ValueError(
-            f"A sample of {size} rows takes {needed / 1e6:.0f} MB, over half the budget of "
-            f"{memory_budget() / 1e6:.0f} MB. Lower max_samples, or raise streamhash.memory."
-        )
-    return joined(rows.reduce(partial(_take, pick_rows(rows.n, size, random)), ["features", "labels"], numbered=True))
+def take_sample(rows: Rows, picks: np.ndarray) -> list[Any]:
+    """The features and labels of the picked rows. The pass checks every row."""
+    return joined(rows.reduce(partial(_take, picks), ["features", "labels"], numbered=True))

@@ -13,7 +13,8 @@ class BadRow(ValueError):
 
     def placed(self, first_row: int, chunk: int | None = None) -> ValueError:
         name, row, problem = self.args
-        return ValueError(f"{name} row {first_row + row}{'' if chunk is None else f' of chunk {chunk}'} {problem}")
+        place = f"{first_row + row}" + ("" if chunk is None else f" of chunk {chunk}")
+        return ValueError(f"{name if name == 'bag' else f'{name} row'} {place} {problem}")
 
 
 def float_type(dtype: np.dtype) -> type:
@@ -40,6 +41,8 @@ def as_dense(block: Any) -> np.ndarray:
 
 
 def require_finite(block: Any, name: str = "features") -> None:
+    if hasattr(block, "offsets"):  # bags were checked as they were prepared
+        return
     values = block.data if is_sparse(block) else block.reshape(-1)
     finite = np.isfinite(values)
     if finite.all():
@@ -66,3 +69,14 @@ def as_distributions(block: Any, name: str = "labels") -> np.ndarray:
             problem = f"sums to {sums[row]:g}: every row needs a positive, finite sum."
         raise BadRow(name, row, f"{problem} Correct the row or drop it.")
     return degrees / sums[:, None]
+
+
+def as_label_sets(block: Any, name: str = "labels") -> np.ndarray:
+    """0/1 or −1/+1 as booleans. Rows with both 0 and −1 are refused: there, 0 often means unknown."""
+    values = as_dense(block)
+    present = values == 1
+    known = present | (values == (-1 if (values == -1).any() else 0))
+    if not known.all():
+        row, column = np.argwhere(~known)[0]
+        raise BadRow(name, int(row), f"has {values[row, column]} in column {column}: labels are all 0/1, or all −1/+1.")
+    return present

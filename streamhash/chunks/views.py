@@ -15,7 +15,12 @@ class View(Reader):
 
     def __init__(self, reader: Reader, shape: tuple[int, ...]) -> None:
         self.array, self.shape, self.dtype, self.sparse = reader, shape, reader.dtype, reader.sparse
-        self.in_memory, self.lazy, self.grain = reader.in_memory, reader.lazy, reader.grain
+        self.in_memory, self.lazy, self.on_dask, self.grain = (
+            reader.in_memory,
+            reader.lazy,
+            reader.on_dask,
+            reader.grain,
+        )
 
     @property
     def values_per_row(self) -> float:

@@ -16,7 +16,7 @@ class HashFunction(Protocol):
         """The codes of a block of rows."""
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All that is needed to store the function: the keyword arguments of its class."""
+        """All that is needed to store the function."""
 
 
 class LinearHash:
@@ -27,6 +27,10 @@ class LinearHash:
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"centre": self.centre, "directions": self.directions, "thresholds": self.thresholds}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "LinearHash":
+        return cls(arrays["centre"], arrays["directions"], arrays["thresholds"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LinearHash, tuple(self.arrays().values())

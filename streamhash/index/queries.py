@@ -10,9 +10,11 @@ import numpy as np
 from streamhash.chunks.blocks import block_bytes
 from streamhash.chunks.results import RowJob
 from streamhash.index.ids import IdSet
+from streamhash.index.layout import load_shard
 from streamhash.index.scan import scan
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.collect import NEAREST, RANGE, SERIAL_BITS, VOTES, Found, Shard, share_votes
+from streamhash.kernels.jit import frozen
 from streamhash.kernels.search import search
 from streamhash.storage.manifest import Segment
 
@@ -139,6 +141,18 @@ class MeanLabels(_Query):
 
     def finish(self, partial: np.ndarray) -> np.ndarray:
         return share_votes(partial, self.k)
+
+
+def mean_labels_among(codes: np.ndarray, labels: np.ndarray, queries: np.ndarray, ks: Sequence[int]) -> np.ndarray:
+    """For a few rows in memory: the mean labels of each query's nearest, for each of the rising `ks`."""
+    arrays, n_bits = {"codes": codes, "labels": labels}, 64 * codes.shape[1]
+    shard = load_shard(arrays.__getitem__, arrays, 0, None, votes=True)
+    means, step = [], max(1, block_bytes() // (8 * (n_bits + 1) * (labels.shape[1] + 1)))
+    for start in range(0, max(1, len(queries)), step):
+        votes = Gathering(VOTES, ks[-1], n_bits, labels.shape[1], frozen(queries[start : start + step]))
+        votes.collect(shard, 0, shard.size)
+        means.append([share_votes(votes.found.totals, k) for k in ks])
+    return np.concatenate(means, axis=1)
 
 
 def require_rows(snapshot: Snapshot) -> None:

@@ -26,7 +26,7 @@ from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest, Segment, seal
 from streamhash.storage.vacuum import Age, microseconds, vacuum
 
-_MOST_KEY_LENGTH = 1024
+_MOST_KEY_LENGTH = 8192
 
 
 def with_ids(columns: dict[str, Column], ids: Any) -> tuple[dict[str, Column], str]:

@@ -2,13 +2,8 @@
 
 import numpy as np
 
-from streamhash.index.layout import load_shard
-from streamhash.index.queries import Gathering, require_rows
+from streamhash.index.queries import mean_labels_among, require_rows
 from streamhash.index.snapshot import Snapshot
-from streamhash.kernels.collect import VOTES, share_votes
-from streamhash.kernels.jit import frozen
-
-_BATCH = 1024
 
 
 def label_table(snapshot: Snapshot) -> np.ndarray:
@@ -27,12 +22,7 @@ def label_table(snapshot: Snapshot) -> np.ndarray:
 
     # Codes that no row has: vote among those that rows do have, with each one's count as one more label.
     held, empty = np.flatnonzero(counts), np.flatnonzero(counts == 0)
-    arrays = {"codes": held.astype(np.uint64)[:, None], "labels": np.column_stack([counts, sums])[held]}
-    shard = load_shard(arrays.__getitem__, arrays, 0, None, votes=True)
-    for start in range(0, len(empty), _BATCH):
-        codes = empty[start : start + _BATCH]
-        votes = Gathering(VOTES, 1, n_bits, 1 + n_labels, frozen(codes.astype(np.uint64)[:, None]))
-        votes.collect(shard, 0, shard.size)
-        means = share_votes(votes.found.totals, 1)
-        table[codes] = means[:, 1:] / means[:, :1]
+    every = np.arange(len(counts), dtype=np.uint64)[:, None]
+    (means,) = mean_labels_among(every[held], np.column_stack([counts, sums])[held], every[empty], [1])
+    table[empty] = means[:, 1:] / means[:, :1]
     return table

@@ -7,9 +7,10 @@ import numpy as np
 
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.readers import Reader
+from streamhash.chunks.resources import memory_budget
 from streamhash.chunks.results import Mapped, RowJob
 from streamhash.chunks.rows import Rows
-from streamhash.chunks.sampling import sample
+from streamhash.chunks.sampling import pick_rows, take_sample
 from streamhash.chunks.values import as_features
 from streamhash.errors import whole_number
 from streamhash.estimator import generator
@@ -36,7 +37,14 @@ class _BinaryCoding(HashedLDL):
         if self.max_samples is None or self.max_samples >= rows.n:
             rows.keep("features")
             return bcldl.learn(rows, int(self.n_bits)), {}
-        features, labels = sample(rows, int(self.max_samples), generator(self.random_state))
+        size, column = int(self.max_samples), rows.columns["features"]
+        needed = size * (column.row_bytes + rows.columns["labels"].row_bytes)
+        if needed > memory_budget() / 2 and not column.reader.sparse:
+            raise ValueError(
+                f"A sample of {size} rows takes {needed / 1e6:.0f} MB, over half the budget of "
+                f"{memory_budget() / 1e6:.0f} MB. Lower max_samples, or raise streamhash.memory."
+            )
+        features, labels = take_sample(rows, pick_rows(rows.n, size, generator(self.random_state)))
         with Rows(
             {"features": Column(Reader(features), as_features), "labels": Column(Reader(labels), np.asarray)}
         ) as few:

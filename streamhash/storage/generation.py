@@ -18,9 +18,9 @@ def _rows_state(manifest: Manifest | None) -> tuple[str, int] | None:
 class NewGeneration:
     """Make it before the work starts: it checks the target at once, and notes what it would replace."""
 
-    def __init__(self, files: Files, overwrite: bool) -> None:
-        self.files, self._overwrite = files, overwrite
-        self.replaced = log.check_target(files, overwrite)
+    def __init__(self, files: Files, overwrite: bool, for_data: bool = False) -> None:
+        self.files, self._overwrite, self._for_data = files, overwrite, for_data
+        self.replaced = log.check_target(files, overwrite, for_data)
 
     @contextmanager
     def writing(self) -> Iterator[str]:
@@ -32,7 +32,7 @@ class NewGeneration:
     def publish(self, manifest: Manifest) -> Manifest:
         def change(base: Manifest | None) -> Manifest:
             if _rows_state(base) != _rows_state(self.replaced):
-                log.check_target(self.files, self._overwrite)
+                log.check_target(self.files, self._overwrite, self._for_data)
                 raise ConflictError(
                     f"Rows were added to or deleted from {self.files.location} while it was being replaced, so "
                     "it is left as it is. Run the job again, on data that includes those changes."

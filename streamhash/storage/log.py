@@ -63,14 +63,26 @@ def require_latest(files: Files) -> Manifest:
     return manifest
 
 
-def check_target(files: Files, overwrite: bool) -> Manifest | None:
+def is_store(files: Files) -> bool:
+    """Whether a Zarr hierarchy is one of ours, with or without a commit."""
+    return bool(commit_numbers(files)) or (
+        "zarr.json" in files.names("") and files.read("zarr.json").tobytes() == _ROOT
+    )
+
+
+def check_target(files: Files, overwrite: bool, for_data: bool = False) -> Manifest | None:
     """Make sure that a new generation may be written here. Returns the commit that it would replace."""
-    if names := files.names(""):
+    if files.names(""):
         if current := latest(files):
             if not overwrite:
                 raise FileExistsError(f"{files.location} already holds a store. Pass overwrite=True to replace it.")
+            if ((current.model or {}).get("class") == "Dataset") != for_data:
+                held, wanted = ("a model or an index", "data") if for_data else ("ingested data", "a model or an index")
+                raise FileExistsError(
+                    f"{files.location} holds {held}, which {wanted} never replaces. Use another path."
+                )
             return current
-        if "zarr.json" not in names or files.read("zarr.json").tobytes() != _ROOT:
+        if not is_store(files):
             raise FileExistsError(f"{files.location} exists and is not a store, so it is left alone. Use another path.")
     return None
 

@@ -22,7 +22,7 @@ class Segment(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.group.arrays["codes"].shape[0]
+        return next(iter(self.group.arrays.values())).shape[0]  # the first array has an entry for each row
 
     @property
     def live(self) -> int:

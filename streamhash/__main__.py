@@ -1,0 +1,3 @@
+from streamhash.cli.app import app
+
+app(prog_name="streamhash")

@@ -1,0 +1,105 @@
+"""Draw cross-validation results, and a prediction beside its neighbours."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from streamhash import metrics
+from streamhash.chunks.readers import is_sparse
+from streamhash.errors import one_of
+from streamhash.evaluation.validation import BASELINE
+from streamhash.storage.locations import Location
+from streamhash.storage.outputs import whole_file
+
+_HIGHER_IS_BETTER = ("cosine", "intersection", "average_precision")
+
+
+def _text(value: Any) -> str:
+    """Matplotlib would read text between dollar signs as a formula."""
+    return str(value).replace("$", r"\$")
+
+
+def _panels(count: int, **options: Any) -> tuple[Any, list[Any]]:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ImportError("Plots need Matplotlib: pip install matplotlib, or streamhash's `plot` extra.") from None
+    columns = min(count, 3)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(3.8 * columns, 3 * rows), layout="constrained")
+    panels = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+    for spare in panels[count:]:
+        spare.remove()
+    return figure, panels[:count]
+
+
+def _finish(figure: Any, path: Location | None) -> Any:
+    if path is not None:
+        with whole_file(path, overwrite=True) as temporary:
+            figure.savefig(temporary)
+    return figure
+
+
+def plot(results: pd.DataFrame, path: Location | None = None, *, measures: Sequence[str] | None = None) -> Any:
+    """Draw a frame from `evaluate` as bars, or one from `sweep` as curves over its first parameter.
+
+    Returns the Matplotlib figure, and saves it if `path` is given. `measures` picks the columns to draw.
+    """
+    known = [name for name in results.columns if name in metrics.__all__] if isinstance(results, pd.DataFrame) else []
+    if not known:
+        raise TypeError("plot takes a frame from evaluate or sweep.")
+    parameters = list(results.columns[: results.columns.get_loc(known[0])])
+    chosen = [measures] if isinstance(measures, str) else measures or known
+    figure, panels = _panels(len(chosen))
+    for measure, axes in zip(chosen, panels, strict=True):
+        one_of("A measure", measure, *results.columns[len(parameters) :])
+        axes.set_title(f"{measure} ({'higher' if measure in _HIGHER_IS_BETTER else 'lower'} is better)", size=10)
+        if parameters:
+            _curves(axes, results, parameters, measure)
+        else:
+            colours = ["0.6" if name == BASELINE else "C0" for name in results.index]
+            axes.bar(range(len(results)), results[measure], yerr=results.get(f"{measure}_std"), color=colours)
+            axes.set_xticks(range(len(results)), list(map(_text, results.index)))
+    if parameters:
+        panels[0].legend(fontsize=8)
+    return _finish(figure, path)
+
+
+def _curves(axes: Any, results: pd.DataFrame, parameters: list[str], measure: str) -> None:
+    across, *others = parameters
+    tried, curves = results[results.index != BASELINE], {}  # type: ignore[var-annotated]
+    values = list(dict.fromkeys(tried[across]))
+    if all(isinstance(value, Real) for value in values):
+        values.sort()
+    for name, row in tried.iterrows():
+        label = ", ".join([str(name), *(f"{other}={row[other]}" for other in others)])
+        curves.setdefault(label, []).append((values.index(row[across]), row[measure]))
+    for label, points in curves.items():
+        axes.plot(*zip(*sorted(points), strict=True), marker="o", label=_text(label))
+    if BASELINE in results.index:
+        axes.axhline(np.mean(results.loc[BASELINE, measure]), color="0.5", linestyle="--", label=BASELINE)
+    axes.set_xticks(range(len(values)), list(map(_text, values)))
+    axes.set_xlabel(_text(across))
+
+
+def plot_neighbors(model: Any, row: Any, path: Location | None = None, *, n_neighbors: int = 5) -> Any:
+    """Draw the prediction for one row of features, and the distributions of its nearest stored rows."""
+    if isinstance(row, pd.Series):
+        row = row.to_frame().T.infer_objects()
+    elif is_sparse(row) or np.ndim(row) == 1:
+        row = row.reshape(1, -1) if hasattr(row, "reshape") else [row]
+    if np.shape(row)[0] != 1:
+        raise ValueError(f"plot_neighbors takes one row, but got {np.shape(row)[0]}.")
+    distances, ids = (np.asarray(found)[0] for found in model.kneighbors(row, n_neighbors))
+    shares = [np.asarray(model.predict(row))[0], *model.get(ids)[1]]
+    titles = ["prediction", *(f"{one} (distance {distance})" for one, distance in zip(ids, distances, strict=True))]
+    names = list(map(_text, model.label_names_ or range(len(shares[0]))))
+    figure, panels = _panels(len(shares), sharey=True)
+    for axes, title, heights in zip(panels, titles, shares, strict=True):
+        axes.bar(range(len(names)), heights, color="C1" if axes is panels[0] else "C0")
+        axes.set_xticks(range(len(names)), names, rotation=90 * (sum(map(len, names)) > 30))
+        axes.set_title(_text(title), size=10)
+    return _finish(figure, path)

@@ -1,0 +1,50 @@
+"""Winner-take-all hashing: codes that keep the order of a row's values and nothing else."""
+
+from typing import Any
+
+import numpy as np
+
+from streamhash.chunks.values import as_dense, require_finite
+from streamhash.hashing.regression import tiles
+from streamhash.kernels.jit import frozen
+from streamhash.kernels.winners import pack_symbols, winners
+
+MOST_WINDOW = 65536
+
+
+def draw_windows(
+    n_columns: int, n_hashes: int, window: int, random: np.random.Generator, columns: str = "features"
+) -> np.ndarray:
+    """The first `window` entries of `n_hashes` permutations."""
+    if window > n_columns:
+        raise ValueError(f"window is {window}, but there are only {n_columns} {columns}. Lower window.")
+    return np.array([random.choice(n_columns, window, replace=False) for _ in range(n_hashes)])
+
+
+class WTAHash:
+    """The winners among (x − centre) × scale."""
+
+    def __init__(self, windows: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> None:
+        self.windows, self._centre, self._scale = windows, centre, scale
+        self._used, places = np.unique(windows, return_inverse=True)
+        self._places = frozen(places.reshape(windows.shape))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"windows": self.windows, "centre": self._centre, "scale": self._scale}
+
+    def symbols(self, features: Any) -> np.ndarray:
+        require_finite(features)
+        used, found = self._used, []
+        for run in tiles(features.shape[0], 8 * len(used)):
+            values = (as_dense(features[run][:, used]) - self._centre[used]) * self._scale[used]
+            found.append(winners(frozen(values), frozen(self._places)))
+        return np.concatenate(found)
+
+    def width(self, onehot: bool) -> int:
+        """The bits of one symbol."""
+        return self.windows.shape[1] if onehot else (self.windows.shape[1] - 1).bit_length()
+
+    def __call__(self, features: Any, onehot: bool = True) -> np.ndarray:
+        runs = tiles(features.shape[0], len(self.windows))
+        require_finite(features)
+        return np.concatenate([pack_symbols(self.symbols(features[run]), self.width(onehot), onehot) for run in runs])

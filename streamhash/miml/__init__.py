@@ -1,0 +1,1 @@
+"""Estimators for bags of instances with sets of labels."""

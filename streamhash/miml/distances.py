@@ -1,0 +1,91 @@
+"""Describe a bag by its distances to some target bags, on floats or on codes."""
+
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from streamhash.chunks.bags import BagBlock
+from streamhash.hashing.cuts import cut_between, orthogonal_directions, spread_quantiles
+from streamhash.hashing.landmarks import Landmarks
+from streamhash.hashing.linear import HashFunction, LinearHash
+from streamhash.hashing.regression import centred_product, tiles
+from streamhash.hashing.wta import WTAHash
+from streamhash.kernels.bags import Pairing, pair_codes, pair_distances
+from streamhash.kernels.jit import frozen
+from streamhash.kernels.tiles import to_tiles
+
+Arrays = dict[str, np.ndarray]
+_CUT_ROWS = 2000  # enough to place a quantile
+
+
+def hyperplanes(
+    rows: Any, centre: np.ndarray, scale: np.ndarray, n_bits: int, random: np.random.Generator
+) -> LinearHash:
+    directions = orthogonal_directions(rows.shape[1], n_bits, random) * scale[:, None]
+    projections = centred_product(rows[:: 1 + rows.shape[0] // _CUT_ROWS], centre, directions)
+    return LinearHash(centre, directions, cut_between(projections, spread_quantiles(n_bits, 1, random)))
+
+
+def hash_from_arrays(arrays: Arrays) -> HashFunction:
+    return (
+        WTAHash(arrays["windows"], arrays["centre"], arrays["scale"])
+        if "windows" in arrays
+        else LinearHash.from_arrays(arrays)
+    )
+
+
+class BagDistances(Protocol):
+    offsets: np.ndarray
+
+    def __call__(self, bags: BagBlock) -> np.ndarray:
+        """One row for each bag, and one column for each target."""
+
+    def arrays(self) -> Arrays: ...
+
+
+def _pairing(bags: BagBlock, targets: np.ndarray, hausdorff: bool, root: bool) -> Pairing:
+    return Pairing(frozen(bags.offsets), frozen(targets), hausdorff, root, np.zeros((bags.shape[0], len(targets) - 1)))
+
+
+class FloatDistances:
+    def __init__(self, instances: Landmarks, offsets: np.ndarray, hausdorff: bool) -> None:
+        self._instances, self.offsets, self._hausdorff = instances, offsets, hausdorff
+
+    def arrays(self) -> Arrays:
+        return self._instances.arrays() | {"offsets": self.offsets}
+
+    def __call__(self, bags: BagBlock) -> np.ndarray:
+        pairing, nearest = _pairing(bags, self.offsets, self._hausdorff, root=True), np.empty(len(self._instances))
+        for run in tiles(bags.instances.shape[0], len(nearest)):
+            pair_distances(pairing, run.start, frozen(self._instances.squared_distances(bags.instances[run])), nearest)
+        return pairing.out
+
+
+class CodeDistances:
+    """Instances are as far apart as their WTA symbols differ, or as the root of the hyperplanes between them."""
+
+    def __init__(self, hasher: HashFunction, codes: np.ndarray, offsets: np.ndarray, hausdorff: bool) -> None:
+        self._hasher, self._codes, self.offsets, self._hausdorff = hasher, codes, offsets, hausdorff
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CodeDistances, (self._hasher, self._codes, self.offsets, self._hausdorff)
+
+    def arrays(self) -> Arrays:
+        return self._hasher.arrays() | {"codes": self._codes, "offsets": self.offsets}
+
+    @cached_property
+    def _tiles(self) -> np.ndarray:
+        return frozen(to_tiles(frozen(self._codes)))
+
+    def __call__(self, bags: BagBlock) -> np.ndarray:
+        onehot = isinstance(self._hasher, WTAHash)
+        pairing = _pairing(bags, self.offsets, self._hausdorff, root=not onehot)
+        pair_codes(pairing, frozen(self._hasher(bags.instances)), self._tiles)
+        return pairing.out / 2 if onehot else pairing.out
+
+
+def distances_from_arrays(arrays: Arrays, hausdorff: bool) -> BagDistances:
+    if "codes" in arrays:
+        return CodeDistances(hash_from_arrays(arrays), arrays["codes"], arrays["offsets"], hausdorff)
+    return FloatDistances(Landmarks.from_arrays(arrays), arrays["offsets"], hausdorff)

@@ -1,0 +1,74 @@
+"""A fitted MIML model: one stage that scores bags, or with label embedding a second that sees its answers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.chunks.bags import BagBlock
+from streamhash.hashing.linear import HashFunction
+from streamhash.miml.distances import Arrays, BagDistances, distances_from_arrays, hash_from_arrays
+from streamhash.miml.learners import Scorer, decide
+
+
+class Describer(NamedTuple):
+    """A bag's distances to the medoids or, with bag-level hashing, the bits of their code."""
+
+    distances: BagDistances
+    hasher: HashFunction | None = None
+
+    def __call__(self, bags: BagBlock) -> np.ndarray:
+        return self.of_distances(self.distances(bags))
+
+    def of_distances(self, distances: np.ndarray) -> np.ndarray:
+        if self.hasher is None:
+            return distances
+        # Bags are often equally far from two medoids. Rounding must not decide which of them wins.
+        codes = self.hasher(distances.astype(np.float32))
+        return np.unpackbits(codes.view(np.uint8), axis=1, bitorder="little").astype(np.float64)
+
+
+class Stage(NamedTuple):
+    describer: Describer
+    scorer: Scorer
+
+
+class Stages(tuple[Stage, ...]):
+    def scores(self, bags: BagBlock) -> np.ndarray:
+        scores = self[0].scorer(self[0].describer(bags))
+        for describer, scorer in self[1:]:
+            scores = scorer(describer(bags.with_columns(decide(scores))))
+        return scores
+
+    def labels(self, bags: BagBlock) -> np.ndarray:
+        return decide(self.scores(bags))
+
+    @property
+    def bag_bytes(self) -> int:
+        """The working memory that one bag takes."""
+        return 16 * max(len(stage.describer.distances.offsets) + len(stage.scorer.weights) for stage in self)
+
+    def arrays(self) -> Arrays:
+        return {
+            f"stage{number}_{role}_{name}": array
+            for number, (describer, scorer) in enumerate(self)
+            for role, part in {"medoids": describer.distances, "hash": describer.hasher, "scorer": scorer}.items()
+            if part is not None
+            for name, array in part.arrays().items()
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays, hausdorff: bool) -> "Stages":
+        nested: dict[str, dict[str, Arrays]] = {}
+        for key, array in sorted(arrays.items()):
+            stage, role, name = key.split("_", 2)
+            nested.setdefault(stage, {}).setdefault(role, {})[name] = array
+        return cls(
+            Stage(
+                Describer(
+                    distances_from_arrays(parts["medoids"], hausdorff),
+                    hash_from_arrays(parts["hash"]) if "hash" in parts else None,
+                ),
+                Scorer.from_arrays(parts["scorer"]),
+            )
+            for parts in nested.values()
+        )

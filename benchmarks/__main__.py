@@ -19,6 +19,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="+", choices=[*GROUPS, *NAMES], metavar="NAME", help=f"groups and parts: {GROUPS}")
 chosen = [name for given in parser.parse_args().names for name in GROUPS.get(given, [given])]
 packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "dask", "zarr", "faiss-cpu"))
-print(f"{platform.machine()}, {dask.system.CPU_COUNT} threads, {psutil.virtual_memory().total / 1e9:.0f} GB; {packages}")
+print(
+    f"{platform.machine()}, {dask.system.CPU_COUNT} threads, {psutil.virtual_memory().total / 1e9:.0f} GB; {packages}"
+)
 for name in chosen:  # each in its own process, so that none inherits another's memory or threads
     subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}"], check=True)

@@ -25,11 +25,19 @@ def main(store, start_rows):
     queries = model.transform(learnable(1000, seed=9999)[0])
     for count, calls in ((1, 200), (1000, 1)):
         searches = (
-            lambda index=one.index_, count=count, calls=calls: [index.search(queries[at : at + count], 30) for at in range(calls)]
+            lambda index=one.index_, count=count, calls=calls: [
+                index.search(queries[at : at + count], 30) for at in range(calls)
+            ]
             for one in (scattered, compacted)
         )
         late, early = median_times(*searches)
-        row(title, f"search for {count} against after `compact`", duration(late / calls), duration(early / calls), times(late / early))
+        row(
+            title,
+            f"search for {count} against after `compact`",
+            duration(late / calls),
+            duration(early / calls),
+            times(late / early),
+        )
 
 
 if __name__ == "__main__":

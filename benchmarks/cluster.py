@@ -39,9 +39,15 @@ def scaling(folder):
 
 def terabyte(folder):
     """Builds a pass's graph over an array whose chunks are never written, and does not run it."""
-    heading("One pass over 1 TB (2 billion × 128 float32)", "Tasks", "Pickled graph", "Time to build", "Result of a task")
+    heading(
+        "One pass over 1 TB (2 billion × 128 float32)", "Tasks", "Pickled graph", "Time to build", "Result of a task"
+    )
     array = zarr.create_array(folder / "huge.zarr", shape=(2 * 10**9, 128), chunks=(16_384, 128), dtype="f4")
-    with local_cluster(2) as cluster, Client(cluster), Rows({"features": Column(as_matrix(array, "features"), as_features)}, 2**21) as rows:
+    with (
+        local_cluster(2) as cluster,
+        Client(cluster),
+        Rows({"features": Column(as_matrix(array, "features"), as_features)}, 2**21) as rows,
+    ):
         rows.scheduler.run = lambda graph, *_: [graph]
         work = partial(_signed_sum, np.zeros(128), np.ones(129))
         taken, graph = timed(rows.reduce, work, ["features"])

@@ -12,7 +12,18 @@ from usearch.index import MetricKind
 from usearch.index import search as usearch
 
 import streamhash as sh
-from benchmarks.common import DATA, FIGURES, duration, heading, learnable, median_times, reference_set, row, timed, times
+from benchmarks.common import (
+    DATA,
+    FIGURES,
+    duration,
+    heading,
+    learnable,
+    median_times,
+    reference_set,
+    row,
+    timed,
+    times,
+)
 
 N, K, THREADS = 4_000_000, 30, dask.system.CPU_COUNT
 faiss.omp_set_num_threads(THREADS)
@@ -55,7 +66,10 @@ def approximate_peers(title, index, codes, queries):
     """Recall is the share of the k results that are no farther than the true k-th neighbour."""
     n_bits, radius = codes.shape[1] * 64, index.search(queries, K)[0][:, -1:]
     (ours,) = median_times(lambda: index.search(queries, K))
-    peers = {"MultiHash": faiss.IndexBinaryMultiHash(n_bits, n_bits // 32, 32), "HNSW": faiss.IndexBinaryHNSW(n_bits, 16)}
+    peers = {
+        "MultiHash": faiss.IndexBinaryMultiHash(n_bits, n_bits // 32, 32),
+        "HNSW": faiss.IndexBinaryHNSW(n_bits, 16),
+    }
     for name, peer in peers.items():
         build, _ = timed(peer.add, codes.view(np.uint8))
         for effort in (0, 1) if name == "MultiHash" else (32, 256):

@@ -36,9 +36,9 @@ def against_pyldl():
 
         others = []
         for peer in peers:
-            run = job(getattr(pyldl(), peer))
-            run(slice(100), slice(20))
-            others.append(timed(run)[0])
+            theirs = job(getattr(pyldl(), peer))
+            theirs(slice(100), slice(20))
+            others.append(timed(theirs)[0])
         for make in (lambda settings=settings: sh.BCLDL(**settings), sh.BCTable):
             (ours,) = median_times(job(make))
             row(name, f"`{make()}`", duration(ours), *(times(other / ours) for other in others))

@@ -7,9 +7,10 @@ import dask
 import dask.array as da
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
-from oracles import assert_same, make_data
+from oracles import assert_same, make_bags, make_data
 
 import streamhash as sh
 
@@ -153,3 +154,36 @@ def test_killing_a_worker_changes_nothing(client, expected, tmp_path):
     assert len(list(tmp_path.glob("*.killed"))) == 2
     assert len(model.index_) == 2 * len(X)
     assert_same(answers(sh.load(tmp_path / "model"), X)[:3], expected[:3])
+
+
+@pytest.mark.parametrize("model", [sh.RidgeHashLDL(), sh.RidgeHashLDL(kernel="rbf", n_landmarks=50)], ids=repr)
+def test_ridge_hashing_on_a_cluster(client, inputs, model):
+    client.wait_for_workers(2)
+    data = sh.read(inputs / "data.zarr")
+    found = answers(model.fit(data.features, data.labels), data.features)
+    assert_same(found[:3], answers(model.fit(X, y), X)[:3])
+
+
+def test_bags_and_cross_validation_on_a_cluster(client, inputs, tmp_path):
+    bags, labels = make_bags(2500)
+    instances = zarr.create_array(tmp_path / "instances", data=np.vstack(bags), chunks=(999, 10))
+    stored, model = sh.Bags(instances, np.cumsum([0, *map(len, bags)])), sh.MIMLH(n_hashes=16, n_medoids=30)
+    with dask.config.set(SMALL):
+        found = model.fit(stored, labels, store=tmp_path / "model").decision_function(stored).compute()
+        np.testing.assert_allclose(found, model.fit(bags, labels).decision_function(bags), atol=1e-8)
+    data = sh.read(inputs / "data.h5")
+    frames = [
+        sh.evaluate(sh.BCTable(n_bits=2), *arrays, folds=2)["clark"]
+        for arrays in ((data.features, data.labels), (X, y))
+    ]
+    np.testing.assert_allclose(*frames)
+
+
+def test_parquet_on_s3_is_read_by_the_workers(client, expected, s3, tmp_path):
+    (tmp_path / "parts").mkdir()
+    for part, rows in enumerate(np.split(np.arange(len(X)), 2)):
+        pd.DataFrame({"embedding": list(X[rows]), "labels": list(y[rows])}).to_parquet(
+            tmp_path / f"parts/{part}.parquet", row_group_size=4000
+        )
+    data = sh.read(s3.upload(tmp_path / "parts", "parts") + "/*.parquet", storage_options=s3.options)
+    check(data, expected, store=tmp_path / "model")

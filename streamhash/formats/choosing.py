@@ -1,133 +1,155 @@
-"""Decide which of a file's arrays are the features, the labels and the ids."""
+"""Decide which of a file's arrays are the features, the labels, the ids and the bags."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from streamhash.chunks.bags import BagReader, Bags
+from streamhash.chunks.inputs import folded
 from streamhash.chunks.readers import Reader
+from streamhash.chunks.values import BadRow, as_label_sets
 from streamhash.chunks.views import View, transposed
 from streamhash.formats.dataset import Contents
 from streamhash.formats.hierarchies import Arrays
+from streamhash.formats.limits import MOST_ARRAY_COLUMNS, MOST_ROWS
+from streamhash.formats.names import USUAL, listed, match
+from streamhash.formats.request import Request
 
-Names = str | Sequence[str] | None
-USUAL = {
-    "features": ("features", "x", "bags"),
-    "labels": ("labels", "y", "targets", "target"),
-    "ids": ("ids", "id"),
-}
-
-
-class Choice(NamedTuple):
-    """The arrays or columns that the user named."""
-
-    features: Names = None
-    labels: Names = None
-    ids: Names = None
-
-
-def listed(items: Sequence[str]) -> str:
-    return ", ".join(items[:20]) + (f" and {len(items) - 20} more" if len(items) > 20 else "") or "nothing"
-
-
-def _folded(name: str) -> str:
-    return name.strip().casefold()
-
-
-def match(wanted: Names, names: Sequence[str], role: str, where: str) -> list[str]:
-    """The names that a name, a glob or a list of them stands for. Case counts only to settle a tie."""
-    patterns = [wanted] if isinstance(wanted, str) else wanted
-    if not isinstance(patterns, list | tuple) or not patterns or not all(isinstance(one, str) for one in patterns):
-        raise TypeError(f"{role} must be a name, a glob or a list of them, but is {wanted!r}.")
-    exact, matches = set(names), []
-    for pattern in patterns:
-        found = [pattern] if pattern in exact else [name for name in names if _folded(name) == _folded(pattern)]
-        if len(found) > 1:
-            raise ValueError(f"{pattern!r} could be any of {listed(found)} in {where}. Give the exact name.")
-        found = found or [name for name in names if fnmatchcase(_folded(name), _folded(pattern))]
-        if not found:
-            raise ValueError(f"{where} has nothing named {pattern!r} to take as {role}. It holds {listed(names)}.")
-        matches += found
-    return list(dict.fromkeys(matches))
+_NAME_ARRAYS = {"features": ("feature_names",), "labels": ("label_names", "class_name", "class_names")}
 
 
 def _is_matrix(reader: Reader) -> bool:
     return len(reader.shape) == 2 and reader.dtype.kind in "biuf"
 
 
-def choose_arrays(arrays: Arrays, choice: Choice, where: str) -> Contents:
-    holdings = listed([f"{name} ({' × '.join(map(str, reader.shape))})" for name, reader in arrays.items()])
-
+def _choose(arrays: Arrays, request: Request, where: str) -> dict[str, str]:
     def unclear(role: str) -> ValueError:
+        holdings = listed([f"{name} ({' × '.join(map(str, reader.shape))})" for name, reader in arrays.items()])
         return ValueError(
-            f"Cannot tell which array of {where} holds the {role}. It holds {holdings}. Name one with {role}=."
+            f"Cannot tell which array of {where} is the {role}. It holds {holdings}. Name one with {role}=."
         )
 
     chosen: dict[str, str] = {}
-    for role, wanted in choice._asdict().items():
-        if wanted is not None:
-            chosen[role], *others = match(
-                wanted.strip("/") if isinstance(wanted, str) else wanted, list(arrays), role, where
-            )
-            if others:
-                raise unclear(role)
+
+    def settle(role: str, found: list[str]) -> None:
+        if len(found) != 1:
+            raise unclear(role)
+        chosen[role] = found[0]
+
+    def free() -> list[str]:
+        return [name for name in arrays if name not in chosen.values()]
+
+    for role in USUAL:
+        if (wanted := getattr(request, role)) is not None:
+            settle(role, match(wanted.strip("/") if isinstance(wanted, str) else wanted, list(arrays), role, where))
     for role, usual in USUAL.items():
-        free = [name for name in arrays if name not in chosen.values()]
-        found = [name for name in free if _folded(name) in usual]
+        found = [name for name in free() if folded(name) in usual]
         if role not in chosen and found:
-            chosen[role], *others = found
-            if others:
-                raise unclear(role)
-    if "features" not in chosen:
-        free = [name for name in arrays if name not in chosen.values()]
-        matrices = free if len(arrays) == 1 else [name for name in free if _is_matrix(arrays[name])]
-        if len(matrices) != 1:
-            raise unclear("features")
-        chosen["features"] = matrices[0]
-    for name in chosen.values():
-        if refusal := getattr(arrays[name], "refusal", None):
+            settle(role, found)
+    if "features" not in chosen and "features" in request.roles:
+        settle("features", [name for name in free() if len(arrays) == 1 or _is_matrix(arrays[name])])
+    return {role: name for role, name in chosen.items() if role in request.roles}
+
+
+def choose_arrays(arrays: Arrays, request: Request, where: str) -> Contents:
+    chosen = _choose(arrays, request, where)
+    readers, titles = (
+        {role: arrays[name] for role, name in chosen.items()},
+        {role: f"{name} in {where}" for role, name in chosen.items()},
+    )
+    if "features" not in readers:  # only ids are wanted
+        ids = readers.get("ids")
+        return Contents(
+            Reader(np.empty((0, 0))),
+            None,
+            ids and _Ids(transposed(ids) if ids.shape[0] == 1 else ids, titles["ids"], request),
+        )
+    for role, reader in readers.items():
+        if refusal := getattr(reader, "refusal", None):
             raise ValueError(refusal)
-    return _aligned({role: (f"{name} in {where}", arrays[name]) for role, name in chosen.items()})
-
-
-def _aligned(chosen: dict[str, tuple[str, Reader]]) -> Contents:
-    readers = {role: reader for role, (_, reader) in chosen.items()}
-    for role, (name, reader) in chosen.items():
-        if role != "ids" and not _is_matrix(reader):
+        if reader.shape[0] > MOST_ROWS or max(reader.shape[1:], default=0) > (
+            MOST_ARRAY_COLUMNS if role == "features" else MOST_ROWS
+        ):
             raise ValueError(
-                f"{name} cannot be the {role}, which are rows of numbers: it is {reader.shape} of {reader.dtype}."
+                f"{titles[role]} declares the shape {reader.shape}, "
+                f"beyond the limits of {MOST_ROWS:,} rows and {MOST_ARRAY_COLUMNS:,} columns."
             )
+        if role in ("features", "labels") and not _is_matrix(reader):
+            raise ValueError(
+                f"{titles[role]} cannot be {role}, which are rows of numbers: it is {reader.shape} of {reader.dtype}."
+            )
+    readers["features"].names = _names(arrays, "features", readers["features"])
+    if offsets := readers.pop("bag", None):
+        try:
+            readers["features"] = BagReader(
+                readers["features"], Bags(readers["features"], offsets.read(0, offsets.shape[0])).offsets
+            )
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{titles['bag']} does not give the offsets of bags: {error}") from None
     n = readers["features"].shape[0]
-    for role, (name, reader) in chosen.items():
+    for role, reader in readers.items():
         if reader.shape[0] != n:
             if reader.shape[1:] != (n,):
-                raise ValueError(f"{name} has shape {reader.shape}, but {chosen['features'][0]} has {n} rows.")
+                raise ValueError(f"{titles[role]} has shape {reader.shape}, but {titles['features']} has {n} rows.")
             readers[role] = transposed(reader)
+    if "labels" in readers:
+        if isinstance(readers["features"], BagReader):
+            readers["labels"] = _LabelSets(readers["labels"], titles["labels"])
+        readers["labels"].names = _names(arrays, "labels", readers["labels"])
     if "ids" in readers:
-        readers["ids"] = _Ids(readers["ids"], chosen["ids"][0])
+        readers["ids"] = _Ids(readers["ids"], titles["ids"], request)
     return Contents(**readers)
 
 
-class _Ids(View):
-    """A row or column of numbers or text, as a 1-D array of integers or of strings."""
+def _as_text(values: np.ndarray) -> np.ndarray:
+    return (np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values).astype(object)
+
+
+def _names(arrays: Arrays, role: str, reader: Reader) -> list[str] | None:
+    for name, names in arrays.items():
+        fits = names.shape == reader.shape[1:] and names.dtype.kind in "OSUT" and not hasattr(names, "refusal")
+        if folded(name) in _NAME_ARRAYS[role] and fits:
+            return list(map(str, _as_text(names.read(0, names.shape[0]))))
+    return None
+
+
+class _LabelSets(View):
+    """The labels of bags as 0/1, however they were stored."""
 
     def __init__(self, reader: Reader, name: str) -> None:
+        super().__init__(reader, reader.shape)
+        self._name, self.dtype, self.sparse = name, np.dtype(np.int8), False
+
+    def read(self, start: int, stop: int) -> Any:
+        try:
+            return as_label_sets(self.array.read(start, stop), self._name).astype(np.int8)
+        except BadRow as fault:
+            raise fault.placed(start) from None
+
+
+class _Ids(View):
+    """A column of numbers or text, as a 1-D array of integers or of strings."""
+
+    def __init__(self, reader: Reader, name: str, request: Request) -> None:
         if reader.shape[1:] not in ((), (1,)) or reader.dtype.kind not in "iufOSUT" or reader.sparse:
             raise ValueError(f"{name} cannot be the ids: it has shape {reader.shape} and dtype {reader.dtype}.")
         super().__init__(reader, reader.shape[:1])
-        self._name = name
-        if reader.dtype.kind not in "iu":
-            self.dtype = np.dtype(np.int64 if reader.dtype.kind == "f" else object)
+        numbers = reader.dtype.kind in "iuf" and not request.wants_text_ids
+        self._name, self.dtype = name, np.dtype(np.int64 if numbers else object)
 
     def read(self, start: int, stop: int) -> Any:
         values = self.array.read(start, stop).reshape(-1)
-        if values.dtype.kind == "f":
-            exact = (values == np.rint(values)) & (np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1))
-            if not exact.all():
-                row = int(exact.argmin())
-                raise ValueError(
-                    f"Row {start + row} of {self._name} is {values[row]}, which is not an exact whole number. "
-                    "Save ids as integers or as text."
-                )
-        return (np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values).astype(self.dtype)
+        if values.dtype.kind not in "iuf":
+            return _as_text(values)
+        exact = (
+            values < 2**63
+            if values.dtype.kind != "f"
+            else (values == np.rint(values)) & (np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1))
+        )
+        if not exact.all():
+            row = int(exact.argmin())
+            raise ValueError(
+                f"Row {start + row} of {self._name} is {values[row]}, which is not exactly an int64. "
+                "Save ids as integers or as text."
+            )
+        return values.astype(np.int64).astype(str).astype(object) if self.dtype == object else values.astype(np.int64)

@@ -1,15 +1,22 @@
 """What a data source holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from streamhash.chunks.bags import BagReader
+from streamhash.chunks.inputs import positions
 from streamhash.chunks.lazy import to_dask
 from streamhash.chunks.readers import Reader
+from streamhash.chunks.views import Selection, concatenated
+from streamhash.formats.request import Expected
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Lazy Dask arrays with one row for each example. What the source does not have is None."""
+    """Lazy Dask arrays with one row for each example; `features` may be `Bags`. What is absent is None."""
 
     features: Any
     labels: Any = None
@@ -26,5 +33,54 @@ class Contents(NamedTuple):
     ids: Reader | None = None
 
     def to_dataset(self) -> Dataset:
-        features, labels, ids = (reader and to_dask(reader) for reader in self)
+        features = self.features.to_bags() if isinstance(self.features, BagReader) else to_dask(self.features)
+        labels, ids = (reader and to_dask(reader) for reader in self[1:])
         return Dataset(features, labels, ids, self.features.names, self.labels.names if self.labels else None)
+
+    def expected(self) -> Expected:
+        text_ids = self.ids is not None and self.ids.dtype == object
+        return Expected(
+            self.features.shape[1], self.features.names, self.labels.names if self.labels else None, text_ids
+        )
+
+    def outline(self) -> list[str]:
+        """What all parts of a data set must agree on."""
+        return outline(isinstance(self.features, BagReader), self.features, self.labels, self.ids)
+
+    def in_order(self, expected: Expected | None, where: str) -> "Contents":
+        if expected is None:
+            return self
+        labels = self.labels and _in_order(self.labels, expected.label_names, where)
+        return Contents(_in_order(self.features, expected.feature_names, where), labels, self.ids)
+
+
+def outline(bags: bool, features: Any, labels: Any, ids: Any) -> list[str]:
+    return [
+        "bags" if bags else "single rows",
+        f"{features.shape[1]} features",
+        f"{'no' if labels is None else labels.shape[1]} labels",
+        "no ids" if ids is None else "text ids" if ids.dtype == object else "integer ids",
+    ]
+
+
+def require_outline(found: Sequence[str], where: str, expected: Sequence[str], other: str) -> None:
+    for one, wanted in zip(found, expected, strict=True):
+        if one != wanted:
+            advice = " Pass text_ids=True to read all ids as text." * ({one, wanted} == {"text ids", "integer ids"})
+            raise ValueError(f"{where} has {one}, but {other} has {wanted}.{advice}")
+
+
+def _in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
+    if not wanted or not reader.names or reader.names == wanted:
+        return reader
+    if isinstance(reader, BagReader):
+        return BagReader(_in_order(reader.array, wanted, where), reader.offsets)
+    return Selection(reader, positions(reader.names, wanted, where))
+
+
+def joined(parts: Sequence[Contents]) -> Contents:
+    features, labels, ids = zip(*parts, strict=True)
+    if isinstance(features[0], BagReader):
+        sizes = np.concatenate([[0], *(np.diff(bags.offsets) for bags in features)])
+        features = (BagReader(concatenated([bags.array for bags in features]), np.cumsum(sizes)),)
+    return Contents(concatenated(features), labels[0] and concatenated(labels), ids[0] and concatenated(ids))

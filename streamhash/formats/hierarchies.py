@@ -6,11 +6,11 @@ from typing import Any
 
 from streamhash.chunks.readers import ChunkedReader, HDF5Reader, Reader
 from streamhash.chunks.views import CSRReader, transposed
+from streamhash.formats.limits import MOST_DEPTH
 from streamhash.formats.sources import Source
 from streamhash.storage.remote import RemoteFiles
 
 Arrays = dict[str, Reader]
-MOST_DEPTH = 32
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
@@ -74,7 +74,7 @@ def zarr_arrays(source: Source) -> Arrays:
     return _collect(_open_remote(files), "", source, lambda array: _RemoteZarrReader(array, files))
 
 
-def _by_path(dataset: Any) -> Reader:
+def by_path(dataset: Any) -> Reader:
     reader = HDF5Reader(dataset)
     reader.array = None  # so that the file is open only while it is being read
     return reader
@@ -88,4 +88,4 @@ def hdf5_arrays(source: Source) -> Arrays:
     if not h5py.is_hdf5(source.location):
         raise ValueError(f"{source} is not an HDF5 file.")
     with h5py.File(source.location, "r") as file:
-        return _collect(file, "", source, _by_path)
+        return _collect(file, "", source, by_path)

@@ -2,6 +2,12 @@
 
 import psutil
 
+MOST_COLUMNS = 200_000  # of a table
+MOST_LINE_BYTES = 32 << 20
+MOST_ARRAY_COLUMNS = 1 << 28
+MOST_ROWS = 1 << 37
+MOST_DEPTH = 32  # of groups or structs
+
 
 def require_fits(size: float, name: str) -> None:
     """For formats that can only be read whole."""

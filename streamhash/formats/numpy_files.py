@@ -28,15 +28,18 @@ def _header(stream: IO[bytes], size: int, name: str) -> tuple[tuple[int, ...], A
     return shape, "F" if fortran else "C", dtype
 
 
-class _Pickled(Reader):
-    """Stands for an object array, so that the file's other arrays can be used."""
+class Unusable(Reader):
+    """Stands for an array that cannot be read, so that the file's other arrays still can."""
 
-    def __init__(self, shape: tuple[int, ...], name: str) -> None:
-        self.shape, self.dtype = shape, np.dtype(object)
-        self.refusal = f"{name} holds pickled objects, which could run code. Save it with a numeric or string dtype."
+    def __init__(self, shape: tuple[int, ...], refusal: str) -> None:
+        self.shape, self.dtype, self.refusal = shape, np.dtype(object), refusal
 
     def take(self, index: Any) -> Any:
         raise ValueError(self.refusal)
+
+
+def _pickled(shape: tuple[int, ...], name: str) -> Reader:
+    return Unusable(shape, f"{name} holds pickled objects, which could run code. Save it as numbers or strings.")
 
 
 def _mapped(file: IO[bytes], offset: int, shape: tuple[int, ...], order: Any, dtype: np.dtype) -> Reader:
@@ -50,7 +53,7 @@ def npy_arrays(source: Source) -> Arrays:
     with source.open() as file:
         shape, order, dtype = _header(file, os.fstat(file.fileno()).st_size, str(source))
         return {
-            source.stem: _Pickled(shape, str(source))
+            source.stem: _pickled(shape, str(source))
             if dtype.hasobject
             else _mapped(file, file.tell(), shape, order, dtype)
         }
@@ -60,7 +63,7 @@ def _member(file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo, 
     with archive.open(member) as stream:
         shape, order, dtype = _header(stream, member.file_size, name)
         if dtype.hasobject:
-            return _Pickled(shape, name)
+            return _pickled(shape, name)
         if member.compress_type != zipfile.ZIP_STORED:
             require_fits(member.file_size, name)
             stream.seek(0)

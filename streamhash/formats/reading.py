@@ -1,23 +1,13 @@
-"""Open data files as one lazy data set."""
+"""Open data files as one lazy data set, or copy them into one store."""
 
-from collections.abc import Callable, Sequence
+from typing import Any
 
-from streamhash.chunks.views import concatenated
-from streamhash.formats.choosing import USUAL, Choice, Names, choose_arrays
-from streamhash.formats.dataset import Contents, Dataset
-from streamhash.formats.hierarchies import Arrays, hdf5_arrays, zarr_arrays
-from streamhash.formats.matlab import mat_arrays
-from streamhash.formats.numpy_files import npy_arrays, npz_arrays
-from streamhash.formats.sources import Paths, Source, find_sources
-from streamhash.storage.locations import Options
-
-_ARRAYS: dict[str, Callable[[Source], Arrays]] = {
-    "zarr": zarr_arrays,
-    "hdf5": hdf5_arrays,
-    "npy": npy_arrays,
-    "npz": npz_arrays,
-    "mat": mat_arrays,
-}
+from streamhash.formats.dataset import Dataset
+from streamhash.formats.ingestion import Ingestion
+from streamhash.formats.opening import open_all, units_of
+from streamhash.formats.request import Faults, Names, Request
+from streamhash.formats.sources import Paths, find_sources
+from streamhash.storage.locations import Location, Options, open_files
 
 
 def read(
@@ -26,41 +16,51 @@ def read(
     features: Names = None,
     labels: Names = None,
     ids: Names = None,
+    bag: Names = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    thousands: str | None = None,
+    encoding: str = "utf-8",
+    header: bool | None = None,
+    text_ids: bool = False,
+    skip_bad_rows: bool = False,
     storage_options: Options = None,
 ) -> Dataset:
-    """Open a file, URL, folder, glob or list of files as one data set.
+    """Open a file, URL, folder, glob or list of files as one lazy data set.
 
-    `features`, `labels` and `ids` name arrays, where they do not have the usual names.
+    `features`, `labels`, `ids` and `bag` name arrays or columns, by a name, a glob or a list of them. They are
+    needed only where a file does not use the usual names. `separator`, `decimal`, `thousands`, `encoding` and
+    `header` settle what a text file leaves open. `text_ids` reads ids as strings even if they look like
+    integers. `skip_bad_rows` drops bad rows with a warning, where by default the first is an error.
     """
-    sources, choice = find_sources(path, storage_options), Choice(features, labels, ids)
-    if _are_named_arrays(sources, choice):
-        arrays = {name: reader for source in sources for name, reader in npy_arrays(source).items()}
-        return choose_arrays(arrays, choice, str(path)).to_dataset()
-    parts = [choose_arrays(_ARRAYS[source.format](source), choice, str(source)) for source in sources]
-    return _joined(sources, parts).to_dataset()
+    request = Request(
+        features, labels, ids, bag, separator, decimal, thousands, encoding, header, text_ids, Faults(skip_bad_rows)
+    )
+    contents = open_all(units_of(find_sources(path, storage_options), request), request)
+    request.faults.report()
+    return contents.to_dataset()
 
 
-def _are_named_arrays(sources: Sequence[Source], choice: Choice) -> bool:
-    """Whether .npy files are the arrays of one data set, such as X.npy and y.npy, rather than parts of one."""
-    stems = {source.stem.casefold() for source in sources}
-    if any(source.format != "npy" for source in sources) or len(stems) < len(sources):
-        return False
-    return any(choice) or not stems.isdisjoint(name for usual in USUAL.values() for name in usual)
+def ingest(
+    sources: Paths,
+    store: Location,
+    *,
+    overwrite: bool = False,
+    skip_bad_rows: bool = False,
+    storage_options: Options = None,
+    **options: Any,
+) -> Dataset:
+    """Stream files into one Zarr data set, and return all that it holds. It takes the arguments of `read`.
 
-
-def _joined(sources: Sequence[Source], parts: Sequence[Contents]) -> Contents:
-    def outline(part: Contents) -> list[str]:
-        widths = [
-            f"{reader.shape[1] if reader else 'no'} {role}"
-            for role, reader in zip(part._fields, part[:2], strict=False)
-        ]
-        return [
-            *widths,
-            "no ids" if part.ids is None else "text ids" if part.ids.dtype == object else "integer ids",
-        ]
-
-    for source, part in zip(sources, parts, strict=True):
-        for found, expected in zip(outline(part), outline(parts[0]), strict=True):
-            if found != expected:
-                raise ValueError(f"{source} has {found}, but {sources[0]} has {expected}.")
-    return Contents._make(readers[0] and concatenated(readers) for readers in zip(*parts, strict=True))
+    Each file is added whole or not at all. A rerun skips the files that are in, and adds the new ones. A file
+    that has changed since is a `ValueError`, raised after the others are in. `overwrite` starts afresh.
+    """
+    if store is None:
+        raise TypeError("ingest needs the path or URL of a store.")
+    if unknown := set(options) - set(read.__kwdefaults__ or ()):
+        raise TypeError(f"ingest() got an unexpected keyword argument {min(unknown)!r}")
+    ingestion = Ingestion(
+        open_files(store, storage_options), Request(**options, faults=Faults(skip_bad_rows)), overwrite
+    )
+    ingestion.run(find_sources(sources, storage_options))
+    return ingestion.contents().to_dataset()

@@ -10,12 +10,15 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
+from streamhash.storage import log
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.remote import RemoteFiles
 
 FORMATS = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".h5ad"), "hdf5"),
-    **{f".{name}": name for name in ("zarr", "npy", "npz", "mat")},
+    **{f".{name}": name for name in ("zarr", "npy", "npz", "mat", "parquet", "arff")},
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "csv"),
+    ".pq": "parquet",
 }
 _ZARR_MARKS = {"zarr.json", ".zgroup", ".zarray"}
 Paths = Location | Sequence[Location]
@@ -57,7 +60,8 @@ class Source:
 
 
 def _format(name: str) -> str | None:
-    return FORMATS.get(PurePosixPath(name.lower()).suffix)
+    plain = re.sub(r"(\.(csv|tsv|tab|txt|arff))\.(gz|bz2|xz|zst)$", r"\1", name.lower())
+    return FORMATS.get(PurePosixPath(plain).suffix)
 
 
 def _in_order(names: list[str]) -> list[str]:
@@ -69,7 +73,7 @@ def _in_order(names: list[str]) -> list[str]:
 
 
 def _is_data(name: str) -> bool:
-    return bool(_format(name)) and not name.startswith((".", "_"))
+    return bool(_format(name)) and not name.lower().endswith(".txt")  # in a folder, those are notes
 
 
 def _walk(location: str, options: Options) -> list[Source]:
@@ -79,7 +83,7 @@ def _walk(location: str, options: Options) -> list[Source]:
     remote = isinstance(files, RemoteFiles)
     names = files.names("") if remote or os.path.isdir(location) else []
     if _ZARR_MARKS.intersection(names):
-        return [Source(location, "zarr", options)]
+        return [Source(location, "store" if "segments" in names and log.is_store(files) else "zarr", options)]
     if names:
         inside = [
             name

@@ -1,0 +1,1 @@
+"""The `streamhash` command: arguments in, text out."""

@@ -1,0 +1,213 @@
+"""The rows of a delimited file.
+
+Arrow parses a block at a time. A block that it refuses is halved until the part at fault is small, and that
+part is read cell by cell, which gives every fault its line.
+"""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from streamhash.chunks.blocks import block_bytes
+from streamhash.chunks.inputs import folded
+from streamhash.formats import text
+from streamhash.formats.arrow import to_matrix
+from streamhash.formats.csv_dialect import Dialect, records, require_clear_points, sniff
+from streamhash.formats.names import USUAL
+from streamhash.formats.request import Request
+from streamhash.formats.sources import Source
+from streamhash.formats.tables import Piece, Table, choose_columns, is_integer_id, problems
+
+_SMALL_BLOCK, _LEAST_READ, _SNIFFED = 1 << 15, 1 << 20, 1 << 18
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+
+def csv_table(source: Source, request: Request) -> Table:
+    blocks = text.blocks(source, request.encoding, max(_LEAST_READ, block_bytes() // 2))
+    head: list[tuple[int, int, bytes]] = []
+    while sum(lines for _, lines, _ in head) < 12 and len(head) < 32 and (block := next(blocks, None)):
+        head.append(block)
+    start = b"".join(data for _, _, data in head)
+    end = text.record_end(start, _SNIFFED)
+    sniffed = start[:end] if start.count(b"\n", 0, end) > 12 else start
+    dialect = sniff(sniffed.decode(errors="surrogateescape"), request, str(source))
+    *above, rest = start.split(b"\n", dialect.first_line - 1)
+    text.decoded(b"\n".join(above), source, 1)
+    parser = _Parser(source, dialect, _with_label_count(dialect, request))
+    first = (dialect.first_line, text.count(rest, "\n"), rest)
+    pieces = (piece for block in chain([first], blocks) for piece in parser.parse(*block))
+    names = [None if request.header is False else found or None for found in parser.layout[:2]]
+    return Table(str(source), names[0], names[1], bool(parser.layout.bag), pieces)
+
+
+def _with_label_count(dialect: Dialect, request: Request) -> Request:
+    """A common layout for bags has the number of labels on line 1, the bag first and the labels last."""
+    title, columns = (
+        [cell for cells in dialect.titles for cell in cells if cell],
+        [name for name in dialect.columns if name],
+    )
+    count = int(title[0]) if len(title) == 1 and re.fullmatch("[0-9]{1,6}", title[0]) else 0
+    if not 0 < count < len(columns) - 1 or folded(columns[0]) not in USUAL["ids"] + USUAL["bag"]:
+        return request
+    if any(cell not in ("0", "1", "-1") for row in dialect.sample[:1] for cell in row[: len(columns)][-count:]):
+        return request
+    return replace(request, labels=request.labels or columns[-count:], bag=request.bag or columns[0])
+
+
+class _Parser:
+    def __init__(self, source: Source, dialect: Dialect, request: Request) -> None:
+        self._source, self._dialect, self._request = source, dialect, request
+        self.layout = choose_columns(dialect.columns, request, str(source))
+        places = {name: place for place, name in enumerate(dialect.columns)}
+        self._features, self._labels, self._ids, self._bag = ([places[name] for name in role] for role in self.layout)
+        self._numbers, self._width = self._features + self._labels, len(dialect.columns)
+        self._named = max(place for place, name in enumerate(dialect.columns) if name) + 1
+        require_clear_points(dialect, self._numbers, request, str(source))
+        cells = [row[place] for row in dialect.sample for place in self._ids if row[place]]
+        self._integer_ids = not request.wants_text_ids and all(map(is_integer_id, cells))
+        types = dict.fromkeys([*self._ids, *self._bag, *range(self._named, self._width)], pa.string())
+        for place in self._numbers:
+            truths = dialect.sample and dialect.sample[0][place].lower() in _TRUTHS
+            types[place] = pa.bool_() if truths else pa.float64()
+        self._options = (
+            pyarrow.csv.ReadOptions(
+                column_names=list(map(str, range(self._width))), block_size=max(1 << 20, 512 * self._width)
+            ),
+            pyarrow.csv.ParseOptions(delimiter=dialect.separator),
+            pyarrow.csv.ConvertOptions(
+                column_types={str(place): kind for place, kind in types.items()},
+                include_columns=list(map(str, types)),
+                null_values=[],
+                decimal_point=request.point,
+            ),
+        )
+
+    def parse(self, line: int, lines: int, data: bytes) -> Iterator[Piece]:
+        if piece := self._by_arrow(lines, data):
+            yield piece
+        elif (
+            len(data) > _SMALL_BLOCK
+            and not self._request.thousands
+            and (middle := text.record_end(data, len(data) // 2))
+        ):
+            above = text.count(data[:middle], "\n")
+            yield from self.parse(line, above, data[:middle])
+            yield from self.parse(line + above, lines - above, data[middle:])
+        else:
+            yield self._by_cell(line, data)
+
+    def _problems(self, piece: Piece) -> dict[int, str]:
+        return problems(piece, self.layout.features, self.layout.labels, distributions=not self._bag)
+
+    def _by_arrow(self, lines: int, data: bytes) -> Piece | None:
+        """The block's rows, if all of them are plain and good."""
+        quoted = b'"' in data
+        if self._request.thousands or (quoted and f'{self._dialect.separator} "'.encode() in data):
+            return None
+        try:
+            table = pyarrow.csv.read_csv(pa.BufferReader(data), *self._options)
+            ids, bag = (
+                pc.utf8_trim_whitespace(table[str(role[0])]) if role else None for role in (self._ids, self._bag)
+            )
+            spare = [pc.utf8_trim_whitespace(table[str(place)]) for place in range(self._named, self._width)]
+            if (
+                (quoted and len(table) != lines)  # a cell of several lines, or a quote that was never closed
+                or any(pc.any(pc.not_equal(cells, "")).as_py() for cells in spare)
+                or any(cells is not None and pc.any(pc.equal(cells, "")).as_py() for cells in (ids, bag))
+            ):
+                return None
+            if ids is not None and self._integer_ids:
+                ids, written = ids.cast(pa.int64()), ids
+                if not ids.cast(pa.string()).equals(written):
+                    return None
+        except pa.ArrowInvalid:
+            return None
+        features, labels = (
+            to_matrix(table.select(list(map(str, role))), np.dtype(float)) for role in (self._features, self._labels)
+        )
+        piece = Piece(
+            features,
+            labels if self._labels else None,
+            *(None if cells is None else cells.to_numpy() for cells in (ids, bag)),
+        )
+        return None if self._problems(piece) else piece
+
+    def _by_cell(self, line: int, data: bytes) -> Piece:
+        content, where = text.decoded(data, self._source, line), f"{self._source} line"
+        rows, starts, bad, end = [], [], {}, -1
+        try:
+            for start, end, cells in records(content, self._dialect.separator, strict=data.count(b'"') % 2 == 1):  # noqa: B007
+                try:
+                    rows.append(self._row(cells))
+                    starts.append(line + start)
+                except ValueError as fault:
+                    bad[line + start] = str(fault)
+                    if not self._request.faults.skip:
+                        break
+        except csv.Error:
+            raise ValueError(f"{where} {line + end + 1} opens a quote that is not properly closed.") from None
+        numbers = np.array([row[0] for row in rows], float).reshape(len(rows), len(self._numbers))
+        ids, bag = (
+            np.array([row[part] for row in rows], object) if role else None
+            for part, role in ((1, self._ids), (2, self._bag))
+        )
+        if ids is not None and self._integer_ids:
+            ids = self._as_integers(ids, starts)
+        piece = Piece(
+            numbers[:, : len(self._features)], numbers[:, len(self._features) :] if self._labels else None, ids, bag
+        )
+        wrong = self._problems(piece)
+        for number, problem in sorted((bad | {starts[row]: problem for row, problem in wrong.items()}).items()):
+            self._request.faults.add(where, number, problem)
+        return piece.rows(np.delete(np.arange(len(rows)), list(wrong)))
+
+    def _as_integers(self, ids: np.ndarray, lines: list[int]) -> np.ndarray:
+        for one, line in zip(ids, lines, strict=True):
+            if not is_integer_id(one):
+                raise ValueError(
+                    f"{self._source} line {line}, column {self.layout.ids[0]!r}: {one!r} is not a plain integer like "
+                    "the ids before it. Pass text_ids=True to read all ids as text."
+                )
+        return np.array(list(map(int, ids)), np.int64)
+
+    def _row(self, cells: list[str]) -> tuple[Any, ...]:
+        if len(cells) < self._named or any(cells[self._named :]):
+            hint = " Numbers that hold commas need quotes, or another separator." * (len(cells) > self._named)
+            raise ValueError(f" has {len(cells)} cells, but the header has {self._named}.{hint}")
+        for place in self._ids + self._bag:
+            if not cells[place]:
+                raise ValueError(f", column {self._dialect.columns[place]!r}: the cell is empty.")
+        keys = (cells[role[0]] if role else None for role in (self._ids, self._bag))
+        return [self._number(cells[place], place) for place in self._numbers], *keys
+
+    def _number(self, cell: str, place: int) -> float:
+        plain, point, mark = cell.replace("−", "-"), self._request.point, self._request.thousands
+        if mark:
+            plain = re.sub("[\xa0\u202f]", " ", plain)
+            if re.fullmatch(rf"[-+]?\d{{1,3}}({re.escape(mark)}\d{{3}})+({re.escape(point)}\d*)?", plain):
+                plain = plain.replace(mark, "")
+        try:
+            if "_" not in plain and (point == "." or "." not in plain):
+                return float(plain.replace(point, "."))
+        except ValueError:
+            if plain.lower() in _TRUTHS:
+                return _TRUTHS[plain.lower()]
+        raise ValueError(f", column {self._dialect.columns[place]!r}: {_explain(cell)}")
+
+
+def _explain(cell: str) -> str:
+    if not cell:
+        return "the cell is empty."
+    if re.fullmatch(r"[-+]?[\d.,][\d.,' \xa0\u202f]*([eE][-+]?\d+)?", cell) and re.search(r"\d", cell):
+        advice = "Pass decimal=',' for decimal commas, or a mark such as thousands=',' for thousands separators."
+    else:
+        advice = "If the column holds text, name the columns to use with features=, labels= and ids=."
+    return f"{cell[:60]!r} is not a number. {advice}"

@@ -1,0 +1,90 @@
+"""An ingested data set: a store whose segments hold rows, and whose keys name the files that they came from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from streamhash.chunks.bags import BagBlock, BagReader
+from streamhash.chunks.readers import Reader, is_sparse
+from streamhash.chunks.views import concatenated
+from streamhash.formats.dataset import Contents
+from streamhash.formats.provenance import Origin, origins_in
+from streamhash.formats.tables import Piece
+from streamhash.storage.files import Files
+from streamhash.storage.groups import Group, read_array
+from streamhash.storage.manifest import Manifest, Segment
+
+CLASS = "Dataset"
+
+
+def to_arrays(piece: Piece) -> dict[str, np.ndarray]:
+    """The arrays of a segment. The first has one entry for each row, which is a bag if there are bags."""
+    features, arrays = piece.features, {}
+    if isinstance(features, BagBlock):
+        arrays["bag_sizes"], features = np.diff(features.offsets), features.instances
+    if is_sparse(features):
+        arrays |= {"row_sizes": np.diff(features.indptr), "values": features.data, "columns": features.indices}
+    else:
+        arrays["features"] = features
+    return arrays | {name: array for name, array in (("labels", piece.labels), ("ids", piece.ids)) if array is not None}
+
+
+class _SegmentReader(Reader):
+    in_memory = False
+
+    def __init__(self, files: Files, group: Group, name: str, width: int) -> None:
+        self._files, self._group, self._name = files, group, name
+        self.sparse = name not in group.arrays
+        array = group.arrays["values" if self.sparse else name]
+        self.shape = (group.arrays["row_sizes"].shape[0], width) if self.sparse else tuple(array.shape)
+        self.dtype, self.grain = np.dtype(object if array.dtype == "string" else array.dtype), self.shape[0]
+
+    @property
+    def values_per_row(self) -> float:
+        return 1 + 2 * self._group.arrays["values"].shape[0] / self.shape[0] if self.sparse else super().values_per_row
+
+    def take(self, index: Any) -> Any:
+        if not self.sparse:
+            return read_array(self._files, self._group, self._name)[index]
+        from scipy import sparse
+
+        values, columns, sizes = (
+            read_array(self._files, self._group, name) for name in ("values", "columns", "row_sizes")
+        )
+        return sparse.csr_array((values, columns, np.concatenate([[0], np.cumsum(sizes)])), self.shape)[index]
+
+
+def contents_of(files: Files, manifest: Manifest, segments: Sequence[Segment] | None = None) -> Contents:
+    description, groups = manifest.model or {}, [segment.group for segment in segments or manifest.segments]
+    if description.get("class") != CLASS:
+        raise ValueError(f"{files.location} holds a model or an index, not data.")
+    if not groups:
+        raise ValueError(f"{files.location} has no rows yet.")
+
+    def column(name: str, names: list[str] | None = None) -> Any:
+        if name != "features" and name not in groups[0].arrays:
+            return None
+        reader = concatenated([_SegmentReader(files, group, name, description["n_features"]) for group in groups])
+        reader.names = names
+        return reader
+
+    features = column("features", description["feature_names"])
+    if "bag_sizes" in groups[0].arrays:
+        features = BagReader(
+            features, np.cumsum(np.concatenate([[0], *(read_array(files, group, "bag_sizes") for group in groups)]))
+        )
+    return Contents(features, column("labels", description["label_names"]), column("ids"))
+
+
+def parts_of(files: Files, manifest: Manifest) -> list[tuple[Origin, Contents]]:
+    """The rows of each file that gave any."""
+    parts, segments = [], list(reversed(manifest.segments))
+    for origin in origins_in(manifest.keys):
+        taken, rows = [], manifest.keys[origin.key][1]
+        while rows > 0:
+            taken.append(segments.pop())
+            rows -= taken[-1].size
+        if taken:
+            parts.append((origin, contents_of(files, manifest, taken)))
+    return parts

@@ -1,0 +1,85 @@
+"""Which files a store has taken in, kept in the keys of its changes, so that a rerun takes none twice."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import google_crc32c
+
+from streamhash.formats.sources import Source
+from streamhash.storage.remote import RemoteFiles
+
+NEW, TAKEN, CHANGED = "new", "taken", "changed"
+_PREFIX = "file "
+
+
+class Origin(NamedTuple):
+    content: str  # the size and a checksum
+    touched: str  # the size and the time of the last change; while that stays, the content is not read again
+    location: str
+
+    @property
+    def key(self) -> str:
+        return _PREFIX + " ".join(self)
+
+
+def origins_in(keys: Iterable[str]) -> list[Origin]:
+    return [Origin(*key.split(" ", 3)[1:]) for key in keys if key.startswith(_PREFIX) and key.count(" ") >= 3]
+
+
+def _checksum(paths: list[Path]) -> int:
+    total = 0
+    for path in paths:
+        with open(path, "rb") as file:
+            while data := file.read(1 << 20):
+                total = google_crc32c.extend(total, data)
+    return total
+
+
+def _remote_origin(source: Source) -> Origin:
+    files, name = (RemoteFiles(source.location, source.options), "") if source.format == "zarr" else source.remote()
+    with files.errors(name):
+        items = [files.client.head(name)] if name else files.client.list().collect()
+    tags = google_crc32c.value("".join(sorted(str(item["e_tag"]) for item in items)).encode())
+    content = f"{sum(item['size'] for item in items)}-{tags:08x}"
+    return Origin(content, content, source.location)
+
+
+class Ledger:
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._by_location: dict[str, Origin] = {}
+        self._copies: set[tuple[str, str]] = set()
+        for origin in origins_in(keys):
+            self.note(origin)
+
+    def note(self, origin: Origin) -> None:
+        self._by_location[origin.location] = origin
+        self._copies.add((origin.content, PurePosixPath(origin.location).name))
+
+    def origin_of(self, source: Source) -> Origin:
+        if source.is_remote:
+            return _remote_origin(source)
+        root = Path(source.location).resolve()
+        paths = sorted(path for path in root.rglob("*") if path.is_file()) if root.is_dir() else [root]
+        states = [os.stat(path) for path in paths]
+        size = sum(state.st_size for state in states)
+        touched, known = f"{size}-{max(state.st_ctime_ns for state in states)}", self._by_location.get(str(root))
+        return (
+            known
+            if known and known.touched == touched
+            else Origin(f"{size}-{_checksum(paths):08x}", touched, str(root))
+        )
+
+    def status(self, origin: Origin) -> str:
+        """A file with the name and the content of one that was taken has only moved."""
+        if known := self._by_location.get(origin.location):
+            return TAKEN if known.content == origin.content else CHANGED
+        return TAKEN if (origin.content, PurePosixPath(origin.location).name) in self._copies else NEW
+
+
+def changed_error(locations: list[str], store: str, advice: str) -> ValueError:
+    verb = "has" if len(locations) == 1 else "have"
+    return ValueError(
+        f"{', '.join(locations)} {verb} changed since {store} took it in, and was not added again. {advice}"
+    )

@@ -1,0 +1,181 @@
+import io
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from oracles import make_bags, make_data
+from typer.testing import CliRunner
+
+import streamhash as sh
+from streamhash.cli.app import app
+
+X, y = make_data(300)
+LABELS = ["=stars", "[red]", "$5", 'the "rest"']
+FILMS = (
+    pd.DataFrame(X)
+    .add_prefix("f")
+    .assign(film=[f"film {row}" for row in range(300)], **dict(zip(LABELS, y.T, strict=True)))
+)
+COLUMNS = ["--ids", "film", *(word for label in LABELS for word in ("--labels", label))]
+COMMAND = [sys.executable, "-m", "streamhash"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+    (tmp_path / "exports").mkdir()
+    FILMS[:200].to_csv("exports/1.csv", index=False)
+
+
+def run(*words, status=0):
+    result = CliRunner().invoke(app, [*words[0].split(), *words[1:]], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def rows():
+    return json.loads(run("info model --json").stdout)["rows"]
+
+
+@pytest.mark.parametrize("method", ["ridge", "bcldl", "bctable"])
+def test_from_exports_to_predictions(method):
+    run("ingest exports --to data", *COLUMNS)
+    assert run(f"fit data --to model --method {method} --bits 12 --memory 100MB --quiet").output == ""
+    FILMS[200:].iloc[:, ::-1].assign(note="text").to_parquet("new.parquet")
+    table = pd.read_csv(io.StringIO(run("predict model new.parquet --ids film").stdout), index_col="id")
+    assert (list(table), list(table.index)) == (["'=stars", *LABELS[1:]], list(FILMS["film"][200:]))
+    model = sh.load("model")
+    np.testing.assert_allclose(table, model.predict(X[200:]))
+    run("predict model new.parquet --to out.npy")
+    np.testing.assert_allclose(np.load("out.npy"), table)
+    near = pd.read_csv(io.StringIO(run("search model new.parquet --neighbors 3").stdout))
+    assert near["neighbor"].tolist() == model.kneighbors(X[200:], 3)[1].ravel().tolist()
+
+
+def test_a_nightly_job_can_be_rerun():
+    run("ingest exports --to data", *COLUMNS)
+    run("fit data --to model --method bctable")
+    FILMS[200:250].to_parquet("exports/2.parquet")
+    for _ in range(2):
+        run("ingest exports --to data", *COLUMNS)
+        run("add model data")
+        run("add model exports --ids film")
+        assert rows() == 250
+    FILMS[240:].to_parquet("exports/2.parquet")
+    assert "2.parquet has changed" in run("add model exports --ids film", status=1).stderr
+    run("add model exports --ids film --replace")
+    assert rows() == 300
+    FILMS[["film"]][:7].to_csv("gone.csv", index=False)
+    assert "Deleted 7 rows" in run("delete model gone.csv --ids film").stderr
+    assert json.loads(run("compact model --json").stdout)["segments"] == 1
+    assert json.loads(run("vacuum model --older-than 0s --json").stdout)["bytes_freed"] > 0
+    assert json.loads(run("verify model --json").stdout)["whole"]
+    assert rows() == 293
+    assert "[red], $5" in run("info data").stdout
+
+
+def test_evaluate(tmp_path):
+    report = json.loads(
+        run("evaluate exports --folds 3 --method bcldl --set n_bits=8 --json --plot p.png", *COLUMNS).stdout
+    )
+    assert report["BCLDL"]["cosine"] == pytest.approx(
+        sh.evaluate(sh.BCLDL(n_bits=8), X[:200], y[:200], folds=3)["cosine"].iloc[0]
+    )
+    assert report["mean"]["cosine"] < report["BCLDL"]["cosine"]
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bags():
+    bags, labels = make_bags(60)
+    sizes = [len(bag) for bag in bags]
+    frame = pd.DataFrame(np.vstack(bags)).add_prefix("f").assign(image=np.repeat(np.arange(60), sizes))
+    frame.assign(**dict(zip(["sea", "sky", "sun"], labels.repeat(sizes, axis=0).T, strict=True))).to_csv("bags.csv")
+    run("fit bags.csv --bag image --labels sea,sky,sun --to model --bits 128")
+    table = pd.read_csv(io.StringIO(run("predict model bags.csv --bag image").stdout), index_col="id")
+    assert list(table) == ["sea", "sky", "sun"]
+    np.testing.assert_array_equal(table, sh.MIMLH(n_hashes=32).fit(bags, labels).predict(bags))
+    assert "average_precision" in run("evaluate bags.csv --bag image --labels s?? --folds 2").stdout
+    assert "model of bags" in run("add model bags.csv", status=1).stderr
+    assert "--bag" in run("predict model bags.csv", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit absent.csv --to new", "no data file at absent.csv"),
+        ("fit exports --to model", "--overwrite"),
+        ("fit exports --to new --ids film", "--labels"),
+        ("ingest exports --to new", "line 2, column 'film': 'film 0' is not a number"),
+        ("fit exports --to new --ids film --labels $5 --set colour=red", "no parameter 'colour'"),
+        ("fit exports --to new --ids film --labels $5 --method bctable --bits 99", "from 1 to 16"),
+        ("predict model short.csv", "nothing named 'f3'"),
+        ("predict model exports --to out.xlsx", "'.parquet'"),
+        ("predict model exports --to short.csv", "--overwrite"),
+        ("predict model exports --memory lots", "--memory must be a size"),
+        ("predict exports short.csv", "no store"),
+        ("delete model short.csv", "--ids"),
+    ],
+)
+def test_a_mistake_gets_one_message(command, message):
+    run("fit exports --to model --method bctable", *COLUMNS)
+    FILMS.drop(columns="f3").to_csv("short.csv")
+    result = run(command, status=1)
+    assert (result.stdout, len(result.stderr.splitlines())) == ("", 1)
+    assert message in result.stderr
+
+
+def test_help_has_examples_and_imports_no_numeric_library():
+    for command in app.registered_commands:
+        assert (
+            f"streamhash {command.callback.__name__} "
+            in run(f"{command.callback.__name__} --help").stdout.split("Example:")[1]
+        )
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "fit", "--help"], capture_output=True, text=True, check=True
+    )
+    assert "typer" in done.stderr
+    assert not any(name in done.stderr for name in ("numpy", "dask", "pandas", "pyarrow"))
+
+
+def test_a_closed_pipe_and_ctrl_c_end_cleanly(tmp_path):
+    run("fit exports --to model --method bcldl --bits 64", *COLUMNS)
+    np.save("many.npy", np.tile(X, (4000, 1)).astype("f4"))
+    with subprocess.Popen(
+        [*COMMAND, "predict", "model", "many.npy", "--memory", "99MB"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        assert process.stdout.readline().startswith(b"'=stars")
+        process.stdout.close()
+        assert (process.wait(), process.stderr.read()) == (0, b"")
+    ours, theirs = pty.openpty()
+    with subprocess.Popen(
+        [*COMMAND, "predict", "model", "many.npy", "--to", "out.csv", "--memory", "9MB"],
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"},
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        while b"Writing" not in shown:
+            shown += os.read(ours, 999)
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        while b"Interrupted" not in shown:
+            shown += os.read(ours, 999)
+        assert process.wait() == 130
+    assert b"Traceback" not in shown
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["exports", "many.npy", "model"]
+
+
+def test_a_scheduler_does_the_work(cluster):
+    run("ingest exports --to data", *COLUMNS)
+    before = cluster.scheduler.n_tasks
+    run(f"fit data --to model --method bctable --scheduler {cluster.scheduler_address}")
+    assert cluster.scheduler.n_tasks > before + 8
+    assert rows() == 200

@@ -11,7 +11,9 @@ import psutil
 
 GROUPS = {
     "speed": ["search", "training", "memory", "billion", "startup"],
-    "production": ["cluster", "additions"],
+    "production": ["cluster", "additions", "ingestion"],
+    "distributions": ["accuracy", "one_pass"],
+    "miml": ["bags", "bag_speed"],
 }
 NAMES = [name for names in GROUPS.values() for name in names]
 

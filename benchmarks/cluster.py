@@ -30,9 +30,9 @@ def scaling(folder):
     fit = partial(sh.BCLDL().fit, data.features, data.labels, store=folder / "model", overwrite=True)
     for workers in (2, 1):
         with local_cluster(workers) as cluster, Client(cluster):
-            (taken[f"{workers} single-thread worker{'s' * (workers - 1)}"],) = median_times(fit, repeats=3)
+            (taken[f"{workers} single-thread worker{'s' * (workers - 1)}"],) = median_times(fit, repeats=1)
     with dask.config.set(num_workers=2):
-        (taken["2 local threads"],) = median_times(fit, repeats=3)
+        (taken["2 local threads"],) = median_times(fit, repeats=1)
     for where, seconds in taken.items():
         row(where, duration(seconds), times(seconds / taken["2 single-thread workers"]))
 

@@ -27,6 +27,7 @@ from benchmarks.common import (
 
 N, K, THREADS = 4_000_000, 30, dask.system.CPU_COUNT
 faiss.omp_set_num_threads(THREADS)
+GRAPH_ROWS = 250_000  # the approximate indexes get this many codes, since a graph is slow to build
 ratios = {}
 
 
@@ -62,8 +63,12 @@ def compare(title, index, codes, queries, singly=False):
     return min(heap, counting)
 
 
-def approximate_peers(title, index, codes, queries):
+def approximate_peers(title, codes, queries):
     """Recall is the share of the k results that are no farther than the true k-th neighbour."""
+    if len(codes) > GRAPH_ROWS:
+        title, codes = title.replace("4M", f"{GRAPH_ROWS:,}"), codes[:GRAPH_ROWS]
+    index = sh.HammingIndex.create(codes.shape[1] * 64)
+    index.add(codes)
     n_bits, radius = codes.shape[1] * 64, index.search(queries, K)[0][:, -1:]
     (ours,) = median_times(lambda: index.search(queries, K))
     peers = {
@@ -81,7 +86,7 @@ def approximate_peers(title, index, codes, queries):
             yield title, setting, duration(build), duration(taken), f"{recall:.1%}", times(taken / ours)
 
 
-def main(folder, approximate=True):
+def main(folder):
     random, builds, others = np.random.default_rng(0), [], []
     heading("Exact search", "Work", "streamhash", "faiss flat", "Speed-up", "Speed-up on USearch")
 
@@ -114,8 +119,7 @@ def main(folder, approximate=True):
         (ours,) = median_times(lambda: model.predict(rows))
         ratios[f"{title}, predict"] = peer / ours
         row("the same, `predict`", duration(ours), duration(peer), times(peer / ours), "")
-        if approximate:
-            others.extend(approximate_peers(title, model.index_, codes, queries))
+        others.extend(approximate_peers(title, codes, queries))
 
     for n_labels, n_bits in ((6, 64), (20, 128)):
         rows = learnable(1000, n_labels=n_labels, seed=1)[0]

@@ -1,6 +1,15 @@
 """Hyperplanes in random directions, placed at quantiles of some rows."""
 
+from typing import Any
+
 import numpy as np
+
+_CUT_ROWS = 3000
+
+
+def thinned(rows: Any) -> Any:
+    """Enough of the rows to place a quantile."""
+    return rows[:: 1 + rows.shape[0] // _CUT_ROWS]
 
 
 def orthogonal_directions(size: int, count: int, random: np.random.Generator) -> np.ndarray:

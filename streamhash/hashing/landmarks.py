@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from streamhash.chunks.readers import is_sparse
+from streamhash.chunks.resources import in_threads
 from streamhash.chunks.values import as_dense, require_finite
 from streamhash.hashing.linear import LinearHash
 from streamhash.hashing.regression import tiles
@@ -64,6 +65,19 @@ class Landmarks:
     def __call__(self, rows: Any) -> np.ndarray:
         distances = self.squared_distances(rows)
         return np.exp(np.negative(distances, out=distances), out=distances)
+
+    def centred_on(self, rows: Any) -> "Landmarks":
+        """A round of k-means: each landmark moves to the mean of the rows nearest to it, and so stands for more."""
+        from scipy import sparse
+
+        def nearest(run: slice) -> np.ndarray:
+            distances = self.squared_distances(rows[run])  # below, rounding breaks no tie
+            return (distances <= distances.min(axis=1, keepdims=True) + 1e-9).argmax(axis=1)
+
+        found = np.concatenate(in_threads(nearest, list(tiles(rows.shape[0], len(self)))))
+        _, owners, sizes = np.unique(found, return_inverse=True, return_counts=True)
+        members = sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))))
+        return Landmarks(sparse.diags_array(1 / sizes).tocsr() @ (members @ rows), self.origin, self.scale)
 
     def arrays(self) -> dict[str, np.ndarray]:
         sparse = is_sparse(self.points)

@@ -103,14 +103,14 @@ class Ridge:
 
     def without(self, inputs: Any, targets: np.ndarray, strengths: list[float]) -> list[np.ndarray]:
         """The weights for each strength, had these rows been left out."""
-        from scipy.linalg import solve
+        from scipy.linalg import cho_solve
 
         rotated, deviations = centred_product(inputs, self.centre, self._basis), targets - self.intercept
         total, rest = rotated.sum(axis=0), self.n - len(targets)
         square = np.diag(self._values) - rotated.T @ rotated - np.outer(total / rest, total)
         cross = self._cross - rotated.T @ deviations - np.outer(total / rest, deviations.sum(axis=0))
-        identity = np.eye(len(square))
-        return [self._basis @ solve(square + strength * identity, cross, assume_a="pos") for strength in strengths]
+        factors = (np.linalg.cholesky(square + strength * np.eye(len(square))) for strength in strengths)
+        return [self._basis @ cho_solve((factor.T, False), cross, check_finite=False) for factor in factors]
 
 
 def centred_product(rows: Any, centre: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from streamhash.hashing.regression import Moments, Ridge, inverse_deviations, ma
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 128 << 20
 _MATRICES = 8  # square matrices alive at once in a solve
 _TRIAL_ROWS, _TRIAL_LANDMARKS = 4000, 600  # on which a kernel is chosen
+_CENTRING_ROUNDS = 2
 _JITTER = 1e-6  # lets landmarks repeat
 
 
@@ -114,7 +115,9 @@ def kernel_regression(rows: Rows, scalings: list[bool], n_landmarks: int, random
     features, labels = features[order], labels[order]
     scale, scaled = _choose_scale(features, labels, n_landmarks, scalings)
     landmarks = Landmarks(features[:n_landmarks].copy(), column_statistics(features)[0], scale)
-    work = partial(mapped_moments, landmarks, n_landmarks)
+    for _ in range(_CENTRING_ROUNDS * (n_landmarks < len(labels))):
+        landmarks = landmarks.centred_on(features)
+    work = partial(mapped_moments, landmarks, len(landmarks))
     sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=8 * n_landmarks**2)
     inputs = np.concatenate(in_threads(landmarks, [features[at : at + 1000] for at in range(0, len(labels), 1000)]))
     return Regression(kernel_ridge(sums, landmarks), inputs, labels, scaled, landmarks)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.kernels.jit import kernel, lean_kernel
+from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel
 from streamhash.kernels.tiles import LANES, within
 
 
@@ -18,7 +18,7 @@ class Pairing(NamedTuple):
     out: np.ndarray  # (bags, targets), zeroed
 
 
-@lean_kernel
+@inline_kernel
 def _count(pairing: Pairing, bag: int, target: int, distance: float) -> None:
     value = np.sqrt(distance) if pairing.root else distance
     total = pairing.out[bag, target]

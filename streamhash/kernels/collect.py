@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.kernels.jit import kernel, lean_kernel
+from streamhash.kernels.jit import inline_kernel, kernel
 
 NEAREST, VOTES, RANGE = range(3)
 # A row's key is its distance above its serial number, so keys sort by distance and then order of addition.
@@ -35,7 +35,7 @@ class Found(NamedTuple):
     totals: np.ndarray  # VOTES: for each distance, a count of rows and then their label sums
 
 
-@lean_kernel
+@inline_kernel
 def collect(shard: Shard, found: Found, query: int, group: int, distance: int) -> None:
     start, stop = group, group + 1
     if len(shard.starts):
@@ -57,7 +57,7 @@ def collect(shard: Shard, found: Found, query: int, group: int, distance: int) -
             return  # the rest of the group was added later still
 
 
-@lean_kernel
+@inline_kernel
 def _replace_largest(heap: np.ndarray, key: int) -> None:
     parent, child = 0, 1
     while child < len(heap):
@@ -70,7 +70,7 @@ def _replace_largest(heap: np.ndarray, key: int) -> None:
     heap[parent] = key
 
 
-@lean_kernel
+@inline_kernel
 def _vote(found: Found, query: int, distance: int, count: int, label_sums: np.ndarray) -> None:
     totals = found.totals[query]
     totals[distance, 0] += count

@@ -25,7 +25,9 @@ kernel = _compiler(fastmath=False)  # said outright, or a kernel would take on i
 # May reorder a sum, so that it runs on vectors. NaN and infinity keep their meaning.
 summing_kernel = _compiler(fastmath={"reassoc", "contract"})
 # Cannot allocate, and so need not count references: threads that share an array would fight over its count.
-lean_kernel = _compiler(_nrt=False)
+lean_kernel = _compiler(_nrt=False, forceinline=False)
+# The same, for a step so small that passing its arguments would cost more than its work.
+inline_kernel = _compiler(_nrt=False, forceinline=True)
 
 
 def frozen(array: np.ndarray) -> np.ndarray:

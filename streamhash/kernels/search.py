@@ -3,7 +3,7 @@
 import numpy as np
 
 from streamhash.kernels.collect import Found, Shard, collect
-from streamhash.kernels.jit import kernel, lean_kernel, lowest_bit, popcount
+from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit, popcount
 from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, any_within, within
 from streamhash.kernels.tree import LEFT, MAX_DEPTH, START, STOP
 
@@ -74,7 +74,7 @@ def _scan(
                     _visit(shard, queries, one, found, begin, end, distances)
 
 
-@lean_kernel
+@inline_kernel
 def _bound(shared: np.ndarray, node: int, queries: np.ndarray, query: int) -> int:
     """No code under the node is nearer than this: the mismatches on the bits that they all share."""
     mismatches = 0

@@ -11,16 +11,16 @@ import numpy as np
 
 from streamhash import metrics
 from streamhash.chunks.resources import in_threads
-from streamhash.hashing.cuts import cut_between, orthogonal_directions, principal_axes, spread_quantiles
+from streamhash.hashing.cuts import cut_between, orthogonal_directions, principal_axes, spread_quantiles, thinned
 from streamhash.hashing.linear import LinearHash
 from streamhash.hashing.regression import Ridge, centred_product
 from streamhash.index.queries import mean_labels_among
 
 _FOLDS, _MOST_HELD_OUT, _LEAST_ROWS = 5, 6000, 10
 _MOST_TRIAL_BITS = 512
-_SHRINKAGES = [1.0, 4.0, 16.0]  # times the strength that suits the regression alone
-_NEIGHBOURS = sorted({round(1.5**power) for power in range(2, 26)})
-_USUAL_NEIGHBOURS = 300  # more are tried only if the best lies near this
+_SHRINKAGES = [0.35, 1.0, 4.0]  # times the regression's own best; neighbours smooth too, so less often wins
+_NEIGHBOURS = sorted({round(1.6**power) for power in range(2, 22)})
+_USUAL_NEIGHBOURS = 300  # more are tried only while the most is the best
 
 
 class Design(NamedTuple):
@@ -30,7 +30,7 @@ class Design(NamedTuple):
     spread: float  # the share of the quantiles that cuts cover
 
 
-_DESIGNS = [Design(0, 1), Design(-0.5, 1), Design(0.5, 1), Design(0, 0.6), Design(0.5, 0.5), Design(0.25, 0.2)]
+_DESIGNS = [Design(0, 1), Design(0.5, 1), Design(0, 0.6), Design(0.5, 0.5), Design(0.25, 0.2)]
 
 
 def place_cuts(predictions: np.ndarray, n_bits: int, design: Design, seed: int) -> LinearHash:
@@ -42,11 +42,8 @@ def place_cuts(predictions: np.ndarray, n_bits: int, design: Design, seed: int) 
     major = deviations > 0.05 * deviations[0]
     weighted = axes[:, major] * (deviations[major] / deviations[0]) ** -design.whitening
     directions = weighted @ orthogonal_directions(weighted.shape[1], n_bits, random)
-    quantiles, some = (
-        spread_quantiles(n_bits, design.spread, random),
-        predictions[:: 1 + len(predictions) * n_bits // 2**22],
-    )
-    return LinearHash(origin, directions, cut_between(some @ directions, quantiles))
+    quantiles = spread_quantiles(n_bits, design.spread, random)
+    return LinearHash(origin, directions, cut_between(thinned(predictions) @ directions, quantiles))
 
 
 class _Trials:
@@ -100,8 +97,8 @@ def tune(ridge: Ridge, inputs: Any, labels: np.ndarray, n_bits: int, seed: int) 
     tried |= {(shrinkage, design): trials.losses(shrinkage, design, ks) for design in _DESIGNS[1:]}
     shrinkage, design = min(tried, key=lambda setting: tried[setting].min().round(9))
     losses = tried[shrinkage, design]
-    if losses.argmin() >= len(ks) - 2 and len(ks) < len(every_k):
-        losses = trials.losses(shrinkage, design, every_k)
+    while losses.argmin() == len(losses) - 1 < len(every_k) - 1:
+        losses = trials.losses(shrinkage, design, every_k[: len(losses) + 4])
     best = every_k[losses.round(9).argmin()] if losses.min() < 0 else trials.most_neighbours
     return ridge.strength * _SHRINKAGES[shrinkage], design, _for_all_rows(best, trials.most_neighbours, ridge)
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from streamhash.chunks.bags import BagBlock
-from streamhash.hashing.cuts import cut_between, orthogonal_directions, spread_quantiles
+from streamhash.hashing.cuts import cut_between, orthogonal_directions, spread_quantiles, thinned
 from streamhash.hashing.landmarks import Landmarks
 from streamhash.hashing.linear import HashFunction, LinearHash
 from streamhash.hashing.regression import centred_product, tiles
@@ -16,15 +16,15 @@ from streamhash.kernels.jit import frozen
 from streamhash.kernels.tiles import to_tiles
 
 Arrays = dict[str, np.ndarray]
-_CUT_ROWS = 2000  # enough to place a quantile
+_SPREAD = 0.7  # a cut far out in a tail tells few instances apart
 
 
 def hyperplanes(
     rows: Any, centre: np.ndarray, scale: np.ndarray, n_bits: int, random: np.random.Generator
 ) -> LinearHash:
     directions = orthogonal_directions(rows.shape[1], n_bits, random) * scale[:, None]
-    projections = centred_product(rows[:: 1 + rows.shape[0] // _CUT_ROWS], centre, directions)
-    return LinearHash(centre, directions, cut_between(projections, spread_quantiles(n_bits, 1, random)))
+    projections = centred_product(thinned(rows), centre, directions)
+    return LinearHash(centre, directions, cut_between(projections, spread_quantiles(n_bits, _SPREAD, random)))
 
 
 def hash_from_arrays(arrays: Arrays) -> HashFunction:

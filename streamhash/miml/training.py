@@ -25,6 +25,7 @@ MOST_MEDOIDS = 4000
 _MEDOID_SHARES, _MOST_AUTO_MEDOIDS = {"nn": 0.4, "svm": 0.2}, 512
 _CLUSTERED_BAGS, _CLUSTERED_INSTANCES = 2000, 40_000
 _TRIAL_BAGS, _TRIAL_INSTANCES = 1000, 12_000
+_RANKING_SHRINKAGE = 0.4  # labels are ranked best with less than the strength that fits the targets best
 _SUPPORT_POINTS = 1000  # of the approximate SVM
 
 
@@ -148,7 +149,7 @@ def _stage(recipe: Recipe, rows: Rows, bags: BagBlock, labels: np.ndarray, embed
         work, width = partial(_block_moments, describer, kernel, embed), len(kernel) if kernel else described.shape[1]
         sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=8 * width**2)
     ridge = kernel_ridge(sums, kernel) if kernel else Ridge(sums, labels.shape[1])
-    weights = ridge.weights(ridge.strength if kernel else recipe.alpha or ridge.strength)
+    weights = ridge.weights(ridge.strength if kernel else recipe.alpha or _RANKING_SHRINKAGE * ridge.strength)
     return Stage(describer, Scorer(weights, ridge.intercept - ridge.centre @ weights, kernel))
 
 

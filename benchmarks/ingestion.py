@@ -57,7 +57,7 @@ if __name__ == "__main__":
         "`ingest`",
         "pyarrow, whole",
         "pyarrow, in batches",
-        "Against the quicker",
+        "Ratios",
         "Peak resident",
     )
     for name in ("rows.csv", "rows.parquet"):
@@ -67,4 +67,10 @@ if __name__ == "__main__":
                 peers = [in_new_process(read, path)[0] for read in (read_whole, read_streaming)]
                 taken, peak = in_new_process(ingest, path, Path(folder, "data.zarr"))
                 title = f"{written / 1e9:.2f} GB {path.suffix[1:]}"
-                row(title, duration(taken), *map(duration, peers), times(taken / min(peers)), f"{peak:.2f} GB")
+                row(
+                    title,
+                    duration(taken),
+                    *map(duration, peers),
+                    " and ".join(times(taken / peer) for peer in peers),
+                    f"{peak:.2f} GB",
+                )

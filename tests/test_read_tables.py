@@ -128,6 +128,14 @@ def test_a_bad_row_stops_the_run_or_is_reported(tmp_path, row):
         assert_films(read(tmp_path, content, **NAMES, skip_bad_rows=True))
 
 
+def test_a_row_of_totals_is_not_data(tmp_path):
+    content = CLEAN + "0,281.5,5973,8,8\n\n"
+    with pytest.raises(ValueError, match="row 4, the last, holds the totals"):
+        read(tmp_path, content, **NAMES)
+    with pytest.warns(UserWarning, match="totals"):
+        assert_films(read(tmp_path, content, **NAMES, skip_bad_rows=True))
+
+
 def test_late_surprises_are_not_misread(tmp_path):
     start = "id,a,b\n" + "1,1,2\n" * 400_000
     assert np.asarray(read(tmp_path, start + "2,1.5,2\n").features)[-1].tolist() == [1.5, 2]

@@ -22,7 +22,7 @@ from streamhash.formats import text
 from streamhash.formats.arrow import to_matrix
 from streamhash.formats.csv_dialect import Dialect, records, require_clear_points, sniff
 from streamhash.formats.names import USUAL
-from streamhash.formats.request import Request
+from streamhash.formats.request import Faults, Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import Piece, Table, choose_columns, is_integer_id, problems
 
@@ -44,8 +44,29 @@ def csv_table(source: Source, request: Request) -> Table:
     parser = _Parser(source, dialect, _with_label_count(dialect, request))
     first = (dialect.first_line, text.count(rest, "\n"), rest)
     pieces = (piece for block in chain([first], blocks) for piece in parser.parse(*block))
+    if parser.layout.features and not parser.layout.bag:
+        pieces = _without_totals(pieces, request.faults, str(source))
     names = [None if request.header is False else found or None for found in parser.layout[:2]]
     return Table(str(source), names[0], names[1], bool(parser.layout.bag), pieces)
+
+
+def _without_totals(pieces: Iterator[Piece], faults: Faults, where: str) -> Iterator[Piece]:
+    """A spreadsheet often ends in a row of sums, which would pass for data."""
+    last, sums, n = None, np.zeros(1), 0
+    for piece in pieces:
+        if last is not None and len(piece.features):
+            yield last
+        if last is None or len(piece.features):
+            last, sums, n = piece, sums + _some_numbers(piece).sum(axis=0), n + len(piece.features)
+    assert last is not None
+    if n > 3 and np.count_nonzero(sums) > 1 and np.allclose(2 * _some_numbers(last)[-1], sums, rtol=1e-6, atol=0):
+        faults.add(f"{where} data row", n, ", the last, holds the totals of the rows above it.")
+        last = last.rows(slice(-1))
+    yield last
+
+
+def _some_numbers(piece: Piece) -> np.ndarray:
+    return np.hstack([values[:, :4] for values in piece[:2] if values is not None])
 
 
 def _with_label_count(dialect: Dialect, request: Request) -> Request:

@@ -14,6 +14,7 @@ from oracles import make_bags, make_data
 from typer.testing import CliRunner
 
 import streamhash as sh
+from streamhash.cli import changes
 from streamhash.cli.app import app
 
 X, y = make_data(300)
@@ -80,6 +81,25 @@ def test_a_nightly_job_can_be_rerun():
     assert json.loads(run("verify model --json").stdout)["whole"]
     assert rows() == 293
     assert "[red], $5" in run("info data").stdout
+
+
+def test_a_correction_can_be_taken_back():
+    run("fit exports --to model --method bctable", *COLUMNS)
+    for day, shares in enumerate([[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0]]):
+        os.mkdir(f"day{day}")
+        FILMS[:1].assign(**dict(zip(LABELS, shares, strict=True))).to_csv(f"day{day}/fix.csv")
+        run(f"add model day{day} --ids film --replace")
+        assert sh.load("model").get("film 0")[1].tolist() == shares
+
+
+def test_a_refit_notices_an_add_while_it_parses(monkeypatch):
+    run("fit exports --to model --method bctable", *COLUMNS)
+    opened = changes.opened
+    monkeypatch.setattr(
+        changes, "opened", lambda *args: sh.load("model").add(X[:1], y[:1], ids=["new"]) and opened(*args)
+    )
+    assert "Rows were added" in run("fit exports --to model --method bctable --overwrite", *COLUMNS, status=1).stderr
+    assert rows() == 201
 
 
 def test_evaluate(tmp_path):

@@ -16,7 +16,7 @@ X, y = make_data(90)
 
 
 def export(path, rows):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(exist_ok=True, parents=True)
     frame = pd.concat([pd.DataFrame(X).add_prefix("f"), pd.DataFrame(y).add_prefix("label_")], axis=1)
     frame.assign(id=frame.index)[rows].to_csv(path, index=False)
 
@@ -45,6 +45,19 @@ def test_a_rerun_adds_only_what_is_new(tmp_path, s3, remote):
     np.testing.assert_array_equal(data.features, X)
     assert data.label_names == [f"label_{label}" for label in range(4)]
     assert ids(sh.ingest(folder / "1.csv", overwrite=True, **place)) == [*range(1, 31)]
+
+
+def test_twins_are_both_taken_and_a_moved_file_is_still_watched(tmp_path):
+    for day in ("a", "b"):
+        export(tmp_path / "in" / day / "part.csv", slice(30))
+        assert len(ids(sh.ingest(tmp_path / "in", tmp_path / "data"))) == {"a": 30, "b": 60}[day]
+    sh.ingest(shutil.move(tmp_path / "in", tmp_path / "out"), tmp_path / "data")
+    export(tmp_path / "out" / "a" / "part.csv", slice(31))
+    with pytest.raises(ValueError, match="has changed"):
+        sh.ingest(tmp_path / "out", tmp_path / "data")
+    np.testing.assert_array_equal(
+        sh.read(tmp_path / "data", features=["f3", "f1"]).features, np.tile(X[:30, [3, 1]], (2, 1))
+    )
 
 
 def test_a_file_goes_in_whole_or_not_at_all(tmp_path):

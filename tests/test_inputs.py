@@ -233,7 +233,7 @@ def test_named_columns_are_matched_by_name(model):
     model.fit(features, labels)
     assert (list(model.feature_names_in_), model.label_names_) == (list(features), list("abcd"))
     shuffled = features.iloc[:, ::-1].assign(note="text")
-    for queries in (shuffled, dd.from_pandas(shuffled, npartitions=2)):
+    for queries in (shuffled, dd.from_pandas(shuffled.rename(columns=str.upper), npartitions=2)):
         np.testing.assert_allclose(np.asarray(model.predict(queries)), model.predict(X))
     model.add(shuffled[:1], labels.iloc[:1, ::-1])
     np.testing.assert_allclose(model.get(300)[1], y[0])

@@ -11,6 +11,7 @@ import pytest
 from oracles import make_codes, make_data
 
 import streamhash as sh
+from streamhash.index import writing
 from streamhash.storage import log
 
 X, y = make_data(400)
@@ -83,6 +84,18 @@ def test_saving_over_newer_rows_is_refused(place):
     sh.load(**place).add(X, y)
     with pytest.raises(sh.ConflictError, match="Refresh"):
         model.save(overwrite=True, **place)
+    sh.BCLDL().fit(X, y, overwrite=True, **place)
+    with pytest.raises(sh.ConflictError, match="Refresh"):
+        model.save(overwrite=True, **place)
+
+
+def test_a_worker_that_cannot_see_the_store_commits_nothing(tmp_path, monkeypatch):
+    model = sh.BCLDL().fit(X, y, store=tmp_path / "store")
+    write = writing._write
+    monkeypatch.setattr(writing, "_write", lambda files, *args: write(type(files)(tmp_path / "elsewhere"), *args))
+    with pytest.raises(OSError, match="cannot see the store"):
+        model.add(X, y)
+    sh.load(tmp_path / "store").verify()
 
 
 def two_handles(place):

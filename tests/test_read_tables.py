@@ -2,6 +2,7 @@ import bz2
 import gzip
 import lzma
 
+import dask
 import h5py
 import numpy as np
 import pandas as pd
@@ -42,6 +43,8 @@ SAVED = {
     "pipes": CLEAN.replace(",", "|"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
+    "doubled cr": ("Films\n" + CLEAN).replace("\n", "\r\r\n"),
+    "cr after the title": "Films\r" + CLEAN,
     "bom": "\ufeff" + CLEAN,
     "spaces": each_line(lambda _, line: f" {line.replace(',', ' , ')} "),
     "quotes": each_line(lambda _, line: '"' + line.replace(",", '", "') + '"'),
@@ -136,6 +139,35 @@ def test_a_row_of_totals_is_not_data(tmp_path):
         assert_films(read(tmp_path, content, **NAMES, skip_bad_rows=True))
 
 
+def test_a_truth_table_has_no_totals(tmp_path):
+    assert read(tmp_path, "a,b\n0,0\n0,1\n1,0\n1,1\n").features.shape == (4, 2)
+
+
+def test_ids_labels_and_indexes_are_features_only_if_named(tmp_path):
+    content = "id,a,label_1\n7,2,3\n"
+    assert read(tmp_path, content, features="*").feature_names == ["a"]
+    assert read(tmp_path, content, features="id,a").feature_names == ["id", "a"]
+    pd.DataFrame({"sku": [5, 1, 70], "a": [1, 2, 3]}).set_index("sku").to_parquet(tmp_path / "shop.parquet")
+    assert sh.read(tmp_path / "shop.parquet").feature_names == ["a"]
+
+
+def test_slicing_that_loses_a_needed_order_warns(tmp_path):
+    data = read(tmp_path, CLEAN, **NAMES)
+    model = sh.BCLDL().fit(data.features, data.labels)
+    with pytest.warns(UserWarning, match="not in the model's order"):
+        model.predict(read(tmp_path, CLEAN, features=["year", "length"]).features[:2])
+
+
+def test_a_large_row_group_is_decoded_once(tmp_path, monkeypatch):
+    X, starts, batches = make_data(30_000)[0], [], pq.ParquetFile.iter_batches
+    pd.DataFrame(X).add_prefix("f").to_parquet(tmp_path / "rows.parquet")
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda *args: starts.append(1) or batches(*args))
+    with dask.config.set({"streamhash.memory": "4MB", "num_workers": 1}):
+        sh.write(tmp_path / "copy.npy", sh.read(tmp_path / "rows.parquet").features)
+    np.testing.assert_array_equal(np.load(tmp_path / "copy.npy"), X)
+    assert len(starts) <= 2
+
+
 def test_late_surprises_are_not_misread(tmp_path):
     start = "id,a,b\n" + "1,1,2\n" * 400_000
     assert np.asarray(read(tmp_path, start + "2,1.5,2\n").features)[-1].tolist() == [1.5, 2]
@@ -174,10 +206,13 @@ def test_tables_that_are_refused(tmp_path, content, message):
 
 def test_later_files_are_matched_by_name(tmp_path):
     frame = pd.read_csv(pa.BufferReader(CLEAN.encode()))
+    (tmp_path / "00.csv").touch()
+    (tmp_path / "v2.5").mkdir()
     frame[:0].to_csv(tmp_path / "0.csv", index=False)
     frame[:1].to_csv(tmp_path / "1.csv", index=False)
     frame[1:2].iloc[:, ::-1].assign(note="text").rename(columns=str.upper).to_csv(tmp_path / "2.csv", sep=";")
-    frame[2:].iloc[:, ::-1].set_axis([99]).to_parquet(tmp_path / "3.parquet")
+    frame[2:].iloc[:, ::-1].set_axis([99]).to_parquet(tmp_path / "v2.5" / "3.parquet")
+    (tmp_path / "latest.csv").symlink_to(tmp_path / "1.csv")
     assert_films(sh.read(tmp_path, **NAMES))
     frame.drop(columns="year").to_csv(tmp_path / "4.csv")
     with pytest.raises(ValueError, match=r"4\.csv has nothing named 'year'"):

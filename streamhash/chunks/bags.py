@@ -57,6 +57,11 @@ class Bags:
         if isinstance(index, Integral):
             bag = range(len(self))[int(index)]
             return self._read(*self.offsets[bag : bag + 2].tolist())
+        some = self._some(index)
+        some._reader.names = self._reader.names
+        return some
+
+    def _some(self, index: Any) -> "Bags":
         reader = self._reader
         if isinstance(index, slice) and index.step in (None, 1):
             bags = range(len(self))[index]
@@ -64,9 +69,8 @@ class Bags:
             start, stop = int(offsets[0]), int(offsets[-1])
             if isinstance(reader, DaskReader):
                 return Bags(reader.array[start:stop], offsets - start)
-            run = Run(reader, start, stop - start)
-            run.names = reader.names
-            return Bags(to_dask(run) if reader.lazy else reader.read(start, stop), offsets - start)
+            run = to_dask(Run(reader, start, stop - start)) if reader.lazy else reader.read(start, stop)
+            return Bags(run, offsets - start)
         bags = np.arange(len(self))[index]
         if reader.in_memory or not len(bags):
             block = BagBlock(self._read(0, reader.shape[0] if len(bags) else 0), self.offsets)[bags]

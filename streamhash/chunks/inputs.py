@@ -1,11 +1,12 @@
 """Turn whatever array a user passes into a reader."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 
 from streamhash.chunks.dask_reader import DaskReader
-from streamhash.chunks.lazy import reader_behind
+from streamhash.chunks.lazy import names_behind, reader_behind
 from streamhash.chunks.readers import (
     ChunkedReader,
     FrameReader,
@@ -91,13 +92,25 @@ def positions(names: list[str], wanted: list[str], where: str) -> list[int]:
     return found
 
 
+def _warn_of_order(sources: list[list[str]], wanted: list[str], name: str) -> None:
+    if any(len(names) == len(wanted) and list(map(folded, names)) != list(map(folded, wanted)) for names in sources):
+        warnings.warn(
+            f"The {name} come from a file whose columns are not in the model's order, and a sliced or changed array "
+            "has no names to match. Read them with features=list(model.feature_names_in_).",
+            stacklevel=5,
+        )
+
+
 def as_matrix(array: Any, name: str, wanted: list[str] | None = None) -> Reader:
     """A reader of a 2-D array of real numbers. If its columns have names, it gives those `wanted`, in order."""
     if wanted and _is_frame(array) and (names := _names_of(array)) and names != wanted:
         array = array.iloc[:, positions(names, wanted, f"the {name}")]
+        array.columns = wanted
     reader = as_reader(array, name)
     if wanted and reader.names and reader.names != wanted:
         reader = Selection(reader, positions(reader.names, wanted, f"the {name}"))
+    if wanted and not reader.names and isinstance(reader, DaskReader):
+        _warn_of_order(names_behind(reader.array), wanted, name)
     if reader.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, but have dtype {reader.dtype}.")
     if len(reader.shape) != 2:

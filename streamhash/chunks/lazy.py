@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from dask.task_spec import Task
+from dask.task_spec import DataNode, Task
 
 from streamhash.chunks.blocks import Column, cut
 from streamhash.chunks.readers import Reader
@@ -33,6 +33,7 @@ def to_dask(reader: Reader) -> Any:
         from scipy import sparse
 
         meta = sparse.csr_array(meta)
+    graph[name, "names"] = DataNode((name, "names"), reader.names)
     array = da.Array(graph, name, chunks, meta=meta)
     reader.lazy, _readers[name] = True, reader
     weakref.finalize(array, _readers.pop, name)
@@ -42,3 +43,9 @@ def to_dask(reader: Reader) -> Any:
 def reader_behind(array: Any) -> Reader | None:
     """The reader of an untouched array from `to_dask`. It knows its columns' names, and needs no graph."""
     return _readers.get(array.name)
+
+
+def names_behind(array: Any) -> list[list[str]]:
+    """The column names of each array from `to_dask` that a Dask array was made from."""
+    nodes = (layer.get((name, "names")) for name, layer in array.dask.layers.items() if name.startswith("read-"))
+    return [node.value for node in nodes if node and node.value]

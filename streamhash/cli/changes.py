@@ -13,11 +13,12 @@ from streamhash.formats import ingested
 from streamhash.formats.dataset import Contents
 from streamhash.formats.ingestion import Ingestion
 from streamhash.formats.opening import Unit
-from streamhash.formats.provenance import CHANGED, TAKEN, Ledger, Origin, changed_error
+from streamhash.formats.provenance import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
 from streamhash.formats.request import Faults, Request
 from streamhash.formats.sources import find_sources
 from streamhash.index.ids import DEFAULT
 from streamhash.storage import log
+from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import open_files
 
 
@@ -33,7 +34,7 @@ def _described(contents: Contents) -> str:
 def ingest(data: list[str], store: str, reading: Reading, overwrite: bool) -> str:
     ingestion = Ingestion(open_files(store), request_for(reading), overwrite)
     ingestion.run(find_sources(data))
-    added = _added(sum(ingestion.added.values()), len(ingestion.added), len(ingestion.skipped))
+    added = _added(ingestion.added_rows, ingestion.added_files, ingestion.skipped_files)
     return f"{added} {store} holds {_described(ingestion.contents())}."
 
 
@@ -54,7 +55,7 @@ def _parts(units: list[Unit], request: Request, ledger: Ledger) -> Iterator[tupl
 
 
 def fit(data: list[str], store: str, learning: Learning, reading: Reading, overwrite: bool) -> str:
-    log.check_target(open_files(store), overwrite)
+    target = NewGeneration(open_files(store), overwrite)  # before the files are parsed, so that it sees any add since
     request = request_for(reading)
     units = units_for(data, request)
     while True:  # the files noted as taken must be those that were read, though an ingest may be running
@@ -65,7 +66,7 @@ def fit(data: list[str], store: str, learning: Learning, reading: Reading, overw
     model = estimator_for(learning, contents)
     if hasattr(model, "add"):
         keys = {origin.key: ["fit", 0] for origin in origins}
-        model._fit(contents.features, contents.labels, contents.ids, open_files(store), overwrite, keys)
+        model._fit(contents.features, contents.labels, contents.ids, target, keys)
     else:
         model.fit(contents.features, contents.labels, store=store, overwrite=overwrite)
     return f"Fitted {type(model).__name__} on {_described(contents)}."
@@ -77,21 +78,26 @@ def add(store: str, data: list[str], reading: Reading, replacing: bool) -> str:
     numbered = manifest.id_kind == DEFAULT and reading.ids is None
     request = request_for(reading, model, without=("ids",) * numbered)
     ledger, rows, added, skipped, changed = Ledger(manifest.keys), 0, 0, 0, []
-    for origin, open_part in _parts(units_for(data, request), request, ledger):
-        status = ledger.status(origin)
-        if status == TAKEN:
-            skipped += 1
-        elif status == CHANGED and not replacing:
-            changed.append(origin.location)
-        else:
+    parts = list(_parts(units_for(data, request), request, ledger))
+    present, moved = {origin.location for origin, _ in parts}, {}
+    for origin, open_part in parts:
+        status = ledger.status(origin, present)
+        if status == NEW or (replacing and status != TAKEN):
             contents = open_part()
             require_shape(contents, model)
-            ids = None if numbered else contents.ids
-            rows, added = (
-                rows + model.add(contents.features, contents.labels, ids=ids, key=origin.key, replace=replacing),
-                added + 1,
+            # A file that has changed back to what it once was is a new change, and needs a new key.
+            key = (origin if status == NEW else origin._replace(touched=f"commit-{manifest.number}")).key
+            rows += model.add(
+                contents.features, contents.labels, ids=None if numbered else contents.ids, key=key, replace=replacing
             )
-            ledger.note(origin)
+            added += 1
+        elif status == CHANGED:
+            changed.append(origin.location)
+        else:
+            skipped += 1
+            moved |= {origin.key: ["add", 0]} if status == MOVED else {}
+    if moved:  # so that a later change at the new place is noticed
+        model._opened.note(moved)
     if changed:
         raise changed_error(
             changed, store, "Put new rows in a new file, or pass replace=True to update rows by their ids."

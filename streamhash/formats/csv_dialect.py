@@ -12,6 +12,7 @@ from streamhash.chunks.inputs import folded
 from streamhash.formats.limits import MOST_COLUMNS, MOST_LINE_BYTES
 from streamhash.formats.names import USUAL
 from streamhash.formats.request import Request
+from streamhash.formats.tables import EmptyFile
 
 _SEPARATORS = "\t;|,"  # a comma comes last, since numbers may hold one
 _SAMPLE_ROWS, _SAMPLE_CELLS = 200, 100_000
@@ -78,7 +79,7 @@ def _is_header(cells: list[str], later: list[list[str]]) -> bool:
 def sniff(text: str, request: Request, where: str) -> Dialect:
     samples = {separator: _sample(text, separator, where) for separator in request.separator or _SEPARATORS}
     if not all(samples.values()):
-        raise ValueError(f"{where} has no rows.")
+        raise EmptyFile(f"{where} has no rows.")
     separator = max(samples, key=lambda one: _width(samples[one])[1] / len(samples[one]))
     rows, (width, _) = samples[separator], _width(samples[separator])
     if request.header is False:

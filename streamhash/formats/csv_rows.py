@@ -39,8 +39,9 @@ def csv_table(source: Source, request: Request) -> Table:
     end = text.record_end(start, _SNIFFED)
     sniffed = start[:end] if start.count(b"\n", 0, end) > 12 else start
     dialect = sniff(sniffed.decode(errors="surrogateescape"), request, str(source))
-    *above, rest = start.split(b"\n", dialect.first_line - 1)
-    text.decoded(b"\n".join(above), source, 1)
+    above = b"".join(sniffed.splitlines(keepends=True)[: dialect.first_line - 1])  # a bare CR ends a line too
+    text.decoded(above, source, 1)
+    rest = start[len(above) :]
     parser = _Parser(source, dialect, _with_label_count(dialect, request))
     first = (dialect.first_line, text.count(rest, "\n"), rest)
     pieces = (piece for block in chain([first], blocks) for piece in parser.parse(*block))
@@ -52,14 +53,15 @@ def csv_table(source: Source, request: Request) -> Table:
 
 def _without_totals(pieces: Iterator[Piece], faults: Faults, where: str) -> Iterator[Piece]:
     """A spreadsheet often ends in a row of sums, which would pass for data."""
-    last, sums, n = None, np.zeros(1), 0
+    last, sums, filled, n = None, np.zeros(1), np.zeros(1), 0
     for piece in pieces:
         if last is not None and len(piece.features):
             yield last
         if last is None or len(piece.features):
-            last, sums, n = piece, sums + _some_numbers(piece).sum(axis=0), n + len(piece.features)
+            last, numbers = piece, _some_numbers(piece)
+            sums, filled, n = sums + numbers.sum(axis=0), filled + np.count_nonzero(numbers, axis=0), n + len(numbers)
     assert last is not None
-    if n > 3 and np.count_nonzero(sums) > 1 and np.allclose(2 * _some_numbers(last)[-1], sums, rtol=1e-6, atol=0):
+    if np.count_nonzero(filled > 3) > 1 and np.allclose(2 * _some_numbers(last)[-1], sums, rtol=1e-6, atol=0):
         faults.add(f"{where} data row", n, ", the last, holds the totals of the rows above it.")
         last = last.rows(slice(-1))
     yield last

@@ -1,7 +1,8 @@
-"""Stream sources into a data set's store, with one commit for each."""
+"""Stream sources into a data set's store, each whole or not at all."""
 
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
@@ -16,11 +17,11 @@ from streamhash.chunks.dask_reader import stack
 from streamhash.errors import ConflictError
 from streamhash.formats import ingested
 from streamhash.formats.dataset import Contents, outline, require_outline
-from streamhash.formats.opening import Unit, open_all, open_unit, pieces_of, units_of
-from streamhash.formats.provenance import CHANGED, NEW, Ledger, Origin, changed_error
+from streamhash.formats.opening import Unit, as_table, open_all, open_unit, units_of
+from streamhash.formats.provenance import CHANGED, MOVED, NEW, Ledger, Origin, changed_error, origins_in
 from streamhash.formats.request import Expected, Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Piece, Table
+from streamhash.formats.tables import EmptyFile, Piece, Table
 from streamhash.storage import log
 from streamhash.storage.files import Files
 from streamhash.storage.generation import NewGeneration
@@ -53,58 +54,65 @@ class Ingestion:
         self._manifest, self._all_at_once = Manifest(), bool(current and overwrite)
         if current and not overwrite:
             self._manifest, self._fresh = current, None
-        self.added: dict[str, int] = {}
-        self.skipped: list[str] = []
+        self._pending: list[tuple[list[Origin], tuple[Segment, ...]]] = []
+        self._description, self._next_commit = self._manifest.model, 0.0
+        self.added_rows = self.added_files = self.skipped_files = 0
 
     def contents(self) -> Contents:
+        if not self._manifest.segments:
+            raise ValueError(f"The files have no rows, so nothing was written to {self._files.location}.")
         return ingested.contents_of(self._files, self._manifest)
 
     def run(self, sources: list[Source]) -> None:
-        sources = [source for source in sources if source.location != self._files.location]
+        units = units_of([source for source in sources if source.location != self._files.location], self._request)
         ledger, changed, new = Ledger(self._manifest.keys), [], []
-        for unit in units_of(sources, self._request):
-            origins = [ledger.origin_of(source) for source in unit]
-            statuses = set(map(ledger.status, origins))
+        found = [[ledger.origin_of(source) for source in unit] for unit in units]
+        present = {origin.location for origins in found for origin in origins}
+        for unit, origins in zip(units, found, strict=True):
+            statuses = {ledger.status(origin, present) for origin in origins}
             if statuses == {NEW}:
                 new.append((unit, origins))
             elif statuses & {NEW, CHANGED}:
                 changed += [origin.location for origin in origins]
             else:
-                self.skipped += [origin.location for origin in origins]
+                self.skipped_files += len(origins)
+                if statuses == {MOVED}:  # so that a later change at the new place is noticed
+                    self._pending.append((origins, ()))
         try:
             with progress.progress("Ingesting", len(new)):
                 self._add_all(new)
+            self._all_at_once = False
         finally:
+            if not self._all_at_once:  # when overwriting, the old rows stay unless all new ones are in
+                self._commit()
             self._request.faults.report()
         if changed:
-            raise changed_error(
-                changed, self._files.location, "Put new rows in a new file, or start afresh with overwrite=True."
-            )
+            advice = "Put new rows in a new file, or start afresh with overwrite=True."
+            raise changed_error(changed, self._files.location, advice)
 
     def _add_all(self, new: list[tuple[Unit, list[Origin]]]) -> None:
-        while new:
-            (unit, origins), *new = new
+        for number, (unit, origins) in enumerate(new):
             request = self._expecting()
-            opened, from_table = open_unit(unit, request, stream=True), False
-            if isinstance(opened, Table) and opened.has_bags:  # a bag's rows may lie in any of the files
-                units, from_table = [unit, *(later for later, _ in new)], unit[0].format != "arff"
-                origins, new = origins + [origin for _, later in new for origin in later], []
-                opened = open_all(units, request)
-                if from_table:
+            try:
+                opened = open_unit(unit, request, stream=True)
+            except EmptyFile:  # not recorded, so that it may still be filled
+                continue
+            covered = origins
+            together = isinstance(opened, Table) and opened.has_bags  # a bag's rows may lie in any of the files
+            if together:
+                opened = open_all([later for later, _ in new[number:]], request)
+                covered = [origin for _, later in new[number:] for origin in later]
+                if unit[0].format != "arff":
                     self._require_new_bags(opened)
-            where = str(unit[0])
-            if isinstance(opened, Contents):
-                expected = opened.expected()
-                opened = Table(
-                    where, expected.feature_names, expected.label_names, False, pieces_of(opened, request, where)
-                )
-            self._add(opened, origins)
-            progress.advance(len(origins))
-        if self._all_at_once and self._fresh and self._manifest.segments:  # the old rows stay until all new ones are in
-            self._manifest = self._fresh.publish(self._manifest)
+            self._add(as_table(opened, request, str(unit[0])), covered)
+            progress.advance(len(covered))
+            if together:
+                return
+            if not self._all_at_once and time.monotonic() >= self._next_commit:
+                self._commit()
 
     def _expecting(self) -> Request:
-        description = self._manifest.model
+        description = self._description
         if not description:
             return self._request
         names = description["feature_names"], description["label_names"]
@@ -125,53 +133,63 @@ class Ingestion:
 
     def _described(self, piece: Piece, table: Table) -> dict[str, Any]:
         found = outline(isinstance(piece.features, BagBlock), *piece[:3])
-        if self._manifest.model:
-            require_outline(found, table.where, self._manifest.model["outline"], self._files.location)
+        if self._description:
+            require_outline(found, table.where, self._description["outline"], self._files.location)
         names = {"feature_names": table.feature_names, "label_names": table.label_names}
-        return self._manifest.model or {
+        return self._description or {
             "class": ingested.CLASS,
             "n_features": piece.features.shape[1],
             "outline": found,
             **names,
         }
 
-    def _add(self, table: Table, origins: Sequence[Origin]) -> None:
+    def _add(self, table: Table, origins: list[Origin]) -> None:
         pieces = _filled(table.pieces)
-        if (first := next(pieces, None)) is None:  # not recorded, so that the file may still be filled
-            self.added[origins[0].location] = 0
+        if (first := next(pieces, None)) is None:
             return
         description = self._described(first, table)
         pieces, first = chain([first], pieces), None
         if not self._fresh:
             log.require_exclusive_create(self._files)
-        with self._fresh.writing() if self._fresh else log.writing(self._files, log.latest(self._files)) as stamp:
+        with self._fresh.writing() if self._fresh else log.writing(self._files, self._manifest) as stamp:
             segments = self._write(pieces, stamp)
-        rows = sum(segment.size for segment in segments)
-        keys = {origin.key: ["ingest", rows * (origin is origins[0])] for origin in origins}
+        self._description = description
+        self._pending.append((origins, segments))
+
+    def _commit(self) -> None:
+        """Publish the files that are written. A commit lists all files, so many small ones share one."""
+        pending, self._pending, start = self._pending, [], time.monotonic()
+        taken: list[tuple[list[Origin], tuple[Segment, ...]]] = []
 
         def change(base: Manifest | None) -> Manifest | None:
             if base is None or base.generation != self._manifest.generation:
-                raise ConflictError(
-                    f"{self._files.location} was replaced while {table.where} was being read. Run again."
-                )
-            if Ledger(base.keys).status(origins[0]) != NEW and base is not self._manifest:  # another run was quicker
-                return None
-            return replace(
-                base,
-                model=description,
-                segments=base.segments + segments,
-                keys=base.keys | keys,
-                changes=base.changes + 1,
+                raise ConflictError(f"{self._files.location} was replaced while files were being read. Run again.")
+            known, keys = {origin.location for origin in origins_in(base.keys)}, dict(base.keys)
+            taken.clear()
+            for origins, segments in pending:
+                if not (rivals := sum(origin.location in known for origin in origins)):
+                    taken.append((origins, segments))
+                    keys |= {origin.key: ["ingest", 0] for origin in origins}
+                    keys[origins[0].key] = ["ingest", sum(segment.size for segment in segments)]
+                elif rivals < len(origins):
+                    raise ConflictError(f"Another run added some of these files to {self._files.location}. Run again.")
+            segments = base.segments + tuple(segment for _, some in taken for segment in some)
+            return (
+                replace(base, model=self._description, segments=segments, keys=keys, changes=base.changes + 1)
+                if taken
+                else None
             )
 
-        if not self._fresh:
+        if not pending:
+            return
+        if self._fresh:
+            self._manifest, self._fresh = self._fresh.publish(change(self._manifest) or self._manifest), None
+        else:
             base, new = log.commit(self._files, self._manifest, change)
             self._manifest = new or base or self._manifest
-        else:
-            self._manifest = change(self._manifest) or self._manifest
-            if not self._all_at_once:
-                self._manifest, self._fresh = self._fresh.publish(self._manifest), None
-        self.added[origins[0].location] = rows
+        self.added_files += sum(len(origins) for origins, segments in taken if segments)
+        self.added_rows += sum(segment.size for _, segments in taken for segment in segments)
+        self._next_commit = time.monotonic() + 20 * (time.monotonic() - start)
 
     def _write(self, pieces: Iterator[Piece], stamp: str) -> tuple[Segment, ...]:
         groups = []

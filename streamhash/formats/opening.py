@@ -7,18 +7,19 @@ from itertools import pairwise
 from streamhash.chunks.bags import BagReader
 from streamhash.chunks.blocks import Column, cut
 from streamhash.chunks.inputs import folded, positions
+from streamhash.chunks.readers import Reader
 from streamhash.chunks.values import as_dense, as_features
 from streamhash.formats import ingested
 from streamhash.formats.choosing import choose_arrays
 from streamhash.formats.dataset import Contents, joined, require_outline
 from streamhash.formats.hierarchies import Arrays, hdf5_arrays, zarr_arrays
 from streamhash.formats.matlab import mat_arrays
-from streamhash.formats.names import USUAL
+from streamhash.formats.names import USUAL, match
 from streamhash.formats.numpy_files import npy_arrays, npz_arrays
-from streamhash.formats.request import Expected, Request
+from streamhash.formats.request import Expected, Names, Request
 from streamhash.formats.sources import Source
 from streamhash.formats.spool import spool_bags, spool_rows
-from streamhash.formats.tables import Piece, Table, problems, without
+from streamhash.formats.tables import EmptyFile, Piece, Table, problems, without
 from streamhash.storage import log
 from streamhash.storage.locations import open_files
 
@@ -57,6 +58,9 @@ def _open(unit: Unit, request: Request, stream: bool) -> Contents | Table:
     if source.format == "store":
         files = open_files(source.location, source.options)
         contents = ingested.contents_of(files, log.require_latest(files))
+        features = _stored_names(contents.features, request.features, "features", source)
+        labels = _stored_names(contents.labels, request.labels, "labels", source)
+        contents = contents.in_order(Expected(0, features, labels, False), str(source))
         return contents if "labels" in request.roles else contents._replace(labels=None)
     if source.format in _ARRAYS:
         arrays = {name: reader for one in unit for name, reader in _ARRAYS[source.format](one).items()}
@@ -73,6 +77,11 @@ def _open(unit: Unit, request: Request, stream: bool) -> Contents | Table:
     return (arff_table if source.format == "arff" else csv_table)(source, request)
 
 
+def _stored_names(reader: Reader | None, wanted: Names, role: str, source: Source) -> list[str] | None:
+    """The columns of an ingested data set that were asked for. Their roles were settled when they went in."""
+    return match(wanted, reader.names, role, f"the {role} of {source}") if wanted and reader and reader.names else None
+
+
 def _in_order(table: Table, expected: Expected | None) -> Table:
     for role, wanted in (("feature", expected.feature_names), ("label", expected.label_names)) if expected else ():
         names = getattr(table, f"{role}_names")
@@ -86,7 +95,7 @@ def _selected(pieces: Iterator[Piece], role: str, columns: list[int]) -> Iterato
     return (piece._replace(**{role: getattr(piece, role)[:, columns]}) for piece in pieces)
 
 
-def pieces_of(contents: Contents, request: Request, where: str) -> Iterator[Piece]:
+def _pieces_of(contents: Contents, request: Request, where: str) -> Iterator[Piece]:
     """Arrays as checked pieces. Bags come as blocks of whole bags."""
     features, labels, _ = contents
     for start, stop in pairwise(cut([Column(reader, as_features) for reader in contents if reader])):
@@ -103,13 +112,17 @@ def pieces_of(contents: Contents, request: Request, where: str) -> Iterator[Piec
         )
 
 
+def as_table(opened: Contents | Table, request: Request, where: str) -> Table:
+    if isinstance(opened, Table):
+        return opened
+    expected = opened.expected()
+    return Table(where, expected.feature_names, expected.label_names, False, _pieces_of(opened, request, where))
+
+
 def _to_contents(opened: Contents | Table, request: Request, where: str) -> Contents:
-    if isinstance(opened, Contents):
-        if not request.faults.skip or isinstance(opened.features, BagReader):
-            return opened
-        expected = opened.expected()
-        opened = Table(where, expected.feature_names, expected.label_names, False, pieces_of(opened, request, where))
-    return spool_rows(opened)
+    if isinstance(opened, Contents) and (not request.faults.skip or isinstance(opened.features, BagReader)):
+        return opened
+    return spool_rows(as_table(opened, request, where))
 
 
 def open_all(units: Sequence[Unit], request: Request) -> Contents:
@@ -117,7 +130,12 @@ def open_all(units: Sequence[Unit], request: Request) -> Contents:
     parts: list[Contents] = []
     bag_tables: list[Table] = []
     for unit in units:
-        opened = open_unit(unit, request)
+        try:
+            opened = open_unit(unit, request)
+        except EmptyFile:
+            if parts or bag_tables or unit is not units[-1]:
+                continue
+            raise
         if isinstance(opened, Table) and opened.has_bags:
             bag_tables.append(opened)
             request = replace(

@@ -1,8 +1,13 @@
 """A Parquet file, read in place a few row groups at a time."""
 
 import io
+import os
+import threading
+import uuid
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -64,16 +69,44 @@ def _list_width(file: pq.ParquetFile, name: str) -> int:
     return 0
 
 
+class _Paused:
+    """Reads that stopped inside a row group. A group decodes only from its start, so the next block takes one up."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._reads: deque[tuple[object, int, pa.RecordBatch, Iterator]] = deque(maxlen=6)
+
+    def put(self, key: object, row: int, batch: pa.RecordBatch, rest: Iterator) -> None:
+        with self._lock:
+            self._reads.append((key, row, batch, rest))
+
+    def take(self, key: object, low: int, high: int) -> tuple[list[tuple[int, pa.RecordBatch]], Iterator] | None:
+        """The read that has come farthest between two rows: its current batch, and the rest."""
+        with self._lock:
+            fitting = [
+                (row, at) for at, (found, row, _, _) in enumerate(self._reads) if found == key and low <= row <= high
+            ]
+            if not fitting:
+                return None
+            _, row, batch, rest = self._reads[at := max(fitting)[1]]
+            del self._reads[at]
+            return [(row, batch)], rest
+
+
+_paused = _Paused()
+
+
 class ParquetSource:
     def __init__(self, source: Source, request: Request) -> None:
-        self.source, self._text_ids = source, request.wants_text_ids
+        self.source, self._text_ids, self._token = source, request.wants_text_ids, uuid.uuid4().hex
         with _opened(source) as file:
             schema, metadata = file.schema_arrow, file.metadata
             self.edges = np.cumsum(
                 [0, *(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))]
             )
             self._widths = {field.name: _list_width(file, field.name) for field in schema if is_list(field.type)}
-        self.layout = choose_columns(schema.names, request, str(source), self._widths)
+        index = [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)]
+        self.layout = choose_columns(schema.names, request, str(source), self._widths, index)
         self.dtypes = {role: self._dtype(schema, role) for role in self.layout._fields if getattr(self.layout, role)}
 
     def _dtype(self, schema: pa.Schema, role: str) -> np.dtype:
@@ -113,21 +146,29 @@ class ParquetSource:
             for one in ([f"{name}[{item}]" for item in range(lists[name])] if name in lists else [name])
         ]
 
-    def pieces(self, roles: tuple[str, ...], start: int, stop: int, faults: Faults) -> Iterator[Piece]:
+    def _batches(self, roles: tuple[str, ...], first_group: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         columns = list(dict.fromkeys(name for role in roles for name in getattr(self.layout, role)))
-        groups = np.flatnonzero((self.edges[1:] > start) & (self.edges[:-1] < stop)).tolist()
         size = max(1, block_bytes() // (8 * max(1, sum(map(self.width, roles)))))
+        row = int(self.edges[first_group])
         with _opened(self.source) as file:
-            for group in groups:
-                row = int(self.edges[group])
+            for group in range(first_group, len(self.edges) - 1):
                 for batch in file.iter_batches(size, [group], columns):
-                    low, high = max(start, row), min(stop, row + len(batch))
-                    if low < high:
-                        yield self._piece(
-                            pa.Table.from_batches([batch.slice(low - row, high - low)]), roles, low, faults
-                        )
-                    if (row := row + len(batch)) >= stop:
-                        return
+                    yield row, batch
+                    row += len(batch)
+
+    def pieces(self, roles: tuple[str, ...], start: int, stop: int, faults: Faults) -> Iterator[Piece]:
+        if start >= stop:
+            return
+        group, key = int(np.searchsorted(self.edges, start, "right")) - 1, (self._token, os.getpid(), roles)
+        resumed, batches = _paused.take(key, int(self.edges[group]), start) or ([], self._batches(roles, group))
+        for row, batch in chain(resumed, batches):
+            low, high = max(start, row), min(stop, row + len(batch))
+            if low < high:
+                yield self._piece(pa.Table.from_batches([batch.slice(low - row, high - low)]), roles, low, faults)
+            if high == stop:
+                if stop not in self.edges:
+                    _paused.put(key, row, batch, batches)
+                return
 
     def _piece(self, table: pa.Table, roles: tuple[str, ...], first: int, faults: Faults) -> Piece:
         bad = {}

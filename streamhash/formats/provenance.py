@@ -1,7 +1,7 @@
 """Which files a store has taken in, kept in the keys of its changes, so that a rerun takes none twice."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import google_crc32c
 from streamhash.formats.sources import Source
 from streamhash.storage.remote import RemoteFiles
 
-NEW, TAKEN, CHANGED = "new", "taken", "changed"
+NEW, TAKEN, MOVED, CHANGED = "new", "taken", "moved", "changed"
 _PREFIX = "file "
 
 
@@ -49,13 +49,13 @@ def _remote_origin(source: Source) -> Origin:
 class Ledger:
     def __init__(self, keys: Iterable[str]) -> None:
         self._by_location: dict[str, Origin] = {}
-        self._copies: set[tuple[str, str]] = set()
+        self._copies: dict[tuple[str, str], set[str]] = {}
         for origin in origins_in(keys):
             self.note(origin)
 
     def note(self, origin: Origin) -> None:
         self._by_location[origin.location] = origin
-        self._copies.add((origin.content, PurePosixPath(origin.location).name))
+        self._copies.setdefault((origin.content, PurePosixPath(origin.location).name), set()).add(origin.location)
 
     def origin_of(self, source: Source) -> Origin:
         if source.is_remote:
@@ -71,11 +71,12 @@ class Ledger:
             else Origin(f"{size}-{_checksum(paths):08x}", touched, str(root))
         )
 
-    def status(self, origin: Origin) -> str:
-        """A file with the name and the content of one that was taken has only moved."""
+    def status(self, origin: Origin, present: Collection[str] = ()) -> str:
+        """A file with the name and the content of one that was taken has moved, unless both are `present`."""
         if known := self._by_location.get(origin.location):
             return TAKEN if known.content == origin.content else CHANGED
-        return TAKEN if (origin.content, PurePosixPath(origin.location).name) in self._copies else NEW
+        twins = self._copies.get((origin.content, PurePosixPath(origin.location).name), ())
+        return MOVED if any(twin not in present for twin in twins) else NEW
 
 
 def changed_error(locations: list[str], store: str, advice: str) -> ValueError:

@@ -72,10 +72,6 @@ def _in_order(names: list[str]) -> list[str]:
     )
 
 
-def _is_data(name: str) -> bool:
-    return bool(_format(name)) and not name.lower().endswith(".txt")  # in a folder, those are notes
-
-
 def _walk(location: str, options: Options) -> list[Source]:
     """The sources at a location that has no wildcard. There are none if nothing is there."""
     files = open_files(location, options)
@@ -85,11 +81,8 @@ def _walk(location: str, options: Options) -> list[Source]:
     if _ZARR_MARKS.intersection(names):
         return [Source(location, "store" if "segments" in names and log.is_store(files) else "zarr", options)]
     if names:
-        inside = [
-            name
-            for name in names
-            if not name.startswith((".", "_")) and (_is_data(name) or "." not in name or "=" in name)
-        ]
+        # In a folder, .txt files are notes.
+        inside = [name for name in names if not name.startswith((".", "_")) and not name.lower().endswith(".txt")]
         return [found for name in _in_order(inside) for found in _walk_inside(f"{location}/{name}", options)]
     source = Source(location, _format(location) or "", options)
     if remote and location.count("/") > 2:
@@ -137,7 +130,8 @@ def find_sources(paths: Paths, options: Options = None) -> list[Source]:
             raise ValueError(
                 f"Cannot tell the format of {text} from its name. The known endings are {', '.join(FORMATS)}."
             )
-        sources.update({source.location: source for source in found})
+        for source in found:  # a link and its target are one file
+            sources.setdefault(source.location if source.is_remote else os.path.realpath(source.location), source)
     if not sources:
         raise ValueError("The list of files is empty.")
     return list(sources.values())

@@ -19,6 +19,10 @@ _LABEL = re.compile(r"labels?([\W_\d].*)?")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
+class EmptyFile(ValueError):
+    """Among other files, it is passed over."""
+
+
 class Layout(NamedTuple):
     """The columns of each role. `ids` and `bag` have one or none."""
 
@@ -53,10 +57,19 @@ def is_integer_id(text: str) -> bool:
     return bool(_INTEGER.fullmatch(text)) and -(2**63) <= int(text) < 2**63
 
 
+def _has_usual_role(name: str, given: Mapping[str, Any]) -> bool:
+    usual = {"ids": name in USUAL["ids"], "bag": name in USUAL["bag"], "labels": bool(_LABEL.fullmatch(name))}
+    return any(found and given[role] is None for role, found in usual.items())
+
+
 def choose_columns(
-    columns: Sequence[str], request: Request, where: str, widths: Mapping[str, int] | None = None
+    columns: Sequence[str],
+    request: Request,
+    where: str,
+    widths: Mapping[str, int] | None = None,
+    index: Sequence[str] = (),
 ) -> Layout:
-    """`widths` are those of the columns that hold lists."""
+    """`widths` are those of the columns that hold lists. Those of an `index` are features only if named."""
     if len(columns) > MOST_COLUMNS:
         raise ValueError(f"{where} has {len(columns):,} columns, and the limit is {MOST_COLUMNS:,}.")
     widths, expected = widths or {}, request.expected
@@ -66,6 +79,8 @@ def choose_columns(
     # A glob such as "*" for the features leaves out what has another role.
     others = {name for role, found in chosen.items() if role != "features" for name in found}
     if "features" in chosen:
+        spelt = {folded(name) for one in np.atleast_1d(given["features"]) for name in (one, *one.split(","))}
+        others |= {name for name in names if folded(name) not in spelt and _has_usual_role(folded(name), given)}
         chosen["features"] = [name for name in chosen["features"] if name not in others]
 
     def free() -> list[str]:
@@ -101,6 +116,7 @@ def choose_columns(
         chosen["instance ids"], chosen["ids"] = chosen["ids"], []
     usual = [name for name in free() if name in widths and folded(name) in USUAL["labels"]]
     chosen.setdefault("labels", usual or [name for name in free() if _LABEL.fullmatch(folded(name))])
+    chosen["index"] = list(index)
     if "features" not in chosen and "features" in request.roles:
         lists = [name for name in free() if name in widths]
         chosen["features"] = [name for name in lists if folded(name) in USUAL["features"]] or free()

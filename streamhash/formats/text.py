@@ -82,6 +82,7 @@ def blocks(source: Source, encoding: str, size: int) -> Iterator[tuple[int, int,
             data, bare_returns = data.removeprefix(codecs.BOM_UTF8), b"\n" not in data and b"\r" in data[:-1]
             if b"\0" in data[:4096]:
                 raise undecodable(str(source), encoding)
+            data = data.replace(b"\r\r\n", b"\n")  # so that the header's lines are counted alike everywhere
         data = rest + (data.replace(b"\r", b"\n") if bare_returns else data)
         end = record_end(data, len(data))
         if (data.find(b"\n") if end else len(data)) > MOST_LINE_BYTES:

@@ -209,6 +209,11 @@ class Store:
             )
         )
 
+    def note(self, keys: dict[str, list[Any]]) -> None:
+        """Record keys that come with no rows."""
+        start = self._begin(self.snapshot.manifest.generation)
+        self._commit(start, lambda base: replace(base.manifest, keys=base.manifest.keys | keys))
+
     def compact(self) -> None:
         start = self._begin(self.snapshot.manifest.generation)
         with (
@@ -252,7 +257,8 @@ class Store:
         """Publish this commit's rows and keys as a new generation, with `model` as its description."""
         snapshot = self.snapshot
         manifest, replaced = snapshot.manifest, target.replaced
-        if replaced and replaced.generation == manifest.generation and replaced.changes != manifest.changes:
+        ours = replaced and (replaced.generation == manifest.generation or target.files.location == self.files.location)
+        if replaced and ours and (replaced.generation, replaced.changes) != (manifest.generation, manifest.changes):
             raise ConflictError(
                 f"{target.files.location} has changed since it was opened. Refresh before saving over it."
             )

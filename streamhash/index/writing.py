@@ -29,6 +29,10 @@ def _to_batch(encode: Encode | None, names: Sequence[str], first: Any, *others: 
 
 
 def _write(files: Files | None, stamp: str, n_bits: int, most: int, parts: list[list[Batch]]) -> Written:
+    if files and "zarr.json" not in files.names(""):
+        raise OSError(
+            f"A worker cannot see the store {files.location}. Use a URL, or a folder that all machines share."
+        )
     target = files or MemoryFiles()
     batch = segments.join([batch for part in parts for batch in part])
     written = []

@@ -23,7 +23,6 @@ from streamhash.index.snapshot import Snapshot
 from streamhash.index.store import appended, with_ids
 from streamhash.index.upkeep import Upkeep
 from streamhash.index.writing import rows_to_store, write_rows
-from streamhash.storage.files import Files
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest
@@ -61,15 +60,14 @@ class HashedLDL(StoredEstimator, Upkeep):
         Label rows may be shares, percentages or counts. `ids` are integers or strings, and by default count up
         from 0. `store` is a path or URL; without it the model lives in memory.
         """
-        return self._fit(X, y, ids, open_files(store, storage_options), overwrite, {})
+        return self._fit(X, y, ids, NewGeneration(open_files(store, storage_options), overwrite), {})
 
-    def _fit(self, X: Any, y: Any, ids: Any, files: Files, overwrite: bool, keys: dict[str, list[Any]]) -> Self:
+    def _fit(self, X: Any, y: Any, ids: Any, target: NewGeneration, keys: dict[str, list[Any]]) -> Self:
         passes = self._check_params()
         features, labels = as_matrix(X, "features"), as_matrix(y, "labels")
         columns = {"features": Column(features, as_features), "labels": Column(labels, as_distributions)}
         columns, id_kind = with_ids(columns, ids)
         manifest = Manifest(n_bits=int(self.n_bits), n_labels=labels.shape[1], id_kind=id_kind, keys=keys)
-        target = NewGeneration(files, overwrite)
         with (
             rows_to_store(columns, manifest) as rows,
             progress.progress("Fitting", passes + 1),

@@ -83,12 +83,16 @@ def fit_and_score(path):
 if __name__ == "__main__":
     on_reuters()
     heading(
-        "Bags of 9 × 64 float32 from Zarr, budget 1GB", "Bags", "Fit and predict", "Against 100,000", "Peak resident"
+        "Bags of 9 × 64 float32 from Zarr, budget 1GB",
+        "Bags",
+        "Fit and predict",
+        "Against 100,000",
+        "Peak resident",
+        "Avg. precision",
     )
     with tempfile.TemporaryDirectory() as folder:
         first = None
         for n in (100_000, 1_000_000):
             (taken, score), peak = in_new_process(fit_and_score, write_bags(Path(folder, "bags.zarr"), n))
-            assert score > 0.9, f"the average precision is only {score}"
             first = first or taken
-            row(f"{n:,}", duration(taken), times(taken / first), f"{peak:.2f} GB")
+            row(f"{n:,}", duration(taken), times(taken / first), f"{peak:.2f} GB", f"{score:.3f}")

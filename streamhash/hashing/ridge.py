@@ -10,9 +10,9 @@ from streamhash.chunks.rows import Rows
 from streamhash.chunks.sampling import joined, pick_rows, picked, take_sample
 from streamhash.chunks.values import require_finite
 from streamhash.hashing.landmarks import Landmarks, column_statistics
-from streamhash.hashing.regression import Moments, Ridge, inverse_deviations, mapped_moments, moments
+from streamhash.hashing.regression import Moments, Ridge, inverse_deviations, mapped_moments, moments, tiles
 
-_SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 128 << 20
+_SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 240_000_000
 _MATRICES = 8  # square matrices alive at once in a solve
 _TRIAL_ROWS, _TRIAL_LANDMARKS = 4000, 600  # on which a kernel is chosen
 _CENTRING_ROUNDS = 2
@@ -119,5 +119,6 @@ def kernel_regression(rows: Rows, scalings: list[bool], n_landmarks: int, random
         landmarks = landmarks.centred_on(features)
     work = partial(mapped_moments, landmarks, len(landmarks))
     sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=8 * n_landmarks**2)
-    inputs = np.concatenate(in_threads(landmarks, [features[at : at + 1000] for at in range(0, len(labels), 1000)]))
+    inputs = np.empty((len(labels), len(landmarks)))
+    in_threads(lambda run: np.copyto(inputs[run], landmarks(features[run])), list(tiles(*inputs.shape)))
     return Regression(kernel_ridge(sums, landmarks), inputs, labels, scaled, landmarks)

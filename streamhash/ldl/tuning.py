@@ -18,6 +18,7 @@ from streamhash.index.queries import mean_labels_among
 
 _FOLDS, _MOST_HELD_OUT, _LEAST_ROWS = 5, 6000, 10
 _MOST_TRIAL_BITS = 512
+_PLAIN_GAIN = 10  # standard errors
 _SHRINKAGES = [0.35, 1.0, 4.0]  # times the regression's own best; neighbours smooth too, so less often wins
 _NEIGHBOURS = sorted({round(1.6**power) for power in range(2, 22)})
 _USUAL_NEIGHBOURS = 300  # more are tried only while the most is the best
@@ -30,7 +31,7 @@ class Design(NamedTuple):
     spread: float  # the share of the quantiles that cuts cover
 
 
-_DESIGNS = [Design(0, 1), Design(0.5, 1), Design(0, 0.6), Design(0.5, 0.5), Design(0.25, 0.2)]
+_DESIGNS = [Design(0, 1), Design(0.5, 1), Design(0, 0.6), Design(0.5, 0.5), Design(0.25, 0.2), Design(0, 0.1)]
 
 
 def place_cuts(predictions: np.ndarray, n_bits: int, design: Design, seed: int) -> LinearHash:
@@ -50,6 +51,7 @@ class _Trials:
     def __init__(self, ridge: Ridge, inputs: Any, labels: np.ndarray, n_bits: int, seed: int) -> None:
         self._labels, self._n_bits, self._seed = labels, min(n_bits, _MOST_TRIAL_BITS), seed
         order = np.random.default_rng(seed).permutation(len(labels))[:_MOST_HELD_OUT]
+        self.n_held_out = len(order)
         self._folds = np.array_split(order, _FOLDS)
         self.most_neighbours = len(labels) - len(self._folds[0])
 
@@ -77,10 +79,21 @@ class _Trials:
 
         excess = np.concatenate(in_threads(errors, range(_FOLDS)), axis=2) - self._baseline
         excess /= np.maximum(self._baseline.mean(axis=1, keepdims=True), 1e-12)
-        n = excess.shape[2]
-        # A gain counts only beyond its own uncertainty, and the fewer the rows, the less that is to be trusted.
-        divergence, chebyshev = (excess.mean(axis=2) + (0.5 + 15 / np.sqrt(n)) * excess.std(axis=2) / np.sqrt(n)).T
+        change, doubt = excess.mean(axis=2), excess.std(axis=2) / np.sqrt(self.n_held_out)
+        # A gain that is not plain counts only beyond its uncertainty, and the fewer the rows, the less so.
+        caution = (0.5 + 15 / np.sqrt(self.n_held_out)) * doubt * (change > -_PLAIN_GAIN * doubt)
+        divergence, chebyshev = (change + caution).T
         return np.where(divergence > 0, divergence, (divergence + chebyshev) / 2)
+
+
+def _clearly_best(tried: dict[tuple[int, Design], np.ndarray], n: int) -> tuple[int, Design]:
+    """The best of many noisy trials flatters itself, so each departure from the first setting has a price."""
+
+    def priced(setting: tuple[int, Design]) -> float:
+        departures = (setting[0] != 0) + (setting[1] != _DESIGNS[0])
+        return tried[setting].min().round(9) + departures * 0.25 / np.sqrt(n)
+
+    return min(tried, key=priced)
 
 
 def tune(ridge: Ridge, inputs: Any, labels: np.ndarray, n_bits: int, seed: int) -> tuple[float, Design, int]:
@@ -93,9 +106,9 @@ def tune(ridge: Ridge, inputs: Any, labels: np.ndarray, n_bits: int, seed: int) 
     tried = {
         (shrinkage, _DESIGNS[0]): trials.losses(shrinkage, _DESIGNS[0], ks) for shrinkage in range(len(_SHRINKAGES))
     }
-    shrinkage, _ = min(tried, key=lambda setting: tried[setting].min().round(9))
+    shrinkage, _ = _clearly_best(tried, trials.n_held_out)
     tried |= {(shrinkage, design): trials.losses(shrinkage, design, ks) for design in _DESIGNS[1:]}
-    shrinkage, design = min(tried, key=lambda setting: tried[setting].min().round(9))
+    shrinkage, design = _clearly_best(tried, trials.n_held_out)
     losses = tried[shrinkage, design]
     while losses.argmin() == len(losses) - 1 < len(every_k) - 1:
         losses = trials.losses(shrinkage, design, every_k[: len(losses) + 4])
@@ -104,6 +117,6 @@ def tune(ridge: Ridge, inputs: Any, labels: np.ndarray, n_bits: int, seed: int) 
 
 
 def _for_all_rows(k: int, among: int, ridge: Ridge) -> int:
-    """Keep k the same power of the number of rows, up to where more neighbours would only cost time."""
-    scaled = round(ridge.n ** (np.log(k) / np.log(among)))
+    """A k that is most of the sample stays that share of all rows. A small one gains little by growing."""
+    scaled = round(k * (ridge.n / among) ** np.sqrt(k / among))
     return min(scaled, max(k, 1000)) if ridge.n > 200 * len(ridge.centre) else scaled

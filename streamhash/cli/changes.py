@@ -79,7 +79,8 @@ def add(store: str, data: list[str], reading: Reading, replacing: bool) -> str:
     request = request_for(reading, model, without=("ids",) * numbered)
     ledger, rows, added, skipped, changed = Ledger(manifest.keys), 0, 0, 0, []
     parts = list(_parts(units_for(data, request), request, ledger))
-    present, moved = {origin.location for origin, _ in parts}, {}
+    present = {origin.location for origin, _ in parts}
+    moved: dict[str, list] = {}
     for origin, open_part in parts:
         status = ledger.status(origin, present)
         if status == NEW or (replacing and status != TAKEN):

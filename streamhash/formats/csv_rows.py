@@ -44,7 +44,7 @@ def csv_table(source: Source, request: Request) -> Table:
     rest = start[len(above) :]
     parser = _Parser(source, dialect, _with_label_count(dialect, request))
     first = (dialect.first_line, text.count(rest, "\n"), rest)
-    pieces = (piece for block in chain([first], blocks) for piece in parser.parse(*block))
+    pieces: Iterator[Piece] = (piece for block in chain([first], blocks) for piece in parser.parse(*block))
     if parser.layout.features and not parser.layout.bag:
         pieces = _without_totals(pieces, request.faults, str(source))
     names = [None if request.header is False else found or None for found in parser.layout[:2]]

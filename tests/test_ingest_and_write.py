@@ -6,6 +6,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
+import pyarrow.csv
 import pytest
 import zarr
 from oracles import make_data
@@ -93,7 +94,7 @@ def test_ingested_data_is_checked_and_kept_apart_from_models(tmp_path):
 
 
 LOADERS = {
-    "csv": lambda path: pd.read_csv(path, float_precision="round_trip"),
+    "csv": lambda path: pyarrow.csv.read_csv(path).to_pandas(),
     "parquet": pd.read_parquet,
     "npy": np.load,
     "zarr": lambda path: zarr.open_array(path, mode="r")[:],

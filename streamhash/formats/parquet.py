@@ -31,6 +31,9 @@ class _RemoteFile(io.RawIOBase):
         with self._files.errors(self._name):
             self._size, self._at = self._files.client.head(self._name)["size"], 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at

@@ -1,10 +1,14 @@
 """Fitting and encoding against the speed of memory, and against PyLDL."""
 
+import signal
+
 import numpy as np
 from sklearn.model_selection import KFold
 
 import streamhash as sh
 from benchmarks.common import duration, heading, learnable, median_times, pyldl, reference_set, row, timed, times
+
+CAP = 30  # seconds for a peer, since SA_BFGS takes minutes on Movie
 
 
 def against_memory():
@@ -17,6 +21,22 @@ def against_memory():
     table = sh.BCTable().fit(X, y)
     ours, plain = median_times(lambda: table.predict(X), lambda: X @ weights)
     row("`BCTable().predict`", duration(ours), "`X @ W`, 8 columns", duration(plain), times(ours / plain))
+
+
+def capped(function):
+    """The function's time, or CAP if it was stopped there."""
+
+    def stop(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(CAP)
+    try:
+        return timed(function)[0]
+    except TimeoutError:
+        return CAP
+    finally:
+        signal.alarm(0)
 
 
 def against_pyldl():
@@ -38,10 +58,15 @@ def against_pyldl():
         for peer in peers:
             theirs = job(getattr(pyldl(), peer))
             theirs(slice(100), slice(20))
-            others.append(timed(theirs)[0])
+            others.append(capped(theirs))
         for make in (lambda settings=settings: sh.BCLDL(**settings), sh.BCTable):
             (ours,) = median_times(job(make))
-            row(name, f"`{make()}`", duration(ours), *(times(other / ours) for other in others))
+            row(
+                name,
+                f"`{make()}`",
+                duration(ours),
+                *("over " * (other == CAP) + times(other / ours) for other in others),
+            )
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def fold_results(make, name):
 
 def report(title, results):
     if not results:
-        row(title, 0, *[""] * 6, f"over {PEER_SECONDS:.0f} s", "")
+        row(title, 0, *[""] * 6, "fails" if results is None else f"over {PEER_SECONDS:.0f} s", "")
         return
     times = np.median(results, axis=0)[6:]
     row(title, len(results), *(f"{value:.4f}" for value in np.mean(results, axis=0)[:6]), *map(duration, times))
@@ -61,6 +61,8 @@ def peer_results(peer, name):
     process.start()
     ours.recv()
     process.join(PEER_SECONDS)
+    if process.exitcode:
+        return None
     process.kill()
     return [ours.recv() for _ in range(10) if ours.poll()]
 

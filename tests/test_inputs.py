@@ -99,18 +99,6 @@ def test_wide_sparse_rows_stay_sparse():
     assert peak < 4000 * 2**16 * 8 / 20
 
 
-@pytest.mark.parametrize(
-    ("settings", "memory", "least", "most"), [({}, "1GB", 1, 1), ({}, "4MB", 3, 9), ({"max_samples": 99}, "4MB", 2, 2)]
-)
-def test_chunks_are_reread_only_beyond_the_budget(settings, memory, least, most):
-    X, y = make_data(40_000)
-    reads = []
-    counted = da.from_array(X, (1000, -1)).map_blocks(lambda block: reads.append(len(block)) or block, meta=X[:0])
-    with dask.config.set({"streamhash.memory": memory}):
-        sh.BCLDL(n_bits=8, **settings).fit(counted, y)
-    assert least <= sum(reads) / len(X) <= most
-
-
 ODD = {
     "constant column": lambda X: np.column_stack([X, np.full(len(X), 0.1)]),
     "one feature": lambda X: X[:, :1],

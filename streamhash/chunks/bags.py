@@ -24,8 +24,7 @@ class Bags:
 
     def __init__(self, instances: Any, offsets: Any) -> None:
         self.instances, self.offsets = instances, np.asarray(offsets)
-        reader = as_matrix(instances, "instances")
-        self._reader = reader.with_sizes() if isinstance(reader, DaskReader) else reader
+        self._reader = as_matrix(instances, "instances").with_sizes()
         if self.offsets.dtype.kind not in "iu" or self.offsets.ndim != 1 or not len(self.offsets):
             raise TypeError(
                 f"offsets must be a 1-D array of integers, but is {self.offsets.shape} of {self.offsets.dtype}."

@@ -29,7 +29,9 @@ def size_of(value: Any) -> int:
         return sum(map(size_of, value))
     if isinstance(value, np.ndarray):
         return value.nbytes + (sum(map(len, value.flat)) + 56 * value.size if value.dtype == object else 0)
-    return size_of((value.data, value.indices, value.indptr)) if hasattr(value, "indptr") else 0
+    if hasattr(value, "indptr"):
+        return size_of((value.data, value.indices, value.indptr))
+    return getattr(value, "nbytes", 0)
 
 
 def peek(key: Key) -> Any:

@@ -42,7 +42,7 @@ class DaskReader(Reader):
         self.sized = not np.isnan(array.shape[0])
 
     def with_sizes(self) -> "DaskReader":
-        """Count the rows of chunks whose size is unknown. That computes the array once."""
+        """Counting computes the array once."""
         if self.sized:
             return self
         counted = DaskReader(self.array.copy().compute_chunk_sizes())

@@ -24,6 +24,7 @@ class Reader:
     in_memory = True
     lazy = False  # whether results for these rows are Dask arrays
     on_dask = False  # whether they come out of a task graph, and so only through `window`
+    mapped = False  # whether they lie in a local file just as they would in memory
     sparse = False
     grain = 1  # reads are cheapest from one multiple of this many rows to another
     names: list[str] | None = None  # of the columns
@@ -45,6 +46,10 @@ class Reader:
 
     def take(self, index: Any) -> Any:
         return self.array[index]
+
+    def with_sizes(self) -> "Reader":
+        """The same rows, counted if their number is not known yet."""
+        return self
 
     def seams(self) -> list[int] | None:
         """The edges of the pieces that the rows are stored in, where those are uneven."""
@@ -74,7 +79,7 @@ class FrameReader(Reader):
 class MappedReader(Reader):
     """An array in a flat file. Each read maps the file afresh, so pages do not pile up in the process."""
 
-    in_memory = False
+    in_memory, mapped = False, True
 
     def __init__(self, view: np.memmap, whole: np.memmap) -> None:
         self.shape, self.dtype, self._strides = view.shape, view.dtype, view.strides

@@ -19,22 +19,25 @@ from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 
-_LEAST_MEMORY = 1_000_000
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _task_budget: ContextVar[int | None] = ContextVar("task_budget", default=None)
 
 
-def configured_memory() -> int | None:
-    setting = dask.config.get("streamhash.memory", None)
+def configured_size(key: str, least: str = "0") -> int | None:
+    setting = dask.config.get(key, None)
     if setting is None:
         return None
     try:
         size = parse_bytes(setting)
     except (ValueError, AttributeError):
-        raise ValueError(f"streamhash.memory must be a size such as '2GB', but is {setting!r}.") from None
-    if size < _LEAST_MEMORY:
-        raise ValueError(f"streamhash.memory must be at least 1MB, but is {setting!r}.")
+        raise ValueError(f"{key} must be a size such as '2GB', but is {setting!r}.") from None
+    if size < parse_bytes(least):
+        raise ValueError(f"{key} must be at least {least}, but is {setting!r}.")
     return size
+
+
+def configured_memory() -> int | None:
+    return configured_size("streamhash.memory", least="1MB")
 
 
 @cache

@@ -6,6 +6,7 @@ same binary tree over the blocks, so the size of the parts, which follows the th
 
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -14,9 +15,9 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from streamhash.chunks import cache
 from streamhash.chunks.blocks import Blocks, Column, cut
-from streamhash.chunks.dask_reader import DaskReader
 from streamhash.chunks.resources import as_task, configured_memory, single_blas
 from streamhash.chunks.scheduler import current_scheduler
+from streamhash.chunks.spill import NoRoom, SpillFile
 from streamhash.chunks.values import BadRow
 
 _FAN_IN = 4  # a power of two, like the blocks in a part
@@ -64,12 +65,7 @@ class Rows:
     """The rows of one job. Use it in a `with` block, which frees what was kept between passes."""
 
     def __init__(self, columns: dict[str, Column], max_part_rows: int | None = None) -> None:
-        self.columns = {
-            name: replace(column, reader=column.reader.with_sizes())
-            if isinstance(column.reader, DaskReader)
-            else column
-            for name, column in columns.items()
-        }
+        self.columns = {name: replace(column, reader=column.reader.with_sizes()) for name, column in columns.items()}
         readers = {name: column.reader for name, column in self.columns.items()}
         (first, leader), *others = readers.items()
         self.n = leader.shape[0]
@@ -78,6 +74,8 @@ class Rows:
                 raise ValueError(f"{first} have {self.n} rows, but {name} have {reader.shape[0]}.")
         on_dask = any(reader.on_dask for reader in readers.values())
         self.scheduler = current_scheduler(in_memory=leader.in_memory and not on_dask)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self.scheduler.close)
         edges = cut(list(self.columns.values()), max_rows=max_part_rows)
         longest = max(1, int(np.diff(edges).max()))
         self.block_bytes = max(1, int(longest * sum(column.row_bytes for column in self.columns.values())))
@@ -102,25 +100,36 @@ class Rows:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.scheduler.close()
+        self._cleanup.close()
         self._nodes.clear()
 
     def keep(self, name: str) -> None:
-        """Hold as much of a column in memory as the budget allows. The rest is reread in each pass."""
-        nodes, room = self._nodes[name], self.scheduler.room
-        reader = self.columns[name].reader
-        if reader.in_memory and self.n and _is_view(self.columns[name]):
+        """Hold a column for many passes: in memory within the budget, then on local disk. The rest is reread."""
+        column, room = self.columns[name], self.scheduler.room
+        if column.reader.in_memory and self.n and _is_view(column):
             return
         if not self.scheduler.remote:
-            cache.make_room(min(room, int(self.n * self.columns[name].row_bytes)))
-        done, used, wave = 0, 0, min(1, room)
+            cache.make_room(min(room, int(self.n * column.row_bytes)))
+        held = self._hold(self._nodes[name], 0, list, room)
+        if held < len(self.parts) and not (self.scheduler.remote or column.reader.in_memory or column.reader.mapped):
+            with suppress(NoRoom):
+                file = self._cleanup.enter_context(closing(SpillFile()))
+                self._hold(self._nodes[name], held, file.hold, file.room)
+
+    def _hold(self, nodes: list[Any], first: int, holder: Callable[[Blocks], Any], room: int) -> int:
+        """Put held parts in place of those from `first` on, until `room` is used. Returns the first that is not held.
+
+        The size of a sparse part is known only once it has been read, so the waves of parts start small.
+        """
+        done, used, wave = first, 0, min(1, room)
         while wave := min(wave, len(nodes) - done):
             prefix = unique_name("keep")
-            tasks = {(prefix, part): Task((prefix, part), list, nodes[part]) for part in range(done, done + wave)}
+            tasks = {(prefix, part): Task((prefix, part), holder, nodes[part]) for part in range(done, done + wave)}
             kept, size = self.scheduler.keep(self._graph | tasks, list(tasks), 2 * self.block_bytes)
             nodes[done : done + wave] = kept
             done, used = done + wave, used + size
-            wave = max(0, min(4 * wave, (room - used) * done // max(1, used)))
+            wave = max(0, min(4 * wave, (room - used) * (done - first) // max(1, used)))
+        return done
 
     def fold_parts(
         self,

@@ -15,12 +15,8 @@ class View(Reader):
 
     def __init__(self, reader: Reader, shape: tuple[int, ...]) -> None:
         self.array, self.shape, self.dtype, self.sparse = reader, shape, reader.dtype, reader.sparse
-        self.in_memory, self.lazy, self.on_dask, self.grain = (
-            reader.in_memory,
-            reader.lazy,
-            reader.on_dask,
-            reader.grain,
-        )
+        self.in_memory, self.mapped, self.grain = reader.in_memory, reader.mapped, reader.grain
+        self.lazy, self.on_dask = reader.lazy, reader.on_dask
 
     @property
     def values_per_row(self) -> float:
@@ -79,6 +75,7 @@ class Concatenation(View):
         super().__init__(readers[0], (int(self._edges[-1]), *readers[0].shape[1:]))
         self.dtype, self.names = np.result_type(*{reader.dtype for reader in readers}), readers[0].names
         self.in_memory = all(reader.in_memory for reader in readers)
+        self.mapped = all(reader.mapped for reader in readers)
         self.sparse = any(reader.sparse for reader in readers)
 
     @property
@@ -120,7 +117,7 @@ class CSRReader(Reader):
 
     def __init__(self, data: Reader, indices: Reader, indptr: Reader, shape: Sequence[int]) -> None:
         self._parts, self.shape, self.dtype = (data, indices, indptr), tuple(map(int, shape)), data.dtype
-        self.in_memory, self.lazy = data.in_memory, data.lazy
+        self.in_memory, self.mapped, self.lazy = data.in_memory, data.mapped, data.lazy
 
     @property
     def values_per_row(self) -> float:

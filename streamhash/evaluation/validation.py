@@ -13,7 +13,6 @@ from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
 from streamhash.chunks import progress
-from streamhash.chunks.dask_reader import DaskReader
 from streamhash.chunks.folds import Fold, FoldReader
 from streamhash.chunks.readers import Reader
 from streamhash.errors import whole_number
@@ -58,9 +57,7 @@ def sweep(
         if isinstance(model := clone(estimator).set_params(**setting), StoredEstimator):
             model._check_params()
     task = task_for(X)
-    features, labels = (
-        reader.with_sizes() if isinstance(reader, DaskReader) else reader for reader in task.readers(X, y)
-    )
+    features, labels = (reader.with_sizes() for reader in task.readers(X, y))
     n = task.check(features, labels)
     folds, seed = whole_number("folds", folds, 2, n), whole_number("random_state", random_state, 0)
     results = []

@@ -1,6 +1,9 @@
-"""What every estimator shares: a store that holds its parameters, its names and its learned arrays."""
+"""What every estimator shares: a store that holds its parameters, its names and its learned arrays.
 
-from collections.abc import Mapping
+They all work alike. A fit cuts its input into `Rows`, learns from `Rows.reduce`, and ends in `_publish`. A query
+takes one snapshot of the store, and gives `map_rows` a job.
+"""
+
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,11 +14,13 @@ from sklearn.exceptions import NotFittedError
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.inputs import as_matrix
 from streamhash.chunks.readers import Reader
+from streamhash.chunks.rows import Rows
 from streamhash.chunks.values import as_features
 from streamhash.errors import ConflictError, whole_number
+from streamhash.index.copying import copy_store
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.store import Store
-from streamhash.storage.files import Files
+from streamhash.index.writing import write_rows
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.groups import read_group, write_group
 from streamhash.storage.locations import Location, Options, open_files
@@ -66,14 +71,12 @@ class StoredEstimator(BaseEstimator):
 
     def _adopt(self, snapshot: Snapshot) -> None:
         """Take on a generation's parameters, and read its weights before vacuum can remove them."""
-        description = snapshot.manifest.model or {}
-        if description.get("class") != self._stored_name():
+        if (kind := snapshot.manifest.kind) != self._stored_name():
             raise ConflictError(
-                f"{snapshot.files.location} now holds a {description.get('class', 'HammingIndex')}, not a "
-                f"{self._stored_name()}. Load it afresh."
+                f"{snapshot.files.location} now holds a {kind}, not a {self._stored_name()}. Load it afresh."
             )
         self._learned(snapshot)
-        self.set_params(**description["params"])
+        self.set_params(**snapshot.manifest.description["params"])
 
     @classmethod
     def _stored_name(cls) -> str:
@@ -90,26 +93,19 @@ class StoredEstimator(BaseEstimator):
 
     def _learned(self, snapshot: Snapshot) -> Any:
         def rebuild() -> Any:
-            assert snapshot.manifest.model
             assert snapshot.manifest.weights
-            return self._rebuild(snapshot.manifest.model, read_group(snapshot.files, snapshot.manifest.weights))
+            return self._rebuild(snapshot.manifest.description, read_group(snapshot.files, snapshot.manifest.weights))
 
         return snapshot.for_generation(rebuild)
 
     def _params(self) -> dict[str, Any]:
         return {name: _plain(value) for name, value in self.get_params().items()}
 
-    def _described(
-        self,
-        manifest: Manifest,
-        files: Files,
-        stamp: str,
-        arrays: Mapping[str, np.ndarray],
-        features: Reader,
-        labels: Reader,
-        chosen: dict[str, Any],
-    ) -> Manifest:
-        """Write the learned arrays, and return the manifest with all that describes the model."""
+    def _publish(
+        self, target: NewGeneration, rows: Rows, manifest: Manifest, learned: Any, chosen: dict[str, Any]
+    ) -> Self:
+        """End a fit: commit what was learned and chosen and, if the manifest has an index, the rows' codes."""
+        features, labels = (rows.columns[name].reader for name in ("features", "labels"))
         description = {
             "class": self._stored_name(),
             "params": self._params(),
@@ -118,10 +114,11 @@ class StoredEstimator(BaseEstimator):
             "label_names": labels.names,
             "chosen": chosen,
         }
-        return replace(manifest, model=description, weights=write_group(files, "weights", stamp, arrays))
-
-    def _publish(self, target: NewGeneration, manifest: Manifest) -> Self:
-        self._use(Store(target.files, target.publish(manifest)))
+        with target.writing() as stamp:
+            if manifest.n_bits:
+                manifest = manifest.appended(write_rows(rows, learned, target.files, stamp, manifest))
+            weights = write_group(target.files, "weights", stamp, learned.arrays())
+        self._use(Store(target.files, target.publish(replace(manifest, model=description, weights=weights))))
         return self
 
     def _use(self, store: Store) -> None:
@@ -133,12 +130,12 @@ class StoredEstimator(BaseEstimator):
         if store is None:
             raise TypeError("save needs a path or a URL.")
         description = self._description | {"params": self._params()}
-        self._use(self._opened.copy(NewGeneration(open_files(store, storage_options), overwrite), description))
+        self._use(copy_store(self._opened, NewGeneration(open_files(store, storage_options), overwrite), description))
         return self
 
     @property
     def _description(self) -> dict[str, Any]:
-        return self._opened.snapshot.manifest.model or {}
+        return self._opened.snapshot.manifest.description
 
     @property
     def n_features_in_(self) -> int:
@@ -159,7 +156,7 @@ class StoredEstimator(BaseEstimator):
 
 
 def require_features(snapshot: Snapshot, reader: Reader, name: str) -> None:
-    expected = (snapshot.manifest.model or {})["n_features"]
+    expected = snapshot.manifest.description["n_features"]
     if reader.shape[1] != expected:
         model = "The model" if snapshot.files.in_memory else snapshot.files.location
         raise ValueError(f"{model} was fitted on {expected} features, but {name} have {reader.shape[1]}.")
@@ -167,6 +164,6 @@ def require_features(snapshot: Snapshot, reader: Reader, name: str) -> None:
 
 def fitted_features(snapshot: Snapshot, array: Any, name: str) -> Column:
     """Rows for a fitted model. Where both sides have names, columns are matched by name."""
-    reader = as_matrix(array, "features", (snapshot.manifest.model or {})["feature_names"])
+    reader = as_matrix(array, "features", snapshot.manifest.description["feature_names"])
     require_features(snapshot, reader, name)
     return Column(reader, as_features)

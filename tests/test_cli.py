@@ -83,6 +83,40 @@ def test_a_nightly_job_can_be_rerun():
     assert "[red], $5" in run("info data").stdout
 
 
+def save_pair(folder, some, labels=y):
+    os.makedirs(folder, exist_ok=True)
+    np.save(f"{folder}/X.npy", X[some])
+    np.save(f"{folder}/y.npy", labels[some])
+
+
+@pytest.mark.parametrize(("first", "second"), [("day1", "data"), ("data", "day1")])
+def test_files_that_belong_together_are_known_by_either_route(first, second):
+    save_pair("day1", slice(100))
+    run("ingest day1 --to data")
+    run(f"fit {first} --to model --method bctable")
+    assert "Added 0 rows from 0 files, and skipped 2" in run(f"add model {second}").stderr
+    save_pair("day2", slice(100, 150))
+    run("add model day2")
+    os.rename("day1", "archive")
+    for source in ("archive", "day2"):
+        run(f"ingest {source} --to data")
+        run(f"add model {source}")
+    run("add model data")
+    assert rows() == 150
+    save_pair("day2", slice(100, 150), y[::-1])
+    assert "y.npy" in run("add model day2", status=1).stderr
+
+
+def test_new_features_beside_the_same_labels_are_new_rows():
+    save_pair("day1", slice(100))
+    save_pair("day2", slice(100, 200), np.roll(y, 100, axis=0))
+    run("fit day1 --to model --method bctable")
+    run("add model day2")
+    for day in ("day1", "day2"):
+        run(f"ingest {day} --to data")
+    assert rows() == len(sh.read("data").labels) == 200
+
+
 def test_a_correction_can_be_taken_back():
     run("fit exports --to model --method bctable", *COLUMNS)
     for day, shares in enumerate([[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0]]):

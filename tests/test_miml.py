@@ -15,8 +15,8 @@ from sklearn.linear_model import Ridge
 from sklearn.svm import SVC
 
 import streamhash as sh
+from streamhash.chunks import runs
 from streamhash.chunks.bags import as_bag_reader
-from streamhash.hashing import regression
 from streamhash.hashing.landmarks import Landmarks
 from streamhash.miml import training
 from streamhash.miml.distances import CodeDistances, FloatDistances, hyperplanes
@@ -78,7 +78,7 @@ def test_bag_distances_equal_scipys(sizes, hausdorff):
         ),
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(regression, "_TILE_VALUES", 4000)  # so that bags straddle tiles
+        patch.setattr(runs, "_RUN_VALUES", 4000)  # so that bags straddle runs
         found = [distances(block(bags)) for distances, _ in cases]
     for matrix, (_, pairs) in zip(found, cases, strict=True):
         np.testing.assert_allclose(matrix, [[bag_distance(pairs(a, b), hausdorff) for b in targets] for a in bags])

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from dask.task_spec import DataNode, Task
 
-from streamhash.chunks.dask_reader import DaskReader, stack
+from streamhash.chunks.dask_reader import DaskReader
 from streamhash.chunks.inputs import as_matrix
 from streamhash.chunks.lazy import to_dask
 from streamhash.chunks.readers import Reader, is_sparse
-from streamhash.chunks.values import BadRow, as_features, require_finite
+from streamhash.chunks.runs import offsets_of
+from streamhash.chunks.values import BadRow, as_features, require_finite, stack
 from streamhash.chunks.views import Run, View
 
 
@@ -77,10 +78,6 @@ class Bags:
         return _from_list([self[bag] for bag in bags])
 
 
-def _offsets(sizes: Any) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
-
-
 class BagBlock:
     """Some bags in memory. It has as much of an array's interface as blocks of rows need."""
 
@@ -90,13 +87,13 @@ class BagBlock:
     def __getitem__(self, bags: Any) -> "BagBlock":
         starts = self.offsets[:-1][bags]
         sizes = self.offsets[1:][bags] - starts
-        offsets = _offsets(sizes)
+        offsets = offsets_of(sizes)
         return BagBlock(self.instances[np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])], offsets)
 
     @staticmethod
     def stacked(blocks: list["BagBlock"]) -> "BagBlock":
         sizes = np.concatenate([np.diff(block.offsets) for block in blocks])
-        return BagBlock(stack([block.instances for block in blocks]), _offsets(sizes))
+        return BagBlock(stack([block.instances for block in blocks]), offsets_of(sizes))
 
     def with_columns(self, values: np.ndarray) -> "BagBlock":
         """The bags with row i of `values` appended to each instance of bag i."""
@@ -143,7 +140,7 @@ class BagReader(View):
 
 
 def _reopen(window: tuple[Reader, int], sizes: np.ndarray) -> tuple[Reader, int]:
-    return BagReader(window[0], window[1] + _offsets(sizes)), 0
+    return BagReader(window[0], window[1] + offsets_of(sizes)), 0
 
 
 def _from_list(bags: Any) -> Bags:
@@ -157,7 +154,7 @@ def _from_list(bags: Any) -> Bags:
             raise ValueError(f"bag {number} must be a 2-D array of instances, but has shape {bag.shape}.")
         if bag.shape[1] != arrays[0].shape[1]:
             raise ValueError(f"bag {number} has {bag.shape[1]} features, but bag 0 has {arrays[0].shape[1]}.")
-    return Bags(stack(arrays), _offsets([bag.shape[0] for bag in arrays]))
+    return Bags(stack(arrays), offsets_of([bag.shape[0] for bag in arrays]))
 
 
 def holds_bags(value: Any) -> bool:

@@ -7,19 +7,8 @@ import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
 from streamhash.chunks.readers import Reader, is_sparse
-
-
-def stack(pieces: list[Any], axis: int = 0) -> Any:
-    """Join dense or sparse pieces. The result is sparse if any piece is."""
-    if len(pieces) == 1:
-        return pieces[0]
-    if hasattr(pieces[0], "stacked"):  # bags
-        return pieces[0].stacked(pieces)
-    if any(map(is_sparse, pieces)):
-        from scipy import sparse
-
-        return (sparse.hstack if axis else sparse.vstack)(list(map(sparse.csr_array, pieces)), format="csr")
-    return np.concatenate(pieces, axis)
+from streamhash.chunks.runs import offsets_of
+from streamhash.chunks.values import stack
 
 
 def _stitch(chunk_rows: list[list[Any]], sizes: list[int] | None, skip: int) -> tuple[Reader, int]:
@@ -54,7 +43,7 @@ class DaskReader(Reader):
 
     @cached_property
     def edges(self) -> np.ndarray:
-        return np.cumsum([0, *self.array.chunks[0]])
+        return offsets_of(self.array.chunks[0])
 
     @cached_property
     def _tasks(self) -> tuple[dict, list[list[TaskRef]]]:

@@ -7,6 +7,7 @@ import numpy as np
 from dask.task_spec import DataNode, Task
 
 from streamhash.chunks.readers import Reader
+from streamhash.chunks.runs import offsets_of
 from streamhash.chunks.views import View
 
 _RUN = 1 << 22  # each run of this many rows is shuffled on its own
@@ -39,7 +40,7 @@ def _members(fold: Fold, run: int) -> np.ndarray:
 class FoldReader(View):
     def __init__(self, reader: Reader, fold: Fold, offset: int = 0) -> None:
         """`offset` is the reader's number for row 0 of the data."""
-        self._fold, self._offset, self._edges = fold, offset, np.cumsum([0, *fold.run_sizes()])
+        self._fold, self._offset, self._edges = fold, offset, offsets_of(fold.run_sizes())
         super().__init__(reader, (int(self._edges[-1]), *reader.shape[1:]))
         self.names, self.grain = reader.names, 1
 

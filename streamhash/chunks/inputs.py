@@ -7,6 +7,7 @@ import numpy as np
 
 from streamhash.chunks.dask_reader import DaskReader
 from streamhash.chunks.lazy import names_behind, reader_behind
+from streamhash.chunks.names import folded, positions
 from streamhash.chunks.readers import (
     ChunkedReader,
     FrameReader,
@@ -71,25 +72,6 @@ def _is_frame(array: Any) -> bool:
 
 def _names_of(frame: Any) -> list[str] | None:
     return list(frame.columns) if all(isinstance(column, str) for column in frame.columns) else None
-
-
-def folded(name: str) -> str:
-    return name.strip().casefold()
-
-
-def positions(names: list[str], wanted: list[str], where: str) -> list[int]:
-    """Where each wanted column is. Letter case counts only to settle a tie."""
-    places: dict[str, list[int]] = {}
-    for position, name in enumerate(names):
-        places.setdefault(folded(name), []).append(position)
-    found = []
-    for name in wanted:
-        alike = places.get(folded(name), [])
-        alike = [position for position in alike if names[position] == name] or alike
-        if len(alike) != 1:
-            raise ValueError(f"One column named {name!r} is needed, but there are {len(alike)} in {where}.")
-        found += alike
-    return found
 
 
 def _warn_of_order(sources: list[list[str]], wanted: list[str], name: str) -> None:

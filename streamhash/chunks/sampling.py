@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.dask_reader import stack
 from streamhash.chunks.rows import Rows
-from streamhash.chunks.values import require_finite
+from streamhash.chunks.values import require_finite, stack
 
 
 def pick_rows(n: int, size: int, random: np.random.Generator) -> np.ndarray:

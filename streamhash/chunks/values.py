@@ -7,6 +7,8 @@ import numpy as np
 from streamhash.chunks.readers import is_sparse
 from streamhash.kernels.jit import frozen
 
+CSR_PARTS = ("data", "indices", "indptr")
+
 
 class BadRow(ValueError):
     """A fault in a block, with the arguments (array name, row, problem). `placed` makes it a user's error."""
@@ -80,3 +82,16 @@ def as_label_sets(block: Any, name: str = "labels") -> np.ndarray:
         row, column = np.argwhere(~known)[0]
         raise BadRow(name, int(row), f"has {values[row, column]} in column {column}: labels are all 0/1, or all −1/+1.")
     return present
+
+
+def stack(pieces: list[Any], axis: int = 0) -> Any:
+    """Join dense or sparse pieces. The result is sparse if any piece is."""
+    if len(pieces) == 1:
+        return pieces[0]
+    if hasattr(pieces[0], "stacked"):  # bags
+        return pieces[0].stacked(pieces)
+    if any(map(is_sparse, pieces)):
+        from scipy import sparse
+
+        return (sparse.hstack if axis else sparse.vstack)(list(map(sparse.csr_array, pieces)), format="csr")
+    return np.concatenate(pieces, axis)

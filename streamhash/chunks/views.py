@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from dask.task_spec import List, Task
 
-from streamhash.chunks.dask_reader import stack
 from streamhash.chunks.readers import Reader
+from streamhash.chunks.runs import offsets_of
+from streamhash.chunks.values import stack
 
 
 class View(Reader):
@@ -71,7 +72,7 @@ class Concatenation(View):
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers
-        self._edges = np.cumsum([0, *(reader.shape[0] for reader in readers)])
+        self._edges = offsets_of([reader.shape[0] for reader in readers])
         super().__init__(readers[0], (int(self._edges[-1]), *readers[0].shape[1:]))
         self.dtype, self.names = np.result_type(*{reader.dtype for reader in readers}), readers[0].names
         self.in_memory = all(reader.in_memory for reader in readers)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,9 @@ from streamhash.formats.opening import Unit
 from streamhash.formats.provenance import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
 from streamhash.formats.request import Faults, Request
 from streamhash.formats.sources import find_sources
+from streamhash.index.changes import note
 from streamhash.index.ids import DEFAULT
+from streamhash.ldl.base import HashedLDL
 from streamhash.storage import log
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import open_files
@@ -38,35 +41,38 @@ def ingest(data: list[str], store: str, reading: Reading, overwrite: bool) -> st
     return f"{added} {store} holds {_described(ingestion.contents())}."
 
 
-def _parts(units: list[Unit], request: Request, ledger: Ledger) -> Iterator[tuple[Origin, Callable[[], Contents]]]:
-    """Each file, and how to open it. An ingested data set stands for the files that it came from."""
+class _Part(NamedTuple):
+    origins: list[Origin]
+    open: Callable[[], Contents]
+
+
+def _parts(units: list[Unit], request: Request, ledger: Ledger) -> Iterator[_Part]:
+    """An ingested data set stands for the files that it came from."""
     for unit in units:
-        if unit[0].format != "store":
-            origins = [ledger.origin_of(source) for source in unit]
-            origin = origins[0]._replace(content="+".join(one.content for one in origins)) if unit[1:] else origins[0]
-            yield (
-                origin._replace(touched="-") if unit[1:] else origin,
-                partial(opened, [unit], replace(request, faults=Faults(request.faults.skip))),
-            )
-            continue
-        files = open_files(unit[0].location)
-        for origin, contents in ingested.parts_of(files, log.require_latest(files)):
-            yield origin, partial(contents.in_order, request.expected, origin.location)
+        if unit[0].format == "store":
+            files = open_files(unit[0].location)
+            for origins, contents in ingested.parts_of(files, log.require_latest(files)):
+                yield _Part(origins, partial(contents.in_order, request.expected, origins[0].location))
+        else:
+            own = replace(request, faults=Faults(request.faults.skip))
+            yield _Part([ledger.origin_of(source) for source in unit], partial(opened, [unit], own))
 
 
 def fit(data: list[str], store: str, learning: Learning, reading: Reading, overwrite: bool) -> str:
     target = NewGeneration(open_files(store), overwrite)  # before the files are parsed, so that it sees any add since
     request = request_for(reading)
     units = units_for(data, request)
-    while True:  # the files noted as taken must be those that were read, though an ingest may be running
-        origins = [origin for origin, _ in _parts(units, request, Ledger(()))]
+
+    def keys_now(known: list[str]) -> list[str]:
+        return [origin.key for part in _parts(units, request, Ledger(known)) for origin in part.origins]
+
+    keys, before = keys_now([]), None
+    while keys != before:  # the files noted as taken must be those that were read, though an ingest may be running
         contents = opened(units, request)
-        if origins == [origin for origin, _ in _parts(units, request, Ledger(origin.key for origin in origins))]:
-            break
+        keys, before = keys_now(keys), keys
     model = estimator_for(learning, contents)
-    if hasattr(model, "add"):
-        keys = {origin.key: ["fit", 0] for origin in origins}
-        model._fit(contents.features, contents.labels, contents.ids, target, keys)
+    if isinstance(model, HashedLDL):
+        model._fit(contents.features, contents.labels, contents.ids, target, {key: ["fit", 0] for key in keys})
     else:
         model.fit(contents.features, contents.labels, store=store, overwrite=overwrite)
     return f"Fitted {type(model).__name__} on {_described(contents)}."
@@ -79,26 +85,23 @@ def add(store: str, data: list[str], reading: Reading, replacing: bool) -> str:
     request = request_for(reading, model, without=("ids",) * numbered)
     ledger, rows, added, skipped, changed = Ledger(manifest.keys), 0, 0, 0, []
     parts = list(_parts(units_for(data, request), request, ledger))
-    present = {origin.location for origin, _ in parts}
     moved: dict[str, list] = {}
-    for origin, open_part in parts:
-        status = ledger.status(origin, present)
+    for part, status in zip(parts, ledger.statuses([part.origins for part in parts]), strict=True):
         if status == NEW or (replacing and status != TAKEN):
-            contents = open_part()
+            contents = part.open()
             require_shape(contents, model)
             # A file that has changed back to what it once was is a new change, and needs a new key.
-            key = (origin if status == NEW else origin._replace(touched=f"commit-{manifest.number}")).key
-            rows += model.add(
-                contents.features, contents.labels, ids=None if numbered else contents.ids, key=key, replace=replacing
-            )
-            added += 1
+            again = {} if status == NEW else {"touched": f"commit-{manifest.number}"}
+            keys = [origin._replace(**again).key for origin in part.origins]
+            rows += model._add(contents.features, contents.labels, None if numbered else contents.ids, keys, replacing)
+            added += len(keys)
         elif status == CHANGED:
-            changed.append(origin.location)
+            changed += [origin.location for origin in part.origins]
         else:
-            skipped += 1
-            moved |= {origin.key: ["add", 0]} if status == MOVED else {}
+            skipped += len(part.origins)
+            moved |= {origin.key: [MOVED, 0] for origin in part.origins if status == MOVED}
     if moved:  # so that a later change at the new place is noticed
-        model._opened.note(moved)
+        note(model._opened, moved)
     if changed:
         raise changed_error(
             changed, store, "Put new rows in a new file, or pass replace=True to update rows by their ids."

@@ -4,11 +4,26 @@ import json
 from typing import Any
 
 from streamhash.cli.session import printable
-from streamhash.formats import ingested
 from streamhash.formats.names import listed
 from streamhash.formats.provenance import origins_in
 from streamhash.index.store import Store
-from streamhash.storage.manifest import FORMAT_VERSION
+from streamhash.index.upkeep import Upkeep
+from streamhash.storage.manifest import DATASET, FORMAT_VERSION, Manifest
+
+
+class _AnyStore(Upkeep):
+    """A model, an index or a data set, opened only to be looked after."""
+
+    def __init__(self, location: str) -> None:
+        self._store = Store.open(location)
+
+    @property
+    def _opened(self) -> Store:
+        return self._store
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._store.snapshot.manifest
 
 
 def _report(fields: dict[str, Any], as_json: bool) -> None:
@@ -23,10 +38,9 @@ def _report(fields: dict[str, Any], as_json: bool) -> None:
 
 
 def info(location: str, as_json: bool) -> None:
-    manifest = Store.open(location).snapshot.manifest
-    description = manifest.model or {"class": "HammingIndex"}
-    fields = {"kind": description["class"], "format": FORMAT_VERSION, "commit": manifest.number}
-    if manifest.n_bits or description["class"] == ingested.CLASS:
+    manifest = _AnyStore(location).manifest
+    fields = {"kind": manifest.kind, "format": FORMAT_VERSION, "commit": manifest.number}
+    if manifest.n_bits or manifest.kind == DATASET:
         fields |= {"rows": manifest.size, "segments": len(manifest.segments)}
     if manifest.n_bits:
         fields |= {
@@ -35,23 +49,23 @@ def info(location: str, as_json: bool) -> None:
             "ids": manifest.id_kind,
         }
     fields |= {"n_labels": manifest.n_labels} if manifest.n_labels else {}
-    fields |= {name: value for name, value in description.items() if name != "class" and value != {}}
+    fields |= {name: value for name, value in manifest.description.items() if name != "class" and value != {}}
     _report(fields | {"files": [origin.location for origin in origins_in(manifest.keys)] or None}, as_json)
 
 
 def verify(location: str, as_json: bool) -> None:
-    store = Store.open(location)
+    store = _AnyStore(location)
     store.verify()
-    _report({"commit": store.snapshot.manifest.number, "whole": True}, as_json)
+    _report({"commit": store.manifest.number, "whole": True}, as_json)
 
 
 def compact(location: str, as_json: bool) -> None:
-    store = Store.open(location)
-    before = len(store.snapshot.manifest.segments)
-    if store.snapshot.manifest.n_bits:  # other stores have no index to tidy
+    store = _AnyStore(location)
+    before = len(store.manifest.segments)
+    if store.manifest.n_bits:  # other stores have no index to tidy
         store.compact()
-    _report({"segments_before": before, "segments": len(store.snapshot.manifest.segments)}, as_json)
+    _report({"segments_before": before, "segments": len(store.manifest.segments)}, as_json)
 
 
 def vacuum(location: str, older_than: str, as_json: bool) -> None:
-    _report({"bytes_freed": Store.open(location).vacuum(older_than)}, as_json)
+    _report({"bytes_freed": _AnyStore(location).vacuum(older_than)}, as_json)

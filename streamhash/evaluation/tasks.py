@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from streamhash import metrics
 from streamhash.chunks.bags import Bags, as_bag_reader, as_instances, holds_bags
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.inputs import as_matrix
@@ -15,13 +14,14 @@ from streamhash.chunks.rows import Rows
 from streamhash.chunks.sampling import take_sample
 from streamhash.chunks.values import as_distributions, as_features, as_label_sets, require_finite
 from streamhash.estimator import StoredEstimator
+from streamhash.measures import DISTRIBUTION_MEASURES, RANKING_MEASURES, means
 from streamhash.miml.learners import decide
 
 
 class Task:
     """Rows with label distributions."""
 
-    measures = metrics._DISTRIBUTION_MEASURES
+    measures = DISTRIBUTION_MEASURES
     prepare_features: Callable[[Any], Any] = staticmethod(as_features)
     prepare_labels: Callable[[Any], Any] = staticmethod(as_distributions)
 
@@ -50,10 +50,10 @@ class Task:
         predicted = model.predict(features)
         if not isinstance(model, StoredEstimator):  # a plain regression can leave the simplex
             predicted = np.maximum(np.asarray(predicted), 2.0**-52)
-        return metrics._means(self.measures, labels, predicted)
+        return means(self.measures, labels, predicted)
 
     def _measure_constant(self, labels: Reader, mean: np.ndarray) -> list[float]:
-        return metrics._means(self.measures, labels, _Repeated(mean, labels))
+        return means(self.measures, labels, _Repeated(mean, labels))
 
     def baseline(self, train: Reader, test: Reader) -> list[float]:
         start = time.perf_counter()
@@ -87,7 +87,7 @@ class _Repeated(Reader):
 class _BagTask(Task):
     """Bags with label sets. The baseline scores each label by how common it is."""
 
-    measures = ("hamming_loss", *metrics._RANKING_MEASURES)
+    measures = ("hamming_loss", *RANKING_MEASURES)
     prepare_features = staticmethod(as_instances)
     prepare_labels = staticmethod(as_label_sets)
 
@@ -99,10 +99,10 @@ class _BagTask(Task):
         return [Bags(block.instances, block.offsets), sets.astype(np.int8)]
 
     def measure(self, model: Any, features: Any, labels: Any) -> list[float]:
-        return metrics._means(self.measures, labels, model.decision_function(features), decide)
+        return means(self.measures, labels, model.decision_function(features), decide)
 
     def _measure_constant(self, labels: Reader, mean: np.ndarray) -> list[float]:
-        return metrics._means(self.measures, labels, _Repeated(2 * mean - 1, labels), decide)
+        return means(self.measures, labels, _Repeated(2 * mean - 1, labels), decide)
 
 
 def task_for(X: Any) -> Task:

@@ -9,12 +9,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from streamhash.chunks.inputs import folded
+from streamhash.chunks.names import folded
+from streamhash.chunks.runs import offsets_of
 from streamhash.formats import text
+from streamhash.formats.columns import choose_columns
 from streamhash.formats.limits import MOST_COLUMNS
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Piece, Table, choose_columns
+from streamhash.formats.tables import Piece, Table
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.I)
@@ -202,7 +204,7 @@ class _Parser:
             np.fromiter(chain(*instances), np.int32),
         )
         features = sparse.csr_array(
-            (values, columns, np.cumsum([0, *map(len, instances)])), (len(instances), len(self._features))
+            (values, columns, offsets_of(list(map(len, instances)))), (len(instances), len(self._features))
         )
         labels = np.array([row[1] for row in rows], float).reshape(len(rows), len(self._labels))
         ids, bags = (np.array([row[part] for row in rows], object).repeat(sizes) for part in (2, 3))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from streamhash.chunks.bags import BagReader, Bags
-from streamhash.chunks.inputs import folded
+from streamhash.chunks.names import folded
 from streamhash.chunks.readers import Reader
 from streamhash.chunks.values import BadRow, as_label_sets
 from streamhash.chunks.views import View, transposed

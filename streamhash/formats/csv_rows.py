@@ -5,10 +5,7 @@ part is read cell by cell, which gives every fault its line.
 """
 
 import csv
-import re
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,76 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from streamhash.chunks.blocks import block_bytes
-from streamhash.chunks.inputs import folded
 from streamhash.formats import text
 from streamhash.formats.arrow import to_matrix
-from streamhash.formats.csv_dialect import Dialect, records, require_clear_points, sniff
-from streamhash.formats.names import USUAL
-from streamhash.formats.request import Faults, Request
+from streamhash.formats.columns import choose_columns
+from streamhash.formats.csv_dialect import Dialect, records, require_clear_points
+from streamhash.formats.csv_numbers import TRUTHS, parse_number
+from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Piece, Table, choose_columns, is_integer_id, problems
+from streamhash.formats.tables import Piece, is_integer_id, problems
 
-_SMALL_BLOCK, _LEAST_READ, _SNIFFED = 1 << 15, 1 << 20, 1 << 18
-_TRUTHS = {"true": 1.0, "false": 0.0}
-
-
-def csv_table(source: Source, request: Request) -> Table:
-    blocks = text.blocks(source, request.encoding, max(_LEAST_READ, block_bytes() // 2))
-    head: list[tuple[int, int, bytes]] = []
-    while sum(lines for _, lines, _ in head) < 12 and len(head) < 32 and (block := next(blocks, None)):
-        head.append(block)
-    start = b"".join(data for _, _, data in head)
-    end = text.record_end(start, _SNIFFED)
-    sniffed = start[:end] if start.count(b"\n", 0, end) > 12 else start
-    dialect = sniff(sniffed.decode(errors="surrogateescape"), request, str(source))
-    above = b"".join(sniffed.splitlines(keepends=True)[: dialect.first_line - 1])  # a bare CR ends a line too
-    text.decoded(above, source, 1)
-    rest = start[len(above) :]
-    parser = _Parser(source, dialect, _with_label_count(dialect, request))
-    first = (dialect.first_line, text.count(rest, "\n"), rest)
-    pieces: Iterator[Piece] = (piece for block in chain([first], blocks) for piece in parser.parse(*block))
-    if parser.layout.features and not parser.layout.bag:
-        pieces = _without_totals(pieces, request.faults, str(source))
-    names = [None if request.header is False else found or None for found in parser.layout[:2]]
-    return Table(str(source), names[0], names[1], bool(parser.layout.bag), pieces)
+_SMALL_BLOCK = 1 << 15
 
 
-def _without_totals(pieces: Iterator[Piece], faults: Faults, where: str) -> Iterator[Piece]:
-    """A spreadsheet often ends in a row of sums, which would pass for data."""
-    last, sums, filled, n = None, np.zeros(1), np.zeros(1), 0
-    for piece in pieces:
-        if last is not None and len(piece.features):
-            yield last
-        if last is None or len(piece.features):
-            last, numbers = piece, _some_numbers(piece)
-            sums, filled, n = sums + numbers.sum(axis=0), filled + np.count_nonzero(numbers, axis=0), n + len(numbers)
-    assert last is not None
-    if np.count_nonzero(filled > 3) > 1 and np.allclose(2 * _some_numbers(last)[-1], sums, rtol=1e-6, atol=0):
-        faults.add(f"{where} data row", n, ", the last, holds the totals of the rows above it.")
-        last = last.rows(slice(-1))
-    yield last
-
-
-def _some_numbers(piece: Piece) -> np.ndarray:
-    return np.hstack([values[:, :4] for values in piece[:2] if values is not None])
-
-
-def _with_label_count(dialect: Dialect, request: Request) -> Request:
-    """A common layout for bags has the number of labels on line 1, the bag first and the labels last."""
-    title, columns = (
-        [cell for cells in dialect.titles for cell in cells if cell],
-        [name for name in dialect.columns if name],
-    )
-    count = int(title[0]) if len(title) == 1 and re.fullmatch("[0-9]{1,6}", title[0]) else 0
-    if not 0 < count < len(columns) - 1 or folded(columns[0]) not in USUAL["ids"] + USUAL["bag"]:
-        return request
-    if any(cell not in ("0", "1", "-1") for row in dialect.sample[:1] for cell in row[: len(columns)][-count:]):
-        return request
-    return replace(request, labels=request.labels or columns[-count:], bag=request.bag or columns[0])
-
-
-class _Parser:
+class RowParser:
     def __init__(self, source: Source, dialect: Dialect, request: Request) -> None:
         self._source, self._dialect, self._request = source, dialect, request
         self.layout = choose_columns(dialect.columns, request, str(source))
@@ -98,7 +38,7 @@ class _Parser:
         self._integer_ids = not request.wants_text_ids and all(map(is_integer_id, cells))
         types = dict.fromkeys([*self._ids, *self._bag, *range(self._named, self._width)], pa.string())
         for place in self._numbers:
-            truths = dialect.sample and dialect.sample[0][place].lower() in _TRUTHS
+            truths = dialect.sample and dialect.sample[0][place].lower() in TRUTHS
             types[place] = pa.bool_() if truths else pa.float64()
         self._options = (
             pyarrow.csv.ReadOptions(
@@ -212,25 +152,7 @@ class _Parser:
         return [self._number(cells[place], place) for place in self._numbers], *keys
 
     def _number(self, cell: str, place: int) -> float:
-        plain, point, mark = cell.replace("−", "-"), self._request.point, self._request.thousands
-        if mark:
-            plain = re.sub("[\xa0\u202f]", " ", plain)
-            if re.fullmatch(rf"[-+]?\d{{1,3}}({re.escape(mark)}\d{{3}})+({re.escape(point)}\d*)?", plain):
-                plain = plain.replace(mark, "")
         try:
-            if "_" not in plain and (point == "." or "." not in plain):
-                return float(plain.replace(point, "."))
-        except ValueError:
-            if plain.lower() in _TRUTHS:
-                return _TRUTHS[plain.lower()]
-        raise ValueError(f", column {self._dialect.columns[place]!r}: {_explain(cell)}")
-
-
-def _explain(cell: str) -> str:
-    if not cell:
-        return "the cell is empty."
-    if re.fullmatch(r"[-+]?[\d.,][\d.,' \xa0\u202f]*([eE][-+]?\d+)?", cell) and re.search(r"\d", cell):
-        advice = "Pass decimal=',' for decimal commas, or a mark such as thousands=',' for thousands separators."
-    else:
-        advice = "If the column holds text, name the columns to use with features=, labels= and ids=."
-    return f"{cell[:60]!r} is not a number. {advice}"
+            return parse_number(cell, self._request.point, self._request.thousands)
+        except ValueError as fault:
+            raise ValueError(f", column {self._dialect.columns[place]!r}: {fault}") from None

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamhash.chunks.bags import BagReader
-from streamhash.chunks.inputs import positions
 from streamhash.chunks.lazy import to_dask
+from streamhash.chunks.names import positions
 from streamhash.chunks.readers import Reader
+from streamhash.chunks.runs import offsets_of
 from streamhash.chunks.views import Selection, concatenated
 from streamhash.formats.request import Expected
 
@@ -81,6 +82,6 @@ def _in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
 def joined(parts: Sequence[Contents]) -> Contents:
     features, labels, ids = zip(*parts, strict=True)
     if isinstance(features[0], BagReader):
-        sizes = np.concatenate([[0], *(np.diff(bags.offsets) for bags in features)])
-        features = (BagReader(concatenated([bags.array for bags in features]), np.cumsum(sizes)),)
+        sizes = np.concatenate([np.diff(bags.offsets) for bags in features])
+        features = (BagReader(concatenated([bags.array for bags in features]), offsets_of(sizes)),)
     return Contents(concatenated(features), labels[0] and concatenated(labels), ids[0] and concatenated(ids))

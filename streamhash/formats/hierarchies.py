@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from streamhash.chunks.readers import ChunkedReader, HDF5Reader, Reader
+from streamhash.chunks.values import CSR_PARTS
 from streamhash.chunks.views import CSRReader, transposed
 from streamhash.formats.limits import MOST_DEPTH
 from streamhash.formats.sources import Source
 from streamhash.storage.remote import RemoteFiles
 
 Arrays = dict[str, Reader]
-_SPARSE_PARTS = ("data", "indices", "indptr")
 
 
 def require_depth(name: str, source: Source) -> None:
@@ -25,8 +25,8 @@ def _collect(node: Any, name: str, source: Source, reader: Callable[[Any], Reade
     if hasattr(node, "dtype"):
         return {name or source.stem: reader(node)} if getattr(node, "shape", None) else {}
     members = dict(node.members() if hasattr(node, "members") else node.items())
-    if set(_SPARSE_PARTS) <= set(members) and "shape" in node.attrs:
-        data, indices, indptr = (reader(members[part]) for part in _SPARSE_PARTS)
+    if set(CSR_PARTS) <= set(members) and "shape" in node.attrs:
+        data, indices, indptr = (reader(members[part]) for part in CSR_PARTS)
         shape = list(node.attrs["shape"])
         by_columns = "csc" in str(node.attrs.get("encoding-type", node.attrs.get("format")))
         matrix = CSRReader(data, indices, indptr, shape[::-1] if by_columns else shape)

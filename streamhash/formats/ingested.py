@@ -7,15 +7,14 @@ import numpy as np
 
 from streamhash.chunks.bags import BagBlock, BagReader
 from streamhash.chunks.readers import Reader, is_sparse
+from streamhash.chunks.runs import offsets_of
 from streamhash.chunks.views import concatenated
 from streamhash.formats.dataset import Contents
-from streamhash.formats.provenance import Origin, origins_in
+from streamhash.formats.provenance import MOVED, Origin, origins_in
 from streamhash.formats.tables import Piece
 from streamhash.storage.files import Files
 from streamhash.storage.groups import Group, read_array
-from streamhash.storage.manifest import Manifest, Segment
-
-CLASS = "Dataset"
+from streamhash.storage.manifest import DATASET, Manifest, Segment
 
 
 def to_arrays(piece: Piece) -> dict[str, np.ndarray]:
@@ -52,12 +51,12 @@ class _SegmentReader(Reader):
         values, columns, sizes = (
             read_array(self._files, self._group, name) for name in ("values", "columns", "row_sizes")
         )
-        return sparse.csr_array((values, columns, np.concatenate([[0], np.cumsum(sizes)])), self.shape)[index]
+        return sparse.csr_array((values, columns, offsets_of(sizes)), self.shape)[index]
 
 
 def contents_of(files: Files, manifest: Manifest, segments: Sequence[Segment] | None = None) -> Contents:
-    description, groups = manifest.model or {}, [segment.group for segment in segments or manifest.segments]
-    if description.get("class") != CLASS:
+    description, groups = manifest.description, [segment.group for segment in segments or manifest.segments]
+    if manifest.kind != DATASET:
         raise ValueError(f"{files.location} holds a model or an index, not data.")
     if not groups:
         raise ValueError(f"{files.location} has no rows yet.")
@@ -71,20 +70,29 @@ def contents_of(files: Files, manifest: Manifest, segments: Sequence[Segment] | 
 
     features = column("features", description["feature_names"])
     if "bag_sizes" in groups[0].arrays:
-        features = BagReader(
-            features, np.cumsum(np.concatenate([[0], *(read_array(files, group, "bag_sizes") for group in groups)]))
-        )
+        sizes = np.concatenate([read_array(files, group, "bag_sizes") for group in groups])
+        features = BagReader(features, offsets_of(sizes))
     return Contents(features, column("labels", description["label_names"]), column("ids"))
 
 
-def parts_of(files: Files, manifest: Manifest) -> list[tuple[Origin, Contents]]:
-    """The rows of each file that gave any."""
-    parts, segments = [], list(reversed(manifest.segments))
+def keys_for(origins: Sequence[Origin], segments: Sequence[Segment]) -> dict[str, list[Any]]:
+    """Files that came in together. The first counts their rows; with none, they have only moved."""
+    keys = {origin.key: ["ingest" if segments else MOVED, 0] for origin in origins}
+    keys[origins[0].key][1] = sum(segment.size for segment in segments)
+    return keys
+
+
+def parts_of(files: Files, manifest: Manifest) -> list[tuple[list[Origin], Contents]]:
+    """The files that came in together, and their rows."""
+    parts: list[tuple[list[Origin], Contents]] = []
+    segments = list(reversed(manifest.segments))
     for origin in origins_in(manifest.keys):
-        taken, rows = [], manifest.keys[origin.key][1]
+        taken, (kind, rows) = [], manifest.keys[origin.key]
         while rows > 0:
             taken.append(segments.pop())
             rows -= taken[-1].size
         if taken:
-            parts.append((origin, contents_of(files, manifest, taken)))
+            parts.append(([], contents_of(files, manifest, taken)))
+        if kind != MOVED:
+            parts[-1][0].append(origin)
     return parts

@@ -13,7 +13,7 @@ import numpy as np
 from streamhash.chunks import cache, progress
 from streamhash.chunks.bags import BagBlock
 from streamhash.chunks.blocks import block_bytes
-from streamhash.chunks.dask_reader import stack
+from streamhash.chunks.values import stack
 from streamhash.errors import ConflictError
 from streamhash.formats import ingested
 from streamhash.formats.dataset import Contents, outline, require_outline
@@ -26,7 +26,7 @@ from streamhash.storage import log
 from streamhash.storage.files import Files
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.groups import read_array, write_group
-from streamhash.storage.manifest import Manifest, Segment
+from streamhash.storage.manifest import DATASET, Manifest, Segment
 
 _WRITERS = 3  # so that the disk works while the next rows are parsed
 
@@ -67,16 +67,14 @@ class Ingestion:
         units = units_of([source for source in sources if source.location != self._files.location], self._request)
         ledger, changed, new = Ledger(self._manifest.keys), [], []
         found = [[ledger.origin_of(source) for source in unit] for unit in units]
-        present = {origin.location for origins in found for origin in origins}
-        for unit, origins in zip(units, found, strict=True):
-            statuses = {ledger.status(origin, present) for origin in origins}
-            if statuses == {NEW}:
+        for unit, origins, status in zip(units, found, ledger.statuses(found), strict=True):
+            if status == NEW:
                 new.append((unit, origins))
-            elif statuses & {NEW, CHANGED}:
+            elif status == CHANGED:
                 changed += [origin.location for origin in origins]
             else:
                 self.skipped_files += len(origins)
-                if statuses == {MOVED}:  # so that a later change at the new place is noticed
+                if status == MOVED:  # so that a later change at the new place is noticed
                     self._pending.append((origins, ()))
         try:
             with progress.progress("Ingesting", len(new)):
@@ -137,7 +135,7 @@ class Ingestion:
             require_outline(found, table.where, self._description["outline"], self._files.location)
         names = {"feature_names": table.feature_names, "label_names": table.label_names}
         return self._description or {
-            "class": ingested.CLASS,
+            "class": DATASET,
             "n_features": piece.features.shape[1],
             "outline": found,
             **names,
@@ -169,8 +167,7 @@ class Ingestion:
             for origins, segments in pending:
                 if not (rivals := sum(origin.location in known for origin in origins)):
                     taken.append((origins, segments))
-                    keys |= {origin.key: ["ingest", 0] for origin in origins}
-                    keys[origins[0].key] = ["ingest", sum(segment.size for segment in segments)]
+                    keys |= ingested.keys_for(origins, segments)
                 elif rivals < len(origins):
                     raise ConflictError(f"Another run added some of these files to {self._files.location}. Run again.")
             segments = base.segments + tuple(segment for _, some in taken for segment in some)

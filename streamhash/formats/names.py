@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from streamhash.chunks.inputs import folded
+from streamhash.chunks.names import folded
 from streamhash.formats.request import Names
 
 USUAL = {

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from streamhash.chunks.bags import BagReader
 from streamhash.chunks.blocks import Column, cut
-from streamhash.chunks.inputs import folded, positions
+from streamhash.chunks.names import folded, positions
 from streamhash.chunks.readers import Reader
 from streamhash.chunks.values import as_dense, as_features
 from streamhash.formats import ingested
@@ -72,7 +72,7 @@ def _open(unit: Unit, request: Request, stream: bool) -> Contents | Table:
         in_place = file.layout.features and not (stream or file.layout.bag or request.faults.skip)
         return file.in_place() if in_place else file.table(request.faults)
     from streamhash.formats.arff import arff_table
-    from streamhash.formats.csv_rows import csv_table
+    from streamhash.formats.csv_table import csv_table
 
     return (arff_table if source.format == "arff" else csv_table)(source, request)
 

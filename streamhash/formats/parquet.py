@@ -1,12 +1,8 @@
 """A Parquet file, read in place a few row groups at a time."""
 
-import io
 import os
-import threading
 import uuid
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 
 import numpy as np
@@ -16,48 +12,14 @@ import pyarrow.parquet as pq
 
 from streamhash.chunks.blocks import block_bytes
 from streamhash.chunks.readers import Reader
+from streamhash.chunks.runs import offsets_of
 from streamhash.formats.arrow import is_list, to_matrix
+from streamhash.formats.columns import choose_columns
 from streamhash.formats.dataset import Contents
+from streamhash.formats.parquet_files import opened, paused
 from streamhash.formats.request import Faults, Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Piece, Table, choose_columns, problems, without
-
-
-class _RemoteFile(io.RawIOBase):
-    """Range requests, as the file that Arrow expects."""
-
-    def __init__(self, source: Source) -> None:
-        self._files, self._name = source.remote()
-        with self._files.errors(self._name):
-            self._size, self._at = self._files.client.head(self._name)["size"], 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        start, self._at = self._at, self._size if size < 0 else min(self._size, self._at + size)
-        with self._files.errors(self._name):
-            return (
-                bytes(self._files.client.get_range(self._name, start=start, end=self._at)) if self._at > start else b""
-            )
-
-
-@contextmanager
-def _opened(source: Source) -> Iterator[pq.ParquetFile]:
-    remote = source.is_remote
-    try:
-        with pq.ParquetFile(
-            _RemoteFile(source) if remote else source.location, pre_buffer=False, buffer_size=0 if remote else 1 << 18
-        ) as file:
-            yield file
-    except (pa.ArrowException, OSError) as error:
-        if isinstance(error, FileNotFoundError) or (remote and not isinstance(error, pa.ArrowException)):
-            raise
-        raise ValueError(f"{source} is not a whole Parquet file: {error}") from None
+from streamhash.formats.tables import Piece, Table, problems, without
 
 
 def _value_type(kind: pa.DataType) -> pa.DataType:
@@ -72,41 +34,12 @@ def _list_width(file: pq.ParquetFile, name: str) -> int:
     return 0
 
 
-class _Paused:
-    """Reads that stopped inside a row group. A group decodes only from its start, so the next block takes one up."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._reads: deque[tuple[object, int, pa.RecordBatch, Iterator]] = deque(maxlen=6)
-
-    def put(self, key: object, row: int, batch: pa.RecordBatch, rest: Iterator) -> None:
-        with self._lock:
-            self._reads.append((key, row, batch, rest))
-
-    def take(self, key: object, low: int, high: int) -> tuple[list[tuple[int, pa.RecordBatch]], Iterator] | None:
-        """The read that has come farthest between two rows: its current batch, and the rest."""
-        with self._lock:
-            fitting = [
-                (row, at) for at, (found, row, _, _) in enumerate(self._reads) if found == key and low <= row <= high
-            ]
-            if not fitting:
-                return None
-            _, row, batch, rest = self._reads[at := max(fitting)[1]]
-            del self._reads[at]
-            return [(row, batch)], rest
-
-
-_paused = _Paused()
-
-
 class ParquetSource:
     def __init__(self, source: Source, request: Request) -> None:
         self.source, self._text_ids, self._token = source, request.wants_text_ids, uuid.uuid4().hex
-        with _opened(source) as file:
+        with opened(source) as file:
             schema, metadata = file.schema_arrow, file.metadata
-            self.edges = np.cumsum(
-                [0, *(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))]
-            )
+            self.edges = offsets_of([metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)])
             self._widths = {field.name: _list_width(file, field.name) for field in schema if is_list(field.type)}
         index = [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)]
         self.layout = choose_columns(schema.names, request, str(source), self._widths, index)
@@ -153,7 +86,7 @@ class ParquetSource:
         columns = list(dict.fromkeys(name for role in roles for name in getattr(self.layout, role)))
         size = max(1, block_bytes() // (8 * max(1, sum(map(self.width, roles)))))
         row = int(self.edges[first_group])
-        with _opened(self.source) as file:
+        with opened(self.source) as file:
             for group in range(first_group, len(self.edges) - 1):
                 for batch in file.iter_batches(size, [group], columns):
                     yield row, batch
@@ -163,14 +96,14 @@ class ParquetSource:
         if start >= stop:
             return
         group, key = int(np.searchsorted(self.edges, start, "right")) - 1, (self._token, os.getpid(), roles)
-        resumed, batches = _paused.take(key, int(self.edges[group]), start) or ([], self._batches(roles, group))
+        resumed, batches = paused.take(key, int(self.edges[group]), start) or ([], self._batches(roles, group))
         for row, batch in chain(resumed, batches):
             low, high = max(start, row), min(stop, row + len(batch))
             if low < high:
                 yield self._piece(pa.Table.from_batches([batch.slice(low - row, high - low)]), roles, low, faults)
             if high == stop:
                 if stop not in self.edges:
-                    _paused.put(key, row, batch, batches)
+                    paused.put(key, row, batch, batches)
                 return
 
     def _piece(self, table: pa.Table, roles: tuple[str, ...], first: int, faults: Faults) -> Piece:

@@ -1,7 +1,7 @@
 """Which files a store has taken in, kept in the keys of its changes, so that a rerun takes none twice."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -22,6 +22,11 @@ class Origin(NamedTuple):
     @property
     def key(self) -> str:
         return _PREFIX + " ".join(self)
+
+    @property
+    def likeness(self) -> tuple[str, str]:
+        """What a file keeps when it is moved."""
+        return self.content, PurePosixPath(self.location).name
 
 
 def origins_in(keys: Iterable[str]) -> list[Origin]:
@@ -51,11 +56,8 @@ class Ledger:
         self._by_location: dict[str, Origin] = {}
         self._copies: dict[tuple[str, str], set[str]] = {}
         for origin in origins_in(keys):
-            self.note(origin)
-
-    def note(self, origin: Origin) -> None:
-        self._by_location[origin.location] = origin
-        self._copies.setdefault((origin.content, PurePosixPath(origin.location).name), set()).add(origin.location)
+            self._by_location[origin.location] = origin
+            self._copies.setdefault(origin.likeness, set()).add(origin.location)
 
     def origin_of(self, source: Source) -> Origin:
         if source.is_remote:
@@ -71,12 +73,22 @@ class Ledger:
             else Origin(f"{size}-{_checksum(paths):08x}", touched, str(root))
         )
 
-    def status(self, origin: Origin, present: Collection[str] = ()) -> str:
+    def statuses(self, units: Sequence[Sequence[Origin]]) -> list[str]:
+        """One for each unit: a file, or several that hold the same rows, such as X.npy and y.npy."""
+        present = {origin.location for unit in units for origin in unit}
+
+        def of_unit(found: set[str]) -> str:
+            if found <= {NEW, MOVED}:
+                return NEW if NEW in found else MOVED
+            return CHANGED if found & {NEW, CHANGED} else TAKEN
+
+        return [of_unit({self._status(origin, present) for origin in unit}) for unit in units]
+
+    def _status(self, origin: Origin, present: Collection[str]) -> str:
         """A file with the name and the content of one that was taken has moved, unless both are `present`."""
         if known := self._by_location.get(origin.location):
             return TAKEN if known.content == origin.content else CHANGED
-        twins = self._copies.get((origin.content, PurePosixPath(origin.location).name), ())
-        return MOVED if any(twin not in present for twin in twins) else NEW
+        return MOVED if any(twin not in present for twin in self._copies.get(origin.likeness, ())) else NEW
 
 
 def changed_error(locations: list[str], store: str, advice: str) -> ValueError:

@@ -12,6 +12,7 @@ import numpy as np
 
 from streamhash.chunks.bags import BagReader
 from streamhash.chunks.readers import Reader, is_sparse, map_by_path
+from streamhash.chunks.runs import offsets_of
 from streamhash.chunks.views import CSRReader, View
 from streamhash.formats.dataset import Contents
 from streamhash.formats.tables import Piece, Table, is_integer_id
@@ -166,5 +167,5 @@ def spool_bags(tables: Sequence[Table], text_ids: bool) -> Contents:
     instances.names = tables[0].feature_names
     integers = not text_ids and all(map(is_integer_id, grouping.ids))
     ids = np.array(list(map(int, grouping.ids)), np.int64) if integers else np.array(grouping.ids, object)
-    bags = BagReader(instances, np.cumsum([0, *np.bincount(members)]))
+    bags = BagReader(instances, offsets_of(np.bincount(members)))
     return _named(Contents(bags, grouping.labels(), Reader(ids)), tables[0])

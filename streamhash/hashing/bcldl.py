@@ -8,7 +8,7 @@ import numpy as np
 from streamhash.chunks.readers import is_sparse
 from streamhash.chunks.rows import Rows
 from streamhash.chunks.values import csr_parts, require_finite
-from streamhash.hashing.linear import LinearHash
+from streamhash.hashing.linear import LinearHash, oriented
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import signed_sum_dense, signed_sum_sparse, weighted_sums
 
@@ -87,10 +87,9 @@ class _LowRank:
         self._matrix[: self._rank, : self._rank] += weight * np.outer(coordinates, coordinates)
 
     def top_eigenvector(self) -> np.ndarray:
-        """The unit eigenvector of the largest eigenvalue, with its first large entry positive."""
+        """The unit eigenvector of the largest eigenvalue."""
         from scipy.linalg import eigh
 
         rank = self._rank
         _, top = eigh(self._matrix[:rank, :rank], subset_by_index=[rank - 1] * 2, driver="evx", check_finite=False)
-        vector = top[:, 0] @ self._basis[:rank]
-        return vector * np.sign(vector[np.argmax(np.abs(vector) > 0.7 * np.abs(vector).max())])
+        return oriented((top[:, 0] @ self._basis[:rank])[:, None])[:, 0]

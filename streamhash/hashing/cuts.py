@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from streamhash.hashing.linear import oriented
+
 _CUT_ROWS = 3000
 
 
@@ -40,6 +42,4 @@ def principal_axes(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The deviations along the axes that the points vary on, largest first, and those axes as columns."""
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(points.T, bias=True)))
     kept = np.flatnonzero(variances > 1e-9 * variances[-1])[::-1]
-    axes = axes[:, kept]
-    first_large = np.argmax(np.abs(axes) > 0.7 * np.abs(axes).max(axis=0), axis=0)
-    return np.sqrt(variances[kept]), axes * np.sign(axes[first_large, np.arange(len(kept))])
+    return np.sqrt(variances[kept]), oriented(axes[:, kept])

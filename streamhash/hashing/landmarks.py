@@ -7,11 +7,9 @@ import numpy as np
 
 from streamhash.chunks.readers import is_sparse
 from streamhash.chunks.resources import in_threads
-from streamhash.chunks.values import as_dense, require_finite
+from streamhash.chunks.runs import small_runs
+from streamhash.chunks.values import CSR_PARTS, as_dense, require_finite
 from streamhash.hashing.linear import LinearHash
-from streamhash.hashing.regression import tiles
-
-_SPARSE_PARTS = ("data", "indices", "indptr")
 
 
 def column_statistics(rows: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -74,7 +72,7 @@ class Landmarks:
             distances = self.squared_distances(rows[run])  # below, rounding breaks no tie
             return (distances <= distances.min(axis=1, keepdims=True) + 1e-9).argmax(axis=1)
 
-        found = np.concatenate(in_threads(nearest, list(tiles(rows.shape[0], len(self)))))
+        found = np.concatenate(in_threads(nearest, list(small_runs(rows.shape[0], len(self)))))
         _, owners, sizes = np.unique(found, return_inverse=True, return_counts=True)
         members = sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))))
         return Landmarks(sparse.diags_array(1 / sizes).tocsr() @ (members @ rows), self.origin, self.scale)
@@ -82,7 +80,7 @@ class Landmarks:
     def arrays(self) -> dict[str, np.ndarray]:
         sparse = is_sparse(self.points)
         points = (
-            {f"landmark_{part}": getattr(self.points, part) for part in _SPARSE_PARTS}
+            {f"landmark_{part}": getattr(self.points, part) for part in CSR_PARTS}
             if sparse
             else {"landmarks": self.points}
         )
@@ -94,7 +92,7 @@ class Landmarks:
         if points is None:
             from scipy import sparse
 
-            data, indices, indptr = (arrays[f"landmark_{part}"].copy() for part in _SPARSE_PARTS)
+            data, indices, indptr = (arrays[f"landmark_{part}"].copy() for part in CSR_PARTS)
             points = sparse.csr_array((data, indices, indptr), (len(indptr) - 1, len(arrays["scale"])))
         return cls(points, arrays["origin"], arrays["scale"])
 
@@ -110,5 +108,5 @@ class KernelHash:
 
     def __call__(self, features: Any) -> np.ndarray:
         require_finite(features)
-        runs = tiles(features.shape[0], len(self._landmarks))
+        runs = small_runs(features.shape[0], len(self._landmarks))
         return np.concatenate([self._linear(self._landmarks(features[run])) for run in runs])

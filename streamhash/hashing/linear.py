@@ -19,6 +19,12 @@ class HashFunction(Protocol):
         """All that is needed to store the function."""
 
 
+def oriented(axes: np.ndarray) -> np.ndarray:
+    """The columns, each with its first large entry positive. An eigensolver's signs are not reproducible."""
+    first_large = np.argmax(np.abs(axes) > 0.7 * np.abs(axes).max(axis=0), axis=0)
+    return axes * np.sign(axes[first_large, np.arange(axes.shape[1])])
+
+
 class LinearHash:
     """Bit j is 1 where (x − centre) · directions[:, j] exceeds thresholds[j]."""
 

@@ -1,14 +1,14 @@
 """Ridge regression from sums that one pass gathers, with its strength chosen from those sums alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamhash.chunks.readers import is_sparse
+from streamhash.chunks.runs import small_runs
 
-_TILE_VALUES = 1 << 21
 _STRENGTHS = np.logspace(-10, 2, 49)  # as shares of the largest eigenvalue
 
 
@@ -27,12 +27,6 @@ class Moments(NamedTuple):
         return Moments(n, self.mean + shift * (other.n / n), scatter)
 
 
-def tiles(n: int, width: int) -> Iterator[slice]:
-    """Runs of rows that are small when `width` floats wide."""
-    step = max(1, _TILE_VALUES // width)
-    return (slice(start, start + step) for start in range(0, max(1, n), step))
-
-
 def _dense_moments(inputs: np.ndarray, targets: np.ndarray) -> Moments:
     rows = np.concatenate([inputs, targets], axis=1, dtype=np.float64)
     origin = rows[0].copy()  # so that a constant column gives exact zeros
@@ -44,7 +38,7 @@ def _dense_moments(inputs: np.ndarray, targets: np.ndarray) -> Moments:
 
 def moments(inputs: Any, targets: np.ndarray) -> Moments:
     if not is_sparse(inputs):
-        runs = tiles(len(inputs), inputs.shape[1] + targets.shape[1])
+        runs = small_runs(len(inputs), inputs.shape[1] + targets.shape[1])
         return reduce(Moments.merged, (_dense_moments(inputs[run], targets[run]) for run in runs))
     inputs, n = inputs.astype(np.float64), len(targets)
     mean, centred = inputs.sum(axis=0) / n, targets - targets.mean(axis=0)
@@ -58,7 +52,9 @@ def moments(inputs: Any, targets: np.ndarray) -> Moments:
 
 def mapped_moments(function: Callable[[Any], np.ndarray], width: int, rows: Any, targets: np.ndarray) -> Moments:
     """The moments of `function(rows)`, which is never held whole."""
-    return reduce(Moments.merged, (moments(function(rows[run]), targets[run]) for run in tiles(len(targets), width)))
+    return reduce(
+        Moments.merged, (moments(function(rows[run]), targets[run]) for run in small_runs(len(targets), width))
+    )
 
 
 def inverse_deviations(variances: np.ndarray) -> np.ndarray:
@@ -116,4 +112,4 @@ class Ridge:
 def centred_product(rows: Any, centre: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if is_sparse(rows):
         return rows @ weights - centre @ weights
-    return np.concatenate([(rows[run] - centre) @ weights for run in tiles(*rows.shape)])
+    return np.concatenate([(rows[run] - centre) @ weights for run in small_runs(*rows.shape)])

@@ -7,10 +7,11 @@ import numpy as np
 
 from streamhash.chunks.resources import in_threads, memory_budget
 from streamhash.chunks.rows import Rows
+from streamhash.chunks.runs import small_runs
 from streamhash.chunks.sampling import joined, pick_rows, picked, take_sample
 from streamhash.chunks.values import require_finite
 from streamhash.hashing.landmarks import Landmarks, column_statistics
-from streamhash.hashing.regression import Moments, Ridge, inverse_deviations, mapped_moments, moments, tiles
+from streamhash.hashing.regression import Moments, Ridge, inverse_deviations, mapped_moments, moments
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 240_000_000
 _MATRICES = 8  # square matrices alive at once in a solve
@@ -120,5 +121,5 @@ def kernel_regression(rows: Rows, scalings: list[bool], n_landmarks: int, random
     work = partial(mapped_moments, landmarks, len(landmarks))
     sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=8 * n_landmarks**2)
     inputs = np.empty((len(labels), len(landmarks)))
-    in_threads(lambda run: np.copyto(inputs[run], landmarks(features[run])), list(tiles(*inputs.shape)))
+    in_threads(lambda run: np.copyto(inputs[run], landmarks(features[run])), list(small_runs(*inputs.shape)))
     return Regression(kernel_ridge(sums, landmarks), inputs, labels, scaled, landmarks)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from streamhash.chunks.runs import small_runs
 from streamhash.chunks.values import as_dense, require_finite
-from streamhash.hashing.regression import tiles
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.winners import pack_symbols, winners
 
@@ -34,8 +34,11 @@ class WTAHash:
 
     def symbols(self, features: Any) -> np.ndarray:
         require_finite(features)
+        return self._symbols(features)
+
+    def _symbols(self, features: Any) -> np.ndarray:
         used, found = self._used, []
-        for run in tiles(features.shape[0], 8 * len(used)):
+        for run in small_runs(features.shape[0], 8 * len(used)):
             values = (as_dense(features[run][:, used]) - self._centre[used]) * self._scale[used]
             found.append(winners(frozen(values), frozen(self._places)))
         return np.concatenate(found)
@@ -45,6 +48,6 @@ class WTAHash:
         return self.windows.shape[1] if onehot else (self.windows.shape[1] - 1).bit_length()
 
     def __call__(self, features: Any, onehot: bool = True) -> np.ndarray:
-        runs = tiles(features.shape[0], len(self.windows))
+        runs = small_runs(features.shape[0], len(self.windows))
         require_finite(features)
-        return np.concatenate([pack_symbols(self.symbols(features[run]), self.width(onehot), onehot) for run in runs])
+        return np.concatenate([pack_symbols(self._symbols(features[run]), self.width(onehot), onehot) for run in runs])

@@ -1,20 +1,29 @@
 """Which segments to merge, and how a merge joins a commit that may have moved on since it began."""
 
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
-from streamhash.index.segments import read_live, read_serials, with_live
-from streamhash.index.writing import pack
+from streamhash.chunks import progress
+from streamhash.chunks.resources import memory_budget
+from streamhash.chunks.runs import pack
+from streamhash.chunks.scheduler import Threads, current_scheduler
+from streamhash.index.segments import most_rows, read_live, read_serials, with_live
+from streamhash.index.snapshot import Snapshot
+from streamhash.index.store import Store
+from streamhash.index.writing import write_merged
+from streamhash.storage import log
 from streamhash.storage.files import Files
-from streamhash.storage.manifest import Segment
+from streamhash.storage.manifest import Manifest, Segment
 
 Run = Sequence[Segment]
 _GROWTH = 4  # a merge on `add` makes its first segment at least this many times as large
 _MOST_TAIL_ROWS = 1 << 18  # bounds the work that one `add` can inherit
 
 
-def full_plan(segments: Run, most: int) -> list[Run]:
+def _full_plan(segments: Run, most: int) -> list[Run]:
     """Fill segments as far as the budget allows, and rewrite those with deleted rows."""
     runs = [segments[run] for run in pack([segment.live for segment in segments], most)]
     return [run for run in runs if len(run) > 1 or run[0].deleted]
@@ -33,6 +42,11 @@ def tail_plan(segments: Run, most: int) -> list[Run]:
     return plan
 
 
+def merge(scheduler: Threads, start: Snapshot, files: Files, stamp: str, plan: list[Run]) -> list[tuple[Run, Segment]]:
+    """Each run of the plan, and the segment that has been written to take its place."""
+    return list(zip(plan, write_merged(scheduler, start.files, files, stamp, start.manifest, plan), strict=True))
+
+
 def apply_merges(files: Files, stamp: str, segments: Run, merges: Sequence[tuple[Run, Segment]]) -> list[Segment]:
     """Put each merged segment in its inputs' place, less the rows deleted since. Skip it if an input is gone."""
     current = {segment.group.path: segment for segment in segments}
@@ -47,3 +61,20 @@ def apply_merges(files: Files, stamp: str, segments: Run, merges: Sequence[tuple
         if result:
             current[result.group.path] = result
     return sorted(current.values(), key=lambda segment: segment.first)
+
+
+def compact(store: Store) -> None:
+    files, start = store.files, store.begin()
+    with (
+        closing(current_scheduler(files.in_memory)) as scheduler,
+        log.writing(files, start.manifest) as stamp,
+        progress.progress("Compacting", 1),
+    ):
+        most = most_rows(start.manifest, min(memory_budget(), scheduler.memory))
+        merges = merge(scheduler, start, files, stamp, _full_plan(start.manifest.segments, most))
+
+    def change(base: Snapshot) -> Manifest | None:
+        segments = tuple(apply_merges(files, stamp, base.manifest.segments, merges))
+        return None if segments == base.manifest.segments else replace(base.manifest, segments=segments)
+
+    store.commit(start, change)

@@ -6,8 +6,11 @@ from typing import Any, Self
 import numpy as np
 
 from streamhash.chunks.results import each_block, map_rows
+from streamhash.chunks.runs import offsets_of
 from streamhash.errors import whole_number
+from streamhash.index import changes
 from streamhash.index.codes import MAX_BITS, code_column
+from streamhash.index.copying import copy_store
 from streamhash.index.ids import IdSet, known_ids
 from streamhash.index.queries import Nearest, in_range
 from streamhash.index.store import Store
@@ -83,7 +86,8 @@ class HammingIndex(Upkeep):
         """
         store = self._writable()
         snapshot = store.snapshot
-        return store.add(snapshot, {"codes": code_column(codes, snapshot.manifest.n_bits)}, None, ids, key, replace)
+        columns = {"codes": code_column(codes, snapshot.manifest.n_bits)}
+        return changes.add(store, snapshot, columns, None, ids, [] if key is None else [key], replace)
 
     def search(self, codes: Any, k: int, *, allowed: Any = None) -> tuple[Any, Any]:
         """The `(distances, ids)` of each code's k nearest rows: nearest first, then in order of addition.
@@ -106,11 +110,11 @@ class HammingIndex(Upkeep):
         column = code_column(codes, snapshot.manifest.n_bits)
         blocks = each_block(column, partial(in_range, snapshot, whole_number("radius", radius, 0)), "Searching")
         counts, distances, ids = map(np.concatenate, zip(*blocks, strict=True))
-        return np.concatenate([[0], np.cumsum(counts)]), distances, ids
+        return offsets_of(counts), distances, ids
 
     def save(self, store: Location, *, overwrite: bool = False, storage_options: Options = None) -> None:
         """Write a copy of the index, which it uses from then on."""
-        self._store = self._writable().copy(NewGeneration(open_files(store, storage_options), overwrite), None)
+        self._store = copy_store(self._writable(), NewGeneration(open_files(store, storage_options), overwrite), None)
 
 
 class FollowingIndex(HammingIndex):

@@ -36,6 +36,14 @@ def id_column(ids: Any) -> tuple[Column, str]:
     return Column(reader, _as_int64 if kind == INT64 else _as_strings), kind
 
 
+def with_ids(columns: dict[str, Column], ids: Any) -> tuple[dict[str, Column], str]:
+    """The columns with their ids, if there are any, and the kind of ids."""
+    if ids is None:
+        return columns, DEFAULT
+    column, kind = id_column(ids)
+    return columns | {"ids": column}, kind
+
+
 def _require_all(block: np.ndarray, good: Any, wanted: str) -> None:
     if not np.all(good):
         row = int(np.argmin(good))

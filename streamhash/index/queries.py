@@ -9,6 +9,7 @@ import numpy as np
 
 from streamhash.chunks.blocks import block_bytes
 from streamhash.chunks.results import RowJob
+from streamhash.chunks.runs import offsets_of
 from streamhash.index.ids import IdSet
 from streamhash.index.layout import load_shard
 from streamhash.index.scan import scan
@@ -168,6 +169,6 @@ def in_range(snapshot: Snapshot, radius: int, codes: np.ndarray) -> tuple[np.nda
         queries, found = np.concatenate([pairs for member in team for pairs in member.pairs]).T
         counts.append(np.bincount(queries, minlength=len(team[0].found.limits)))
         keys.append(found[np.argsort(queries, kind="stable")])
-        for low, high in pairwise(np.cumsum([0, *counts[-1]])):
+        for low, high in pairwise(offsets_of(counts[-1])):
             keys[-1][low:high].sort()
     return np.concatenate(counts), *_split_keys(snapshot, np.concatenate(keys))

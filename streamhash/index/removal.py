@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from streamhash.chunks.resources import in_threads, memory_budget
+from streamhash.chunks.runs import pack
 from streamhash.index.ids import IdSet, repeated_later
 from streamhash.index.segments import read_live, with_live
 from streamhash.index.snapshot import Snapshot
-from streamhash.index.writing import pack
 from streamhash.storage.files import Files
 from streamhash.storage.manifest import Segment
 

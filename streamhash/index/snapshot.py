@@ -90,9 +90,13 @@ class Snapshot:
     def ids(self, segment: Segment) -> np.ndarray:
         return read_serials(self.files, segment) if self.manifest.id_kind == DEFAULT else self.array(segment, "ids")
 
+    def _counts_up(self, segment: Segment) -> bool:
+        """Whether each row's id is its position plus `segment.first`."""
+        return segment.id_range is None and self.manifest.id_kind == DEFAULT
+
     def locate(self, segment: Segment, wanted: IdSet) -> np.ndarray:
         """The rising positions of the segment's live rows whose ids are wanted."""
-        if segment.id_range is None and self.manifest.id_kind == DEFAULT:
+        if self._counts_up(segment):
             positions = np.unique(wanted.between(segment.first, segment.first + segment.size - 1)) - segment.first
         elif segment.id_range and not len(wanted.between(*segment.id_range)):
             positions = np.empty(0, np.int64)
@@ -124,8 +128,7 @@ class Snapshot:
         wanted, missing = IdSet(distinct), np.ones(len(distinct), bool)
         for segment in self.manifest.segments:
             if len(positions := self.locate(segment, wanted)[::-1]):
-                plain = segment.id_range is None and self.manifest.id_kind == DEFAULT
-                held = segment.first + positions if plain else self.ids(segment)[positions]
+                held = segment.first + positions if self._counts_up(segment) else self.ids(segment)[positions]
                 places, newest = np.unique(np.searchsorted(distinct, held), return_index=True)
                 codes[places] = self.array(segment, "codes")[positions[newest]]
                 labels[places] = self.array(segment, "labels")[positions[newest]]

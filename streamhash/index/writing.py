@@ -9,6 +9,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.resources import memory_budget
 from streamhash.chunks.rows import Rows, unique_name
+from streamhash.chunks.runs import pack
 from streamhash.chunks.scheduler import Threads
 from streamhash.index import segments
 from streamhash.index.queries import Encode
@@ -28,12 +29,19 @@ def _to_batch(encode: Encode | None, names: Sequence[str], first: Any, *others: 
     return [Batch(encode(first) if encode else first, **dict(zip(names, others, strict=True)))]
 
 
-def _write(files: Files | None, stamp: str, n_bits: int, most: int, parts: list[list[Batch]]) -> Written:
-    if files and "zarr.json" not in files.names(""):
+def _target(files: Files | None) -> Files:
+    """Where a task writes. For a store in memory, that is new files that it sends back."""
+    if files is None or files.in_memory:
+        return MemoryFiles()
+    if "zarr.json" not in files.names(""):
         raise OSError(
             f"A worker cannot see the store {files.location}. Use a URL, or a folder that all machines share."
         )
-    target = files or MemoryFiles()
+    return files
+
+
+def _write(files: Files | None, stamp: str, n_bits: int, most: int, parts: list[list[Batch]]) -> Written:
+    target = _target(files)
     batch = segments.join([batch for part in parts for batch in part])
     written = []
     for start in range(0, len(batch.codes), most):
@@ -64,19 +72,8 @@ def write_rows(rows: Rows, encode: Encode | None, files: Files, stamp: str, mani
     return _run(rows.scheduler, graph, outputs, files, task_bytes)
 
 
-def pack(sizes: Sequence[int], most: int) -> list[slice]:
-    """Consecutive runs whose sizes add up to no more than `most`, but for single items that exceed it."""
-    runs, start, total = [], 0, 0
-    for index, size in enumerate(sizes):
-        if total and total + size > most:
-            runs.append(slice(start, index))
-            start, total = index, 0
-        total += size
-    return [*runs, slice(start, len(sizes))] if sizes else []
-
-
 def _merge(files: Files, stamp: str, n_bits: int, run: Sequence[Segment]) -> Written:
-    target = MemoryFiles() if files.in_memory else files
+    target = _target(files)
     return [segments.merge(files, target, stamp, n_bits, run)], getattr(target, "contents", {})
 
 

@@ -16,13 +16,13 @@ from streamhash.chunks.values import as_distributions, as_features
 from streamhash.errors import whole_number
 from streamhash.estimator import StoredEstimator, fitted_features
 from streamhash.hashing.linear import HashFunction, LinearHash
+from streamhash.index import changes
 from streamhash.index.hamming import FollowingIndex, HammingIndex
-from streamhash.index.ids import known_ids
+from streamhash.index.ids import known_ids, with_ids
 from streamhash.index.queries import MeanLabels, Nearest
 from streamhash.index.snapshot import Snapshot
-from streamhash.index.store import appended, with_ids
 from streamhash.index.upkeep import Upkeep
-from streamhash.index.writing import rows_to_store, write_rows
+from streamhash.index.writing import rows_to_store
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest
@@ -68,18 +68,10 @@ class HashedLDL(StoredEstimator, Upkeep):
         columns = {"features": Column(features, as_features), "labels": Column(labels, as_distributions)}
         columns, id_kind = with_ids(columns, ids)
         manifest = Manifest(n_bits=int(self.n_bits), n_labels=labels.shape[1], id_kind=id_kind, keys=keys)
-        with (
-            rows_to_store(columns, manifest) as rows,
-            progress.progress("Fitting", passes + 1),
-            single_blas(),
-        ):
+        with rows_to_store(columns, manifest) as rows, progress.progress("Fitting", passes + 1), single_blas():
             if not rows.n:
                 raise ValueError("features have 0 rows, and a fit needs at least 1.")
-            hasher, chosen = self._learn(rows)
-            with target.writing() as stamp:
-                manifest = appended(manifest, (), write_rows(rows, hasher, target.files, stamp, manifest))
-                manifest = self._described(manifest, target.files, stamp, hasher.arrays(), features, labels, chosen)
-        return self._publish(target, manifest)
+            return self._publish(target, rows, manifest, *self._learn(rows))
 
     def add(self, X: Any, y: Any, *, ids: Any = None, key: str | None = None, replace: bool = False) -> int:
         """Index more rows with the hash function as it is, in one commit, and return how many.
@@ -87,18 +79,18 @@ class HashedLDL(StoredEstimator, Upkeep):
         `replace` drops the older rows with those `ids`. A `key` names the change: repeating it does nothing
         and returns 0.
         """
+        return self._add(X, y, ids, [] if key is None else [key], replace)
+
+    def _add(self, X: Any, y: Any, ids: Any, keys: list[str], replace: bool) -> int:
         store = self._opened
         snapshot = store.snapshot
-        features, labels = (
-            fitted_features(snapshot, X, "the new rows"),
-            as_matrix(y, "labels", self.label_names_),
-        )
+        features, labels = fitted_features(snapshot, X, "the new rows"), as_matrix(y, "labels", self.label_names_)
         if labels.shape[1] != snapshot.manifest.n_labels:
             raise ValueError(
                 f"The model has {snapshot.manifest.n_labels} labels, but the new rows have {labels.shape[1]}."
             )
         columns = {"features": features, "labels": Column(labels, as_distributions)}
-        return store.add(snapshot, columns, self._learned(snapshot), ids, key, replace)
+        return changes.add(store, snapshot, columns, self._learned(snapshot), ids, keys, replace)
 
     def _predictor(self, snapshot: Snapshot) -> RowJob:
         return MeanLabels(snapshot, self._learned(snapshot), self._neighbours(snapshot))

@@ -60,7 +60,7 @@ class RidgeHashLDL(HashedLDL):
         return whole_number("n_neighbors", self.n_neighbors, 1)
 
     def _neighbours(self, snapshot: Snapshot) -> int:
-        return self._given_neighbours() or (snapshot.manifest.model or {})["chosen"]["n_neighbors"]
+        return self._given_neighbours() or snapshot.manifest.description["chosen"]["n_neighbors"]
 
     def _regress(self, rows: Rows, random: np.random.Generator) -> Regression:
         scalings = [False, True] if self.standardize == "auto" else [bool(self.standardize)]

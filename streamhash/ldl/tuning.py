@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash import metrics
 from streamhash.chunks.resources import in_threads
 from streamhash.hashing.cuts import cut_between, orthogonal_directions, principal_axes, spread_quantiles, thinned
 from streamhash.hashing.linear import LinearHash
 from streamhash.hashing.regression import Ridge, centred_product
 from streamhash.index.queries import mean_labels_among
+from streamhash.measures import PER_ROW
 
 _FOLDS, _MOST_HELD_OUT, _LEAST_ROWS = 5, 6000, 10
 _MOST_TRIAL_BITS = 512
@@ -64,9 +64,7 @@ class _Trials:
         self._baseline = np.hstack([self._errors(held, mean) for held, mean in zip(self._folds, means, strict=True)])
 
     def _errors(self, held: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        return np.array(
-            [metrics._PER_ROW[name](self._labels[held], predicted) for name in ("kl_divergence", "chebyshev")]
-        )
+        return np.array([PER_ROW[name](self._labels[held], predicted) for name in ("kl_divergence", "chebyshev")])
 
     def losses(self, shrinkage: int, design: Design, ks: list[int]) -> np.ndarray:
         """For each k, a cautious estimate of the error less the mean's, as a share of the mean's."""

@@ -6,10 +6,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from streamhash.chunks.bags import BagBlock
+from streamhash.chunks.runs import small_runs
 from streamhash.hashing.cuts import cut_between, orthogonal_directions, spread_quantiles, thinned
 from streamhash.hashing.landmarks import Landmarks
 from streamhash.hashing.linear import HashFunction, LinearHash
-from streamhash.hashing.regression import centred_product, tiles
+from streamhash.hashing.regression import centred_product
 from streamhash.hashing.wta import WTAHash
 from streamhash.kernels.bags import Pairing, pair_codes, pair_distances
 from streamhash.kernels.jit import frozen
@@ -57,7 +58,7 @@ class FloatDistances:
 
     def __call__(self, bags: BagBlock) -> np.ndarray:
         pairing, nearest = _pairing(bags, self.offsets, self._hausdorff, root=True), np.empty(len(self._instances))
-        for run in tiles(bags.instances.shape[0], len(nearest)):
+        for run in small_runs(bags.instances.shape[0], len(nearest)):
             pair_distances(pairing, run.start, frozen(self._instances.squared_distances(bags.instances[run])), nearest)
         return pairing.out
 

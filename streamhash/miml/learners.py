@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.chunks.resources import in_threads
+from streamhash.chunks.runs import small_runs
 from streamhash.hashing.landmarks import Landmarks
-from streamhash.hashing.regression import tiles
 
 
 class Scorer(NamedTuple):
@@ -17,7 +17,7 @@ class Scorer(NamedTuple):
     support: Landmarks | None = None
 
     def __call__(self, described: np.ndarray) -> np.ndarray:
-        runs = (described[run] for run in tiles(len(described), len(self.weights)))
+        runs = (described[run] for run in small_runs(len(described), len(self.weights)))
         return (
             np.concatenate([(self.support(run) if self.support else run) @ self.weights for run in runs])
             + self.intercept

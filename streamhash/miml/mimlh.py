@@ -123,15 +123,9 @@ class MIMLH(StoredEstimator):
         columns = {"features": Column(features, as_instances), "labels": Column(labels, as_label_sets)}
         with Rows(columns) as rows, progress.progress("Fitting", 2 + recipe.embed_labels), single_blas():
             stages, recipe = train(recipe, rows)
-        chosen = {
-            "hasher": recipe.hasher if recipe.hashing else None,
-            "standardize": recipe.standardize,
-            "hausdorff": recipe.hausdorff,
-        }
-        with target.writing() as stamp:
-            manifest = Manifest(n_labels=labels.shape[1])
-            manifest = self._described(manifest, target.files, stamp, stages.arrays(), features, labels, chosen)
-        return self._publish(target, manifest)
+            hasher = recipe.hasher if recipe.hashing else None
+            chosen = {"hasher": hasher, "standardize": recipe.standardize, "hausdorff": recipe.hausdorff}
+            return self._publish(target, rows, Manifest(n_labels=labels.shape[1]), stages, chosen)
 
     def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Stages:
         return Stages.from_arrays(arrays, description["chosen"]["hausdorff"])

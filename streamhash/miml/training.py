@@ -9,10 +9,11 @@ import numpy as np
 from streamhash.chunks.bags import BagBlock
 from streamhash.chunks.resources import in_threads, memory_budget
 from streamhash.chunks.rows import Rows
+from streamhash.chunks.runs import small_runs
 from streamhash.chunks.sampling import pick_rows, take_sample
 from streamhash.hashing.landmarks import Landmarks, column_statistics
 from streamhash.hashing.linear import HashFunction
-from streamhash.hashing.regression import Moments, Ridge, inverse_deviations, moments, tiles
+from streamhash.hashing.regression import Moments, Ridge, inverse_deviations, moments
 from streamhash.hashing.ridge import kernel_ridge
 from streamhash.hashing.wta import WTAHash, draw_windows
 from streamhash.miml.distances import BagDistances, CodeDistances, FloatDistances, hyperplanes
@@ -129,7 +130,7 @@ def _block_moments(
         return moments(kernel(described) if kernel else described, _targets(labels[run]))
 
     return reduce(
-        Moments.merged, map(of_run, tiles(len(labels), 2 * max(_SUPPORT_POINTS, len(describer.distances.offsets))))
+        Moments.merged, map(of_run, small_runs(len(labels), 2 * max(_SUPPORT_POINTS, len(describer.distances.offsets))))
     )
 
 

@@ -18,6 +18,7 @@ class Files:
 
     location: str
     in_memory = False
+    exclusive = False  # whether `create` has been seen to refuse a file that exists
 
     def read(self, path: str) -> np.ndarray:
         """The file's bytes. Raises FileNotFoundError."""
@@ -155,7 +156,7 @@ def _sync(folder: Path) -> None:
 class MemoryFiles(Files):
     """Each commit's readers get their own view, so dead files go as soon as the last of those does."""
 
-    location, in_memory = "the in-memory store", True
+    location, in_memory, exclusive = "the in-memory store", True, True
 
     def __init__(self, contents: dict[str, bytes] | None = None) -> None:
         self.contents = contents or {}

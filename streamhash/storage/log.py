@@ -19,7 +19,7 @@ from streamhash.storage.groups import (
     stamp_of,
     verify_file,
 )
-from streamhash.storage.manifest import Manifest, decode, seal
+from streamhash.storage.manifest import DATASET, Manifest, decode, seal
 
 FOLDERS = ("segments", "deletions", "weights")
 _ROOT = b'{"zarr_format": 3, "node_type": "group", "attributes": {"streamhash": "store"}}'
@@ -76,7 +76,7 @@ def check_target(files: Files, overwrite: bool, for_data: bool = False) -> Manif
         if current := latest(files):
             if not overwrite:
                 raise FileExistsError(f"{files.location} already holds a store. Pass overwrite=True to replace it.")
-            if ((current.model or {}).get("class") == "Dataset") != for_data:
+            if (current.kind == DATASET) != for_data:
                 held, wanted = ("a model or an index", "data") if for_data else ("ingested data", "a model or an index")
                 raise FileExistsError(
                     f"{files.location} holds {held}, which {wanted} never replaces. Use another path."
@@ -96,11 +96,12 @@ def lay_out(files: Files) -> None:
 
 def require_exclusive_create(files: Files) -> None:
     """Refuse a service that would let two writers take one commit. The probe rewrites a file unchanged."""
-    if not files.in_memory and files.create("zarr.json", _ROOT) and files.create("zarr.json", _ROOT):
+    if not files.exclusive and files.create("zarr.json", _ROOT) and files.create("zarr.json", _ROOT):
         raise OSError(
             f"The service behind {files.location} ignores create-if-absent (If-None-Match), so concurrent "
             "writers could lose rows. Use a service that supports conditional writes."
         )
+    files.exclusive = True
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """What a commit says, and its form on disk."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from streamhash.errors import StoreError
 from streamhash.storage.groups import Group, checksum
 
 FORMAT_VERSION = 1
+INDEX, DATASET = "HammingIndex", "Dataset"  # the kinds of store that are not an estimator's
 _HEAD = b'{"crc32c": "%08x", "commit": '
 _HEAD_SIZE = len(_HEAD % 0)
 
@@ -47,8 +49,25 @@ class Manifest:
     uuid: str = ""
 
     @property
+    def description(self) -> dict[str, Any]:
+        return self.model or {"class": INDEX}
+
+    @property
+    def kind(self) -> str:
+        """INDEX, DATASET, or the name of an estimator."""
+        return self.description["class"]
+
+    @property
     def size(self) -> int:
         return sum(segment.live for segment in self.segments)
+
+    def appended(self, new: Sequence[Segment]) -> "Manifest":
+        """With new segments, which get their serial numbers here."""
+        segments, serial = list(self.segments), self.next_serial
+        for segment in new:
+            segments.append(segment._replace(first=serial))
+            serial += segment.size
+        return replace(self, segments=tuple(segments), next_serial=serial)
 
     def groups(self) -> list[Group]:
         groups = [

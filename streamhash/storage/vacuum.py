@@ -55,6 +55,7 @@ def _recent(files: Files, newest: Manifest, cutoff: int) -> tuple[set[str], int]
 
 def vacuum(files: Files, age: int) -> int:
     """Spare what was needed in the last `age` microseconds. Returns the bytes freed."""
+    log.require_exclusive_create(files)
     cutoff = now() - age
     old = _groups_before(files, cutoff)
     newest = log.require_latest(files)

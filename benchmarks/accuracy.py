@@ -2,6 +2,7 @@
 
 Folds are KFold(10, shuffle=True, random_state=0); sentiment_votes uses the first 3. Each of PyLDL's methods gets
 STREAMHASH_PEER_SECONDS (300 by default; 0 leaves them out) for a data set, and reports the folds that it finished.
+CPNN needs TensorFlow installed, and KERAS_BACKEND=tensorflow.
 """
 
 import multiprocessing

@@ -1,6 +1,7 @@
 """Peak memory and time on data several times the budget."""
 
 import shutil
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from benchmarks.common import duration, heading, in_new_process, learnable, row,
 BUDGET = {"streamhash.memory": "1GB"}
 
 
-def fit(model, path, store):
+def fit(model, path, store, spill=None):
     model.fit(*learnable(10_000, 128))  # loads the kernels
-    with dask.config.set(BUDGET):
+    with dask.config.set(BUDGET | {"streamhash.spill": spill}):
         data = sh.read(path)
         return timed(model.fit, data.features, data.labels, store=store, overwrite=True)[0]
 
@@ -24,7 +25,7 @@ def predict(path, store):
         return timed(lambda: sh.load(store).predict(sh.read(path).features).mean(axis=0).compute())[0]
 
 
-def main(folder):
+def formats(folder):
     heading("8M × 128 float32 (4 GB), budget 1GB", "Input", "Work", "Time", "Peak resident")
     store = folder / "model"
     for name in ("data.zarr", "data.h5", "npy"):
@@ -36,15 +37,21 @@ def main(folder):
         row(name, "`BCTable().predict`", duration(taken), f"{peak:.2f} GB")
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    heading("`BCLDL(n_bits=16).fit` from Zarr, budget 1GB", "Rows", "Time", "Against 1M rows", "Peak resident")
+
+def scaling(folder):
+    """The sizes take turns, three times over. A fit has the same number of passes at each."""
+    heading("`BCLDL().fit` from Zarr, budget 1GB", "Rows", "Time", "Range", "Against 1M rows", "Peak resident")
+    paths = {millions: write_learnable(folder / f"{millions}.zarr", millions * 10**6) for millions in (1, 10)}
+    rounds = [[in_new_process(fit, sh.BCLDL(), path, folder / "model") for path in paths.values()] for _ in range(3)]
     first = None
-    for millions in (1, 3, 10):
-        path = write_learnable(folder / "data.zarr", millions * 10**6)
-        taken, peak = in_new_process(fit, sh.BCLDL(n_bits=16), path, store)
-        first = first or taken
-        row(f"{millions}M", duration(taken), times(taken / first), f"{peak:.2f} GB")
+    for millions, runs in zip(paths, zip(*rounds, strict=True), strict=True):
+        taken, peaks = zip(*runs, strict=True)
+        median, spread = statistics.median(taken), f"{duration(min(taken))} to {duration(max(taken))}"
+        first = first or median
+        row(f"{millions}M", duration(median), spread, times(median / first), f"{max(peaks):.2f} GB")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+    for part in (formats, scaling):
+        with tempfile.TemporaryDirectory() as temporary:
+            part(Path(temporary))

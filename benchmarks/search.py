@@ -27,7 +27,6 @@ from benchmarks.common import (
 
 N, K, THREADS = 4_000_000, 30, dask.system.CPU_COUNT
 faiss.omp_set_num_threads(THREADS)
-GRAPH_ROWS = 250_000  # the approximate indexes get this many codes, since a graph is slow to build
 ratios = {}
 
 
@@ -63,12 +62,8 @@ def compare(title, index, codes, queries, singly=False):
     return min(heap, counting)
 
 
-def approximate_peers(title, codes, queries):
+def approximate_peers(title, index, codes, queries):
     """Recall is the share of the k results that are no farther than the true k-th neighbour."""
-    if len(codes) > GRAPH_ROWS:
-        title, codes = title.replace("4M", f"{GRAPH_ROWS:,}"), codes[:GRAPH_ROWS]
-    index = sh.HammingIndex.create(codes.shape[1] * 64)
-    index.add(codes)
     n_bits, radius = codes.shape[1] * 64, index.search(queries, K)[0][:, -1:]
     (ours,) = median_times(lambda: index.search(queries, K))
     peers = {
@@ -80,7 +75,7 @@ def approximate_peers(title, codes, queries):
         for effort in (0, 1) if name == "MultiHash" else (32, 256):
             setattr(*((peer, "nflip") if name == "MultiHash" else (peer.hnsw, "efSearch")), effort)
             search = partial(peer.search, queries.view(np.uint8), K)
-            (taken,), (distances, ids) = median_times(search, repeats=3), search()
+            (distances, ids), (taken, _) = search(), timed(search)
             recall = ((distances <= radius) & (ids >= 0)).mean()
             setting = f"{name}, {'nflip' if name == 'MultiHash' else 'efSearch'} {effort}"
             yield title, setting, duration(build), duration(taken), f"{recall:.1%}", times(taken / ours)
@@ -119,7 +114,7 @@ def main(folder):
         (ours,) = median_times(lambda: model.predict(rows))
         ratios[f"{title}, predict"] = peer / ours
         row("the same, `predict`", duration(ours), duration(peer), times(peer / ours), "")
-        others.extend(approximate_peers(title, codes, queries))
+        others.extend(approximate_peers(title, model.index_, codes, queries))
 
     for n_labels, n_bits in ((6, 64), (20, 128)):
         rows = learnable(1000, n_labels=n_labels, seed=1)[0]

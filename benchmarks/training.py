@@ -8,7 +8,7 @@ from sklearn.model_selection import KFold
 import streamhash as sh
 from benchmarks.common import duration, heading, learnable, median_times, pyldl, reference_set, row, timed, times
 
-CAP = 30  # seconds for a peer, since LDSVR takes minutes on Movie
+CAP = 45  # seconds for a peer, since LDSVR takes minutes on Movie
 
 
 def against_memory():

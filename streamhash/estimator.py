@@ -112,6 +112,7 @@ class StoredEstimator(BaseEstimator):
             "n_features": features.shape[1],
             "feature_names": features.names,
             "label_names": labels.names,
+            "id_name": rows.columns["ids"].reader.name if "ids" in rows.columns else None,
             "chosen": chosen,
         }
         with target.writing() as stamp:

@@ -117,6 +117,48 @@ def test_new_features_beside_the_same_labels_are_new_rows():
     assert rows() == len(sh.read("data").labels) == 200
 
 
+@pytest.mark.parametrize("source", ["exports", "first.parquet", "data"])
+def test_the_column_of_ids_is_remembered(source):
+    FILMS[:200].to_parquet("first.parquet")
+    run("ingest exports --to data", *COLUMNS)
+    run(f"fit {source} --to model --method bctable", *COLUMNS)
+    FILMS[200:].to_csv("new.csv", index=False)
+    assert pd.read_csv(io.StringIO(run("predict model new.csv").stdout))["id"].tolist() == FILMS["film"][200:].tolist()
+    for command in ("add model new.csv", "ingest new.csv --to data"):
+        assert "Warning" not in run(command).stderr
+    assert sh.read("data").ids[-1].compute() == "film 299"
+    FILMS[["film"]][290:].to_csv("gone.csv", index=False)
+    assert "Deleted 10 rows" in run("delete model gone.csv").stderr
+
+
+def test_a_fit_in_python_notes_the_files_of_an_ingested_set():
+    data = sh.ingest("exports", "data", ids="film", labels=LABELS)
+    sh.BCTable().fit(data.features, data.labels, ids=data.ids, store="model")
+    sh.BCTable().fit(data.features[:50], data.labels[:50], store="part")
+    FILMS[200:].to_parquet("exports/2.parquet")
+    run("ingest exports --to data")
+    assert "Added 100 rows from 1 file, and skipped 1" in run("add model data").stderr
+    assert "skipped 0" in run("add part data").stderr
+
+
+def test_rows_that_come_again_under_a_new_name_get_a_warning():
+    run("ingest exports --to data", *COLUMNS)
+    run("fit data --to model --method bctable")
+    FILMS[150:].to_parquet("exports/rewritten.parquet")
+    for command in ("ingest exports --to data", "add model data"):
+        assert "already had, such as 'film 150'" in run(command).stderr
+
+
+def test_an_old_copy_of_a_corrected_file_is_not_taken_again():
+    run("ingest exports --to data", *COLUMNS)
+    run("fit data --to model --method bctable")
+    for shares in ([1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0]):
+        FILMS[:200].assign(**dict(zip(LABELS, shares, strict=True))).to_csv("exports/1.csv", index=False)
+        run("add model exports --replace")
+        assert "Added 0 rows" in run("add model data --replace").stderr
+        assert sh.load("model").get("film 0")[1].tolist() == shares
+
+
 def test_a_correction_can_be_taken_back():
     run("fit exports --to model --method bctable", *COLUMNS)
     for day, shares in enumerate([[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0]]):
@@ -175,7 +217,7 @@ def test_bags():
         ("predict model exports --to short.csv", "--overwrite"),
         ("predict model exports --memory lots", "--memory must be a size"),
         ("predict exports short.csv", "no store"),
-        ("delete model short.csv", "--ids"),
+        ("delete model short.csv --ids name", "nothing named 'name'"),
     ],
 )
 def test_a_mistake_gets_one_message(command, message):

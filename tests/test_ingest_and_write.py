@@ -48,6 +48,7 @@ def test_a_rerun_adds_only_what_is_new(tmp_path, s3, remote):
     assert ids(sh.ingest(folder / "1.csv", overwrite=True, **place)) == [*range(1, 31)]
 
 
+@pytest.mark.filterwarnings("ignore:Some new rows have ids")
 def test_twins_are_both_taken_and_a_moved_file_is_still_watched(tmp_path):
     for day in ("a", "b"):
         export(tmp_path / "in" / day / "part.csv", slice(30))
@@ -61,6 +62,7 @@ def test_twins_are_both_taken_and_a_moved_file_is_still_watched(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:Some new rows have ids")
 def test_a_file_goes_in_whole_or_not_at_all(tmp_path):
     store = tmp_path / "data.zarr"
     export(tmp_path / "1.csv", slice(30))

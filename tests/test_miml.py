@@ -4,6 +4,7 @@ import dask
 import dask.array as da
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 from hypothesis import given
@@ -212,3 +213,14 @@ def test_one_split_of_the_papers_data(shared, name, least):
     assert (
         sh.MIMLH().fit(bags[order[:800]], labels[order[:800]]).score(bags[order[1000:]], labels[order[1000:]]) > least
     )
+
+
+def test_bags_that_are_frames_are_matched_by_name():
+    bags, labels = make_bags(60)
+    frames = [pd.DataFrame(bag).add_prefix("f") for bag in bags]
+    mixed = [frame.iloc[:, ::-1].assign(note="text") if number else frame for number, frame in enumerate(frames)]
+    expected, model = sh.MIMLH().fit(bags, labels).decision_function(bags), sh.MIMLH().fit(mixed, labels)
+    assert list(model.feature_names_in_) == list(frames[0])
+    np.testing.assert_allclose(model.decision_function(mixed[::-1]), expected[::-1], atol=1e-9)
+    with pytest.raises(ValueError, match=r"'f0' is needed.*bag 1"):
+        model.predict([frames[0], frames[1].iloc[:, 1:]])

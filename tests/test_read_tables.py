@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import warnings
 
 import dask
 import h5py
@@ -151,11 +152,48 @@ def test_ids_labels_and_indexes_are_features_only_if_named(tmp_path):
     assert sh.read(tmp_path / "shop.parquet").feature_names == ["a"]
 
 
-def test_slicing_that_loses_a_needed_order_warns(tmp_path):
+def test_slicing_that_loses_a_needed_order_is_refused(tmp_path):
     data = read(tmp_path, CLEAN, **NAMES)
     model = sh.BCLDL().fit(data.features, data.labels)
-    with pytest.warns(UserWarning, match="not in the model's order"):
+    with pytest.raises(ValueError, match=r"not the model's, in its order.*features=list"):
         model.predict(read(tmp_path, CLEAN, features=["year", "length"]).features[:2])
+    turned = read(tmp_path, CLEAN, **NAMES | {"labels": data.label_names[::-1]})
+    with pytest.raises(ValueError, match=r"labels=model\.label_names_"):
+        model.add(turned.features[:2], turned.labels[:2], ids=turned.ids[:2])
+    assert len(model.index_) == len(data.labels)
+
+
+def test_lazy_predictions_keep_the_names_of_their_labels(tmp_path):
+    data = read(tmp_path, CLEAN, **NAMES)
+    model = sh.BCLDL(n_neighbors=1).fit(data.features, data.labels)
+    turned, predicted = (
+        read(tmp_path, CLEAN, **NAMES | {"labels": data.label_names[::-1]}),
+        model.predict(data.features),
+    )
+    expected = sh.metrics.chebyshev(np.asarray(data.labels), np.asarray(predicted))
+    assert sh.metrics.chebyshev(turned.labels, predicted) == pytest.approx(expected)
+    assert sh.metrics.chebyshev(np.asarray(turned.labels), predicted) != pytest.approx(expected)
+    sh.write(tmp_path / "out.parquet", predicted)
+    assert list(pd.read_parquet(tmp_path / "out.parquet")) == data.label_names
+    other = sh.BCLDL().fit(turned.features, turned.labels)
+    other.add(data.features, predicted)
+    np.testing.assert_allclose(other.get(len(predicted))[1], np.asarray(predicted)[0, ::-1])
+
+
+@pytest.mark.parametrize("name", ["text_id", "Film ID", "userId"])
+def test_a_feature_that_is_named_like_an_id_gets_a_warning(tmp_path, name):
+    content = f"{name},humid,label_1\n7,2,3\n"
+    with pytest.warns(UserWarning, match=f"pass ids='{name}'"):
+        read(tmp_path, content)
+    with warnings.catch_warnings(action="error"):
+        assert read(tmp_path, content, ids=name).feature_names == ["humid"]
+        assert read(tmp_path, content, features="*").feature_names == [name, "humid"]
+
+
+def test_columns_beside_an_embedding_are_listed(tmp_path):
+    pd.DataFrame({"text": ["a"], "embedding": [[1.0, 2.0]]}).to_parquet(tmp_path / "rows.parquet")
+    with pytest.raises(ValueError, match=r"are features: text, embedding\..*ids="):
+        sh.read(tmp_path / "rows.parquet")
 
 
 def test_a_large_row_group_is_decoded_once(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import streamhash as sh
@@ -48,6 +49,13 @@ def test_a_stored_model_of_distributions(name, tmp_path):
 def test_a_stored_model_of_bags(name):
     scores = sh.load(STORES / name).decision_function(np.split(np.array(CASES["queries"]), 2))
     np.testing.assert_allclose(scores, CASES[name]["scores"], atol=1e-8)
+
+
+def test_a_stored_model_of_many_named_features():
+    model, case = sh.load(STORES / "ridge_wide"), CASES["ridge_wide"]
+    queries = pd.DataFrame(case["queries"], columns=case["columns"]).iloc[:, ::-1]
+    assert model.transform(queries).tolist() == case["codes"]
+    np.testing.assert_allclose(model.predict(queries), case["predicted"], atol=1e-12)
 
 
 def test_a_stored_index():

@@ -12,6 +12,7 @@ from sklearn.model_selection import KFold
 import streamhash as sh
 from streamhash.hashing.cuts import cut_between
 from streamhash.hashing.landmarks import Landmarks
+from streamhash.hashing.linear import FactoredHash, LinearHash, composed, linear_from_arrays
 from streamhash.hashing.regression import Ridge, mapped_moments, moments
 from streamhash.hashing.ridge import kernel_ridge
 
@@ -123,3 +124,22 @@ def test_it_beats_the_mean_and_bcldl_on_real_data(shared, name):
     folds = KFold(5, shuffle=True, random_state=0).split(X)
     paper = np.mean([sh.metrics.kl_divergence(y[b], sh.BCLDL().fit(X[a], y[a]).predict(X[b])) for a, b in folds])
     assert ridge < min(mean, paper)
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("width", "rank", "kind"), [(90, 5, FactoredHash), (6, 5, LinearHash)])
+def test_either_form_of_a_linear_hash_gives_the_plain_signs(container, width, rank, kind):
+    random = np.random.default_rng(0)
+    rows, centre, weights = (
+        random.normal(size=(200, width)),
+        random.normal(size=width),
+        random.normal(size=(width, rank)),
+    )
+    cuts = LinearHash(np.zeros(rank), random.normal(size=(rank, 128)), random.normal(size=128))
+    hasher = linear_from_arrays(composed(centre, weights, cuts).arrays())
+    assert isinstance(hasher, kind)
+    expected = np.packbits((rows - centre) @ weights @ cuts.directions > cuts.thresholds, axis=1, bitorder="little")
+    assert (hasher(container(rows)).view(np.uint8) == expected).all()
+    rows[7, 3] = np.inf
+    with pytest.raises(ValueError, match="7, 'has an infinite value in column 3"):
+        hasher(container(rows))

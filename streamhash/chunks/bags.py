@@ -10,7 +10,7 @@ from dask.task_spec import DataNode, Task
 from streamhash.chunks.dask_reader import DaskReader
 from streamhash.chunks.inputs import as_matrix
 from streamhash.chunks.lazy import to_dask
-from streamhash.chunks.readers import Reader, is_sparse
+from streamhash.chunks.readers import Reader, is_instance, is_sparse
 from streamhash.chunks.runs import offsets_of
 from streamhash.chunks.values import BadRow, as_features, require_finite, stack
 from streamhash.chunks.views import Run, View
@@ -143,8 +143,14 @@ def _reopen(window: tuple[Reader, int], sizes: np.ndarray) -> tuple[Reader, int]
     return BagReader(window[0], window[1] + offsets_of(sizes)), 0
 
 
-def _from_list(bags: Any) -> Bags:
-    arrays = [bag if is_sparse(bag) else np.asarray(bag) for bag in bags]
+def _from_list(bags: Any, wanted: list[str] | None = None) -> Bags:
+    """Frames are matched by their columns' names: to those `wanted`, or else to the first frame's."""
+    arrays, names = [], None
+    for number, bag in enumerate(bags):
+        if is_instance(bag, "pandas", "DataFrame"):
+            reader = as_matrix(bag, f"instances of bag {number}", wanted or names)
+            bag, names = reader.read(0, reader.shape[0]), names or reader.names
+        arrays.append(bag if is_sparse(bag) else np.asarray(bag))
     if not arrays:
         raise ValueError("The list of bags is empty.")
     for number, bag in enumerate(arrays):
@@ -154,7 +160,9 @@ def _from_list(bags: Any) -> Bags:
             raise ValueError(f"bag {number} must be a 2-D array of instances, but has shape {bag.shape}.")
         if bag.shape[1] != arrays[0].shape[1]:
             raise ValueError(f"bag {number} has {bag.shape[1]} features, but bag 0 has {arrays[0].shape[1]}.")
-    return Bags(stack(arrays), offsets_of([bag.shape[0] for bag in arrays]))
+    joined = Bags(stack(arrays), offsets_of([bag.shape[0] for bag in arrays]))
+    joined._reader.names = names
+    return joined
 
 
 def holds_bags(value: Any) -> bool:
@@ -170,5 +178,5 @@ def as_bag_reader(bags: Any, wanted: list[str] | None = None) -> Reader:
     if not isinstance(bags, Bags):
         if not isinstance(bags, list | tuple) and not holds_bags(bags):
             raise TypeError(f"bags must be Bags or a list of 2-D arrays, not {type(bags).__name__}.")
-        bags = _from_list(bags)
+        bags = _from_list(bags, wanted)
     return BagReader(as_matrix(bags._reader, "instances", wanted), bags.offsets)

@@ -1,12 +1,11 @@
 """Turn whatever array a user passes into a reader."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from streamhash.chunks.dask_reader import DaskReader
-from streamhash.chunks.lazy import names_behind, reader_behind
+from streamhash.chunks.lazy import names_behind, reader_of
 from streamhash.chunks.names import folded, positions
 from streamhash.chunks.readers import (
     ChunkedReader,
@@ -34,7 +33,7 @@ def as_reader(array: Any, name: str) -> Reader:
     if is_instance(array, "zarr", "Array"):
         return ChunkedReader(array)
     if is_instance(array, "dask.array", "Array"):
-        return reader_behind(array) or DaskReader(array)
+        return reader_of(array)
     if is_instance(array, "dask.dataframe", "Series"):
         return DaskReader(array.to_dask_array())
     if _is_frame(array):
@@ -51,7 +50,10 @@ def as_reader(array: Any, name: str) -> Reader:
 def _frame_reader(frame: Any, name: str) -> Reader:
     for column, dtype in frame.dtypes.items():
         if dtype.kind not in "biuf":
-            raise TypeError(f"{name} column {column!r} holds {dtype}, not real numbers. Drop or convert it.")
+            raise TypeError(
+                f"{name} column {column!r} holds {dtype}, not real numbers. Drop it, or "
+                "convert it, as with np.stack for a column of lists."
+            )
     dtypes = list(frame.dtypes)
     plain = dtypes and all(isinstance(dtype, np.dtype) for dtype in dtypes)
     dtype = np.result_type(*set(dtypes)) if plain else np.dtype(np.float64)
@@ -74,13 +76,25 @@ def _names_of(frame: Any) -> list[str] | None:
     return list(frame.columns) if all(isinstance(column, str) for column in frame.columns) else None
 
 
-def _warn_of_order(sources: list[list[str]], wanted: list[str], name: str) -> None:
-    if any(len(names) == len(wanted) and list(map(folded, names)) != list(map(folded, wanted)) for names in sources):
-        warnings.warn(
-            f"The {name} come from a file whose columns are not in the model's order, and a sliced or changed array "
-            "has no names to match. Read them with features=list(model.feature_names_in_).",
-            stacklevel=5,
+def _require_order(sources: list[list[str]], wanted: list[str], name: str) -> None:
+    order = list(map(folded, wanted))
+    related = (list(map(folded, names)) for names in sources if len(names) == len(wanted))
+    if any(names != order and set(names) & set(order) for names in related):
+        option = "labels=model.label_names_" if name == "labels" else "features=list(model.feature_names_in_)"
+        raise ValueError(
+            f"The {name} come from a file whose columns are not the model's, in its order, and a sliced or changed "
+            f"array has no names to match. Read the file with {option}."
         )
+
+
+def in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
+    """The `wanted` columns of a reader, if its own have names."""
+    if not wanted or not reader.names or reader.names == wanted:
+        return reader
+    columns = positions(reader.names, wanted, where)
+    selected = DaskReader(reader.array[:, columns]) if isinstance(reader, DaskReader) else Selection(reader, columns)
+    selected.names = [reader.names[column] for column in columns]
+    return selected
 
 
 def as_matrix(array: Any, name: str, wanted: list[str] | None = None) -> Reader:
@@ -88,11 +102,9 @@ def as_matrix(array: Any, name: str, wanted: list[str] | None = None) -> Reader:
     if wanted and _is_frame(array) and (names := _names_of(array)) and names != wanted:
         array = array.iloc[:, positions(names, wanted, f"the {name}")]
         array.columns = wanted
-    reader = as_reader(array, name)
-    if wanted and reader.names and reader.names != wanted:
-        reader = Selection(reader, positions(reader.names, wanted, f"the {name}"))
+    reader = in_order(as_reader(array, name), wanted, f"the {name}")
     if wanted and not reader.names and isinstance(reader, DaskReader):
-        _warn_of_order(names_behind(reader.array), wanted, name)
+        _require_order(names_behind(reader.array), wanted, name)
     if reader.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, but have dtype {reader.dtype}.")
     if len(reader.shape) != 2:

@@ -9,9 +9,11 @@ import numpy as np
 from dask.task_spec import DataNode, Task
 
 from streamhash.chunks.blocks import Column, cut
+from streamhash.chunks.dask_reader import DaskReader
 from streamhash.chunks.readers import Reader
 
 _readers: dict[str, Reader] = {}
+_names: dict[str, list[str]] = {}
 
 
 def _read(window: tuple[Reader, int], size: int, dtype: np.dtype) -> Any:
@@ -33,19 +35,31 @@ def to_dask(reader: Reader) -> Any:
         from scipy import sparse
 
         meta = sparse.csr_array(meta)
-    graph[name, "names"] = DataNode((name, "names"), reader.names)
+    graph[name, "names"] = DataNode((name, "names"), reader.names if len(reader.shape) == 2 else None)
     array = da.Array(graph, name, chunks, meta=meta)
     reader.lazy, _readers[name] = True, reader
     weakref.finalize(array, _readers.pop, name)
     return array
 
 
-def reader_behind(array: Any) -> Reader | None:
-    """The reader of an untouched array from `to_dask`. It knows its columns' names, and needs no graph."""
-    return _readers.get(array.name)
+def with_names(result: Any, names: list[str] | None) -> Any:
+    """Note the names of a result's columns, if it is lazy. They last for as long as it is untouched."""
+    if names and not isinstance(result, np.ndarray):
+        _names[result.name] = names
+        weakref.finalize(result, _names.pop, result.name)
+    return result
+
+
+def reader_of(array: Any) -> Reader:
+    """An untouched array from `to_dask` gives its own reader, which knows the columns' names and needs no graph."""
+    if reader := _readers.get(array.name):
+        return reader
+    reader = DaskReader(array)
+    reader.names = _names.get(array.name)
+    return reader
 
 
 def names_behind(array: Any) -> list[list[str]]:
-    """The column names of each array from `to_dask` that a Dask array was made from."""
+    """The column names of each matrix from `to_dask` that a Dask array was made from."""
     nodes = (layer.get((name, "names")) for name, layer in array.dask.layers.items() if name.startswith("read-"))
     return [node.value for node in nodes if node and node.value]

@@ -3,6 +3,7 @@
 import mmap
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,18 @@ class Reader:
     sparse = False
     grain = 1  # reads are cheapest from one multiple of this many rows to another
     names: list[str] | None = None  # of the columns
+    file_keys: Sequence[str] = ()  # if the rows are all of an ingested data set, the keys of its files
     shape: tuple[int, ...]
     dtype: np.dtype
 
     def __init__(self, array: Any) -> None:
         self.array = array
         self.shape, self.dtype, self.sparse = array.shape, array.dtype, is_sparse(array)
+
+    @property
+    def name(self) -> str | None:
+        """That of a 1-D array."""
+        return self.names[0] if self.names else None
 
     @property
     def values_per_row(self) -> float:

@@ -28,7 +28,6 @@ class Selection(View):
     def __init__(self, reader: Reader, columns: list[int]) -> None:
         super().__init__(reader, (reader.shape[0], len(columns)))
         self._columns = columns
-        self.names = reader.names and [reader.names[column] for column in columns]
 
     def seams(self) -> list[int] | None:
         return self.array.seams()

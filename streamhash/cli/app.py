@@ -18,7 +18,7 @@ Store = Annotated[str, Argument(metavar="STORE", help="Path or URL of a model, a
 Output = Annotated[
     str | None, Option(metavar="FILE", help="A .csv, .parquet, .zarr or .npy file. By default, CSV on stdout.")
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --to already holds.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Discard what --to already holds.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 

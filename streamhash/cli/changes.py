@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import streamhash as sh
+from streamhash.chunks.bags import BagReader
 from streamhash.cli.inputs import estimator_for, opened, request_for, require_shape, units_for, with_index
 from streamhash.cli.options import Learning, Reading
 from streamhash.formats import ingested
@@ -15,18 +16,20 @@ from streamhash.formats.dataset import Contents
 from streamhash.formats.ingestion import Ingestion
 from streamhash.formats.opening import Unit
 from streamhash.formats.provenance import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
+from streamhash.formats.repeats import PROBED_IDS, probed_segments, warn_of_repeat
 from streamhash.formats.request import Faults, Request
 from streamhash.formats.sources import find_sources
 from streamhash.index.changes import note
-from streamhash.index.ids import DEFAULT
+from streamhash.index.ids import DEFAULT, IdSet
+from streamhash.index.snapshot import Snapshot
 from streamhash.ldl.base import HashedLDL
 from streamhash.storage import log
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import open_files
 
 
-def _added(rows: int, files: int, skipped: int) -> str:
-    return f"Added {rows} rows from {files} file{'s' * (files != 1)}, and skipped {skipped} already in."
+def _added(rows: int, files: int, skipped: int, unit: str = "rows") -> str:
+    return f"Added {rows} {unit} from {files} file{'s' * (files != 1)}, and skipped {skipped} already in."
 
 
 def _described(contents: Contents) -> str:
@@ -37,8 +40,10 @@ def _described(contents: Contents) -> str:
 def ingest(data: list[str], store: str, reading: Reading, overwrite: bool) -> str:
     ingestion = Ingestion(open_files(store), request_for(reading), overwrite)
     ingestion.run(find_sources(data))
-    added = _added(ingestion.added_rows, ingestion.added_files, ingestion.skipped_files)
-    return f"{added} {store} holds {_described(ingestion.contents())}."
+    contents = ingestion.contents()
+    unit = "bags" if isinstance(contents.features, BagReader) else "rows"
+    added = _added(ingestion.added_rows, ingestion.added_files, ingestion.skipped_files, unit)
+    return f"{added} {store} holds {_described(contents)}."
 
 
 class _Part(NamedTuple):
@@ -72,34 +77,46 @@ def fit(data: list[str], store: str, learning: Learning, reading: Reading, overw
         keys, before = keys_now(keys), keys
     model = estimator_for(learning, contents)
     if isinstance(model, HashedLDL):
-        model._fit(contents.features, contents.labels, contents.ids, target, {key: ["fit", 0] for key in keys})
+        model._fit(contents.features, contents.labels, contents.ids, target, keys)
     else:
         model.fit(contents.features, contents.labels, store=store, overwrite=overwrite)
     return f"Fitted {type(model).__name__} on {_described(contents)}."
 
 
+def _first_stored(snapshot: Snapshot, ids: np.ndarray) -> Any:
+    wanted = IdSet(ids)
+    for segment in probed_segments(snapshot.manifest.segments):
+        if len(found := snapshot.locate(segment, wanted)):
+            return snapshot.ids(segment)[found[:1]].tolist()[0]
+    return None
+
+
 def add(store: str, data: list[str], reading: Reading, replacing: bool) -> str:
     model = with_index(sh.load(store), store)
-    manifest = model._opened.snapshot.manifest
+    before = model._opened.snapshot
+    manifest = before.manifest
     numbered = manifest.id_kind == DEFAULT and reading.ids is None
     request = request_for(reading, model, without=("ids",) * numbered)
     ledger, rows, added, skipped, changed = Ledger(manifest.keys), 0, 0, 0, []
     parts = list(_parts(units_for(data, request), request, ledger))
     moved: dict[str, list] = {}
+    probes: list[np.ndarray] = []
     for part, status in zip(parts, ledger.statuses([part.origins for part in parts]), strict=True):
         if status == NEW or (replacing and status != TAKEN):
             contents = part.open()
             require_shape(contents, model)
-            # A file that has changed back to what it once was is a new change, and needs a new key.
-            again = {} if status == NEW else {"touched": f"commit-{manifest.number}"}
-            keys = [origin._replace(**again).key for origin in part.origins]
+            keys = [origin.key for origin in part.origins if origin.key not in manifest.keys]
             rows += model._add(contents.features, contents.labels, None if numbered else contents.ids, keys, replacing)
-            added += len(keys)
+            added += len(part.origins)
+            if contents.ids and not (numbered or replacing):
+                probes.append(contents.ids.read(0, min(PROBED_IDS, contents.ids.shape[0])).copy())
         elif status == CHANGED:
             changed += [origin.location for origin in part.origins]
         else:
             skipped += len(part.origins)
             moved |= {origin.key: [MOVED, 0] for origin in part.origins if status == MOVED}
+    if probes and (repeated := _first_stored(before, np.concatenate(probes))) is not None:
+        warn_of_repeat(repeated, store, "To update rows by their ids, add with replace=True.")
     if moved:  # so that a later change at the new place is noticed
         note(model._opened, moved)
     if changed:
@@ -112,7 +129,8 @@ def add(store: str, data: list[str], reading: Reading, replacing: bool) -> str:
 def delete(store: str, data: list[str], reading: Reading) -> str:
     model = with_index(sh.load(store), store)
     request = request_for(reading, model, without=("features", "labels", "bag"))
-    request = replace(request, text_ids=request.wants_text_ids, expected=None)
+    assert request.expected
+    request = replace(request, expected=request.expected._replace(feature_names=None, label_names=None))
     ids = opened(units_for(data, request), request).ids
     if ids is None:
         raise ValueError(f"Found no ids in {data[0]}. Name them with ids=.")

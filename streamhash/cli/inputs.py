@@ -28,8 +28,8 @@ def request_for(reading: Reading, model: Any = None, without: tuple[str, ...] = 
     request = replace(request, roles=tuple(role for role in request.roles if role not in without))
     if model is None:
         return request
-    names, text_ids = model._description["feature_names"], model._opened.snapshot.manifest.id_kind == STRING
-    return replace(request, expected=Expected(model.n_features_in_, names, model.label_names_, text_ids))
+    manifest = model._opened.snapshot.manifest
+    return replace(request, expected=Expected.from_description(manifest.description, manifest.id_kind == STRING))
 
 
 def units_for(data: list[str], request: Request) -> list[Unit]:
@@ -85,5 +85,8 @@ def estimator_for(learning: Learning, contents: Contents) -> Any:
 
 def with_index(model: Any, store: str) -> Any:
     if not hasattr(model, "kneighbors"):
-        raise ValueError(f"{store} is a model of bags, which keeps no rows to search, add to or delete. Fit it again.")
+        raise ValueError(
+            f"{store} is a model of bags, which keeps no rows to search, add to or delete. To take in new bags, fit it "
+            "again with overwrite=True."
+        )
     return model

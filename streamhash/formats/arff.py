@@ -112,9 +112,8 @@ def arff_table(source: Source, request: Request) -> Table:
     relation, attributes = _header(lines, source)
     request = replace(request, labels=_labels(source, relation, attributes, request.labels))
     parser = _Parser(source, attributes, request)
-    return Table(
-        str(source), parser.layout.features, parser.layout.labels or None, parser.has_bags, parser.pieces(lines)
-    )
+    layout, pieces = parser.layout, parser.pieces(lines)
+    return Table(str(source), layout.features, layout.labels or None, parser.has_bags, pieces, layout.id_name)
 
 
 class _Parser:

@@ -20,11 +20,13 @@ def to_matrix(table: pa.Table, dtype: np.dtype) -> np.ndarray:
     if not table.num_columns or not table.num_rows:
         return np.empty((table.num_rows, table.num_columns), dtype)
     target, parts = pa.from_numpy_dtype(dtype), []
-    plain = all(kind == target for kind in table.schema.types)
-    for batch in table.to_batches(max(256, 2**17 // table.num_columns) if plain else None):  # a batch stays in cache
-        if plain:
-            parts.append(batch.to_tensor(null_to_nan=True, row_major=True).to_numpy())
-        elif len(batch):
-            columns = [_as_rows(column, target) for column in batch.columns]
-            parts.append(columns[0] if len(columns) == 1 else np.hstack(columns))
+    if all(kind == target for kind in table.schema.types):
+        matrix, start = np.empty(table.shape, dtype), 0
+        for batch in table.to_batches(max(256, 2**16 // table.num_columns)):  # a batch stays in cache
+            matrix[start : start + len(batch)] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()
+            start += len(batch)
+        return matrix
+    for batch in filter(len, table.to_batches()):
+        columns = [_as_rows(column, target) for column in batch.columns]
+        parts.append(columns[0] if len(columns) == 1 else np.hstack(columns))
     return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -1,6 +1,7 @@
 """Decide which of a table's columns are the features, the labels, the ids and the bags."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from streamhash.formats.names import USUAL, listed, match
 from streamhash.formats.request import Request
 
 _INDEX = re.compile(r"|unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")  # as pandas writes an unnamed one
+_ID_LIKE = re.compile(r"(?i:[\W_]id)$|[a-z]I[Dd]$")
 _LABEL = re.compile(r"labels?([\W_\d].*)?")
 
 
@@ -23,6 +25,10 @@ class Layout(NamedTuple):
     labels: list[str]
     ids: list[str]
     bag: list[str]
+
+    @property
+    def id_name(self) -> str | None:
+        return self.ids[0] if self.ids else None
 
 
 def _has_usual_role(name: str, given: Mapping[str, Any]) -> bool:
@@ -74,6 +80,9 @@ def choose_columns(
             chosen["labels"] = [name for name in free() if folded(name) in known]
         elif not any(folded(name) in USUAL["labels"] for name in widths):
             chosen["labels"] = as_before("labels", expected.label_names)
+    if expected and expected.id_name and "ids" not in chosen:
+        same = [name for name in free() if folded(name) == folded(expected.id_name)]
+        chosen |= {"ids": same} if same else {}
     for role in ("bag", "ids"):
         chosen.setdefault(role, [name for name in free() if folded(name) in USUAL[role] and name not in widths])
         if len(chosen[role]) > 1:
@@ -90,7 +99,14 @@ def choose_columns(
         chosen["features"] = [name for name in lists if folded(name) in USUAL["features"]] or free()
         if lists and len(chosen["features"]) > 1:
             raise ValueError(
-                f"Cannot tell which columns of {where} are features: {listed(free())}. Pass features= and labels=."
+                f"Cannot tell which columns of {where} are features: {listed(chosen['features'])}. Name them with "
+                "features=, or name the others with labels= and ids=."
+            )
+        if not expected and (name := next(filter(_ID_LIKE.search, chosen["features"]), "")):
+            warnings.warn(
+                f"The column {name!r} of {where} is taken as a feature. If it holds ids, pass ids={name!r}. If not, "
+                "name the features with features=.",
+                stacklevel=2,
             )
     layout = Layout._make(chosen[role] if role in request.roles else [] for role in Layout._fields)
     if "features" in request.roles and not layout.features:

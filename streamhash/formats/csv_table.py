@@ -38,7 +38,7 @@ def csv_table(source: Source, request: Request) -> Table:
     if parser.layout.features and not parser.layout.bag:
         pieces = _without_totals(pieces, request.faults, str(source))
     names = [None if request.header is False else found or None for found in parser.layout[:2]]
-    return Table(str(source), names[0], names[1], bool(parser.layout.bag), pieces)
+    return Table(str(source), names[0], names[1], bool(parser.layout.bag), pieces, parser.layout.id_name)
 
 
 def _without_totals(pieces: Iterator[Piece], faults: Faults, where: str) -> Iterator[Piece]:

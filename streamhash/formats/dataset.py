@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamhash.chunks.bags import BagReader
+from streamhash.chunks.inputs import in_order
 from streamhash.chunks.lazy import to_dask
-from streamhash.chunks.names import positions
 from streamhash.chunks.readers import Reader
 from streamhash.chunks.runs import offsets_of
-from streamhash.chunks.views import Selection, concatenated
+from streamhash.chunks.views import concatenated
 from streamhash.formats.request import Expected
 
 
@@ -40,9 +40,8 @@ class Contents(NamedTuple):
 
     def expected(self) -> Expected:
         text_ids = self.ids is not None and self.ids.dtype == object
-        return Expected(
-            self.features.shape[1], self.features.names, self.labels.names if self.labels else None, text_ids
-        )
+        names = self.features.names, self.labels.names if self.labels else None
+        return Expected(self.features.shape[1], *names, text_ids, self.ids.name if self.ids else None)
 
     def outline(self) -> list[str]:
         """What all parts of a data set must agree on."""
@@ -51,7 +50,7 @@ class Contents(NamedTuple):
     def in_order(self, expected: Expected | None, where: str) -> "Contents":
         if expected is None:
             return self
-        labels = self.labels and _in_order(self.labels, expected.label_names, where)
+        labels = self.labels and in_order(self.labels, expected.label_names, where)
         return Contents(_in_order(self.features, expected.feature_names, where), labels, self.ids)
 
 
@@ -72,11 +71,9 @@ def require_outline(found: Sequence[str], where: str, expected: Sequence[str], o
 
 
 def _in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
-    if not wanted or not reader.names or reader.names == wanted:
-        return reader
     if isinstance(reader, BagReader):
-        return BagReader(_in_order(reader.array, wanted, where), reader.offsets)
-    return Selection(reader, positions(reader.names, wanted, where))
+        return BagReader(in_order(reader.array, wanted, where), reader.offsets)
+    return in_order(reader, wanted, where)
 
 
 def joined(parts: Sequence[Contents]) -> Contents:

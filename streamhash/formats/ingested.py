@@ -72,7 +72,10 @@ def contents_of(files: Files, manifest: Manifest, segments: Sequence[Segment] | 
     if "bag_sizes" in groups[0].arrays:
         sizes = np.concatenate([read_array(files, group, "bag_sizes") for group in groups])
         features = BagReader(features, offsets_of(sizes))
-    return Contents(features, column("labels", description["label_names"]), column("ids"))
+    if not segments:
+        features.file_keys = list(manifest.keys)
+    id_name = description.get("id_name")
+    return Contents(features, column("labels", description["label_names"]), column("ids", id_name and [id_name]))
 
 
 def keys_for(origins: Sequence[Origin], segments: Sequence[Segment]) -> dict[str, list[Any]]:

@@ -19,6 +19,7 @@ from streamhash.formats import ingested
 from streamhash.formats.dataset import Contents, outline, require_outline
 from streamhash.formats.opening import Unit, as_table, open_all, open_unit, units_of
 from streamhash.formats.provenance import CHANGED, MOVED, NEW, Ledger, Origin, changed_error, origins_in
+from streamhash.formats.repeats import PROBED_IDS, probed_segments, warn_of_repeat
 from streamhash.formats.request import Expected, Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import EmptyFile, Piece, Table
@@ -28,7 +29,7 @@ from streamhash.storage.generation import NewGeneration
 from streamhash.storage.groups import read_array, write_group
 from streamhash.storage.manifest import DATASET, Manifest, Segment
 
-_WRITERS = 3  # so that the disk works while the next rows are parsed
+_WRITERS = 6  # so that the disk works while the next rows are parsed
 
 
 def _filled(pieces: Iterable[Piece]) -> Iterator[Piece]:
@@ -56,6 +57,7 @@ class Ingestion:
             self._manifest, self._fresh = current, None
         self._pending: list[tuple[list[Origin], tuple[Segment, ...]]] = []
         self._description, self._next_commit = self._manifest.model, 0.0
+        self._probes: set[Any] = set()
         self.added_rows = self.added_files = self.skipped_files = 0
 
     def contents(self) -> Contents:
@@ -76,6 +78,7 @@ class Ingestion:
                 self.skipped_files += len(origins)
                 if status == MOVED:  # so that a later change at the new place is noticed
                     self._pending.append((origins, ()))
+        earlier = self._manifest.segments
         try:
             with progress.progress("Ingesting", len(new)):
                 self._add_all(new)
@@ -84,6 +87,9 @@ class Ingestion:
             if not self._all_at_once:  # when overwriting, the old rows stay unless all new ones are in
                 self._commit()
             self._request.faults.report()
+        if (repeated := self._first_stored(self._probes, probed_segments(earlier))) is not None:
+            advice = "If a file was rewritten under a new name, start afresh with overwrite=True."
+            warn_of_repeat(repeated, self._files.location, advice)
         if changed:
             advice = "Put new rows in a new file, or start afresh with overwrite=True."
             raise changed_error(changed, self._files.location, advice)
@@ -113,27 +119,29 @@ class Ingestion:
         description = self._description
         if not description:
             return self._request
-        names = description["feature_names"], description["label_names"]
-        return replace(
-            self._request, expected=Expected(description["n_features"], *names, "text ids" in description["outline"])
-        )
+        expected = Expected.from_description(description, "text ids" in description["outline"])
+        return replace(self._request, expected=expected)
+
+    def _first_stored(self, ids: set[Any], segments: Iterable[Segment]) -> Any:
+        for segment in segments if ids else ():
+            stored = read_array(self._files, segment.group, "ids").tolist() if "ids" in segment.group.arrays else ()
+            if both := ids.intersection(stored):
+                return min(both)
+        return None
 
     def _require_new_bags(self, contents: Contents) -> None:
         assert contents.ids
         ids = set(contents.ids.read(0, contents.ids.shape[0]).tolist())
-        for segment in self._manifest.segments:
-            if "ids" in segment.group.arrays and (
-                both := ids.intersection(read_array(self._files, segment.group, "ids").tolist())
-            ):
-                raise ValueError(
-                    f"{self._files.location} already has the bag {min(both)!r}. Ingest all rows of a bag in one run."
-                )
+        if (bag := self._first_stored(ids, self._manifest.segments)) is not None:
+            raise ValueError(
+                f"{self._files.location} already has the bag {bag!r}. Ingest all rows of a bag in one run."
+            )
 
     def _described(self, piece: Piece, table: Table) -> dict[str, Any]:
         found = outline(isinstance(piece.features, BagBlock), *piece[:3])
         if self._description:
             require_outline(found, table.where, self._description["outline"], self._files.location)
-        names = {"feature_names": table.feature_names, "label_names": table.label_names}
+        names = {"feature_names": table.feature_names, "label_names": table.label_names, "id_name": table.id_name}
         return self._description or {
             "class": DATASET,
             "n_features": piece.features.shape[1],
@@ -146,6 +154,8 @@ class Ingestion:
         if (first := next(pieces, None)) is None:
             return
         description = self._described(first, table)
+        if first.ids is not None and not isinstance(first.features, BagBlock):
+            self._probes.update(first.ids[:PROBED_IDS].tolist())
         pieces, first = chain([first], pieces), None
         if not self._fresh:
             log.require_exclusive_create(self._files)

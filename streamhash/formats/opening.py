@@ -116,7 +116,8 @@ def as_table(opened: Contents | Table, request: Request, where: str) -> Table:
     if isinstance(opened, Table):
         return opened
     expected = opened.expected()
-    return Table(where, expected.feature_names, expected.label_names, False, _pieces_of(opened, request, where))
+    pieces = _pieces_of(opened, request, where)
+    return Table(where, expected.feature_names, expected.label_names, False, pieces, expected.id_name)
 
 
 def _to_contents(opened: Contents | Table, request: Request, where: str) -> Contents:

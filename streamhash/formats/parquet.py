@@ -137,7 +137,8 @@ class ParquetSource:
 
     def table(self, faults: Faults) -> Table:
         pieces = self.pieces(tuple(self.dtypes), 0, int(self.edges[-1]), faults)
-        return Table(str(self.source), self.names("features"), self.names("labels"), bool(self.layout.bag), pieces)
+        names = self.names("features"), self.names("labels")
+        return Table(str(self.source), *names, bool(self.layout.bag), pieces, self.layout.id_name)
 
     def in_place(self) -> Contents:
         return Contents(**{role: _ColumnReader(self, role) for role in self.dtypes})
@@ -149,7 +150,7 @@ class _ColumnReader(Reader):
     def __init__(self, file: ParquetSource, role: str) -> None:
         self._file, self._role, self.dtype = file, role, file.dtypes[role]
         self.shape = (int(file.edges[-1]), *([] if role == "ids" else [file.width(role)]))
-        self.names, self.grain = None if role == "ids" else file.names(role), int(np.diff(file.edges).max(initial=1))
+        self.names, self.grain = file.names(role), int(np.diff(file.edges).max(initial=1))
 
     def seams(self) -> list[int]:
         return [0, *self._file.edges[1:-1].tolist(), self.shape[0]]

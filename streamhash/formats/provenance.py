@@ -16,7 +16,7 @@ _PREFIX = "file "
 
 class Origin(NamedTuple):
     content: str  # the size and a checksum
-    touched: str  # the size and the time of the last change; while that stays, the content is not read again
+    touched: str  # tells the time of the last change; while that stays, the content is not read again
     location: str
 
     @property
@@ -48,14 +48,16 @@ def _remote_origin(source: Source) -> Origin:
         items = [files.client.head(name)] if name else files.client.list().collect()
     tags = google_crc32c.value("".join(sorted(str(item["e_tag"]) for item in items)).encode())
     content = f"{sum(item['size'] for item in items)}-{tags:08x}"
-    return Origin(content, content, source.location)
+    return Origin(content, f"{max(item['last_modified'] for item in items).timestamp():.0f}", source.location)
 
 
 class Ledger:
     def __init__(self, keys: Iterable[str]) -> None:
         self._by_location: dict[str, Origin] = {}
         self._copies: dict[tuple[str, str], set[str]] = {}
+        self._versions: set[Origin] = set()
         for origin in origins_in(keys):
+            self._versions.add(origin)
             self._by_location[origin.location] = origin
             self._copies.setdefault(origin.likeness, set()).add(origin.location)
 
@@ -86,6 +88,8 @@ class Ledger:
 
     def _status(self, origin: Origin, present: Collection[str]) -> str:
         """A file with the name and the content of one that was taken has moved, unless both are `present`."""
+        if origin in self._versions:  # perhaps an older one, of which an ingested data set still has a copy
+            return TAKEN
         if known := self._by_location.get(origin.location):
             return TAKEN if known.content == origin.content else CHANGED
         return MOVED if any(twin not in present for twin in self._copies.get(origin.likeness, ())) else NEW

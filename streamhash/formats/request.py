@@ -4,7 +4,7 @@ import codecs
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from streamhash.errors import one_of
 
@@ -19,6 +19,13 @@ class Expected(NamedTuple):
     feature_names: list[str] | None
     label_names: list[str] | None
     text_ids: bool
+    id_name: str | None = None
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any], text_ids: bool) -> "Expected":
+        """From that of a stored model or data set."""
+        names = description["feature_names"], description["label_names"]
+        return cls(description["n_features"], *names, text_ids, description.get("id_name"))
 
 
 class Faults:

@@ -94,6 +94,8 @@ def _named(contents: Contents, table: Table) -> Contents:
     contents.features.names = table.feature_names
     if contents.labels:
         contents.labels.names = table.label_names
+    if contents.ids and table.id_name:
+        contents.ids.names = [table.id_name]
     return contents
 
 

@@ -35,6 +35,7 @@ class Table(NamedTuple):
     label_names: list[str] | None
     has_bags: bool
     pieces: Iterator[Piece]
+    id_name: str | None = None
 
 
 def is_integer_id(text: str) -> bool:

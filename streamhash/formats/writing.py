@@ -33,7 +33,8 @@ class Result:
             raise TypeError("result must be an array, or the pair (distances, ids).")
         arrays = dict(zip(("distances", "neighbors"), result, strict=True)) if self.neighbours else {"result": result}
         self._readers = {name: as_reader(array, name) for name, array in arrays.items()}
-        shape = next(iter(self._readers.values())).shape
+        first = next(iter(self._readers.values()))
+        shape, names = first.shape, first.names if names is None else names
         if len(shape) != 2:
             raise ValueError(f"result must be a 2-D array, but has shape {shape}.")
         self.names = list(map(str, range(shape[1]) if names is None else names))
@@ -171,7 +172,7 @@ def write(
     """Write a result, lazy or not, in the format that the path ends in: .parquet, .csv, .zarr or .npy.
 
     `result` is an array, or the pair from `kneighbors` or `search`. `ids` label its rows and `names` its
-    columns. The file appears whole or not at all.
+    columns; a lazy prediction knows its own. The file appears whole or not at all.
     """
     suffix = one_of("The file's ending", PurePosixPath(os.fspath(path).lower()).suffix, *_WRITERS)
     prepared = Result(result, ids, names)

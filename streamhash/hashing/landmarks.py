@@ -9,7 +9,7 @@ from streamhash.chunks.readers import is_sparse
 from streamhash.chunks.resources import in_threads
 from streamhash.chunks.runs import small_runs
 from streamhash.chunks.values import CSR_PARTS, as_dense, require_finite
-from streamhash.hashing.linear import LinearHash
+from streamhash.hashing.linear import HashFunction
 
 
 def column_statistics(rows: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -100,7 +100,7 @@ class Landmarks:
 class KernelHash:
     """A linear hash of the similarities to landmarks."""
 
-    def __init__(self, landmarks: Landmarks, linear: LinearHash) -> None:
+    def __init__(self, landmarks: Landmarks, linear: HashFunction) -> None:
         self._landmarks, self._linear = landmarks, linear
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ from streamhash.chunks.readers import is_sparse
 from streamhash.chunks.values import csr_parts, require_finite
 from streamhash.kernels.encode import encode_dense, encode_sparse, to_panels
 from streamhash.kernels.jit import frozen
+from streamhash.kernels.sums import project
 
 
 class HashFunction(Protocol):
@@ -34,10 +35,6 @@ class LinearHash:
     def arrays(self) -> dict[str, np.ndarray]:
         return {"centre": self.centre, "directions": self.directions, "thresholds": self.thresholds}
 
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "LinearHash":
-        return cls(arrays["centre"], arrays["directions"], arrays["thresholds"])
-
     def __reduce__(self) -> tuple[Any, ...]:
         return LinearHash, tuple(self.arrays().values())
 
@@ -57,3 +54,39 @@ class LinearHash:
         elif not encode_dense(frozen(features), self.centre, *self._dense_form, codes.view(np.uint8)):
             require_finite(features)
         return codes
+
+
+class FactoredHash:
+    """A linear hash of a row's products with a few axes, which is less work than one product for each bit."""
+
+    def __init__(self, centre: np.ndarray, axes: np.ndarray, cuts: LinearHash) -> None:
+        self._centre, self._axes, self._cuts = frozen(centre), frozen(axes), cuts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FactoredHash, (self._centre, self._axes, self._cuts)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return self._cuts.arrays() | {"axes_centre": self._centre, "axes": self._axes}
+
+    def __call__(self, features: Any) -> np.ndarray:
+        if is_sparse(features):
+            products = features @ self._axes.T - np.einsum("ij,j->i", self._axes, self._centre)
+        else:
+            products = project(frozen(features), self._centre, self._axes)
+        if not np.isfinite(products).all():
+            require_finite(features)
+            products = np.nan_to_num(products)  # they have only overflowed
+        return self._cuts(products)
+
+
+def composed(centre: np.ndarray, weights: np.ndarray, cuts: LinearHash) -> HashFunction:
+    """The hash `cuts((x − centre) @ weights)`, in whichever form is quicker."""
+    (width, rank), n_bits = weights.shape, len(cuts.thresholds)
+    if 2 * rank * (width + n_bits) < width * n_bits:
+        return FactoredHash(centre, weights.T, cuts)
+    return LinearHash(centre, weights @ cuts.directions, cuts.thresholds)
+
+
+def linear_from_arrays(arrays: dict[str, np.ndarray]) -> HashFunction:
+    linear = LinearHash(arrays["centre"], arrays["directions"], arrays["thresholds"])
+    return FactoredHash(arrays["axes_centre"], arrays["axes"], linear) if "axes" in arrays else linear

@@ -68,7 +68,7 @@ def _as_strings(block: np.ndarray) -> np.ndarray:
 def require_kind(stored: str | None, given: str, location: str) -> None:
     if stored not in (None, given):
         assert stored
-        advice = "Leave ids out." if stored == DEFAULT else "Pass ids of that kind."
+        advice = "Leave ids out." if stored == DEFAULT else "Pass ids of that kind with ids=."
         came = "none" if given == DEFAULT else _DESCRIPTIONS[given]
         raise ValueError(f"The rows of {location} have {_DESCRIPTIONS[stored]}, but the new rows have {came}. {advice}")
 

@@ -60,3 +60,19 @@ def weighted_sums(features: np.ndarray, centre: np.ndarray, weights: np.ndarray)
             for column in range(len(total)):
                 total[column] += weight * _centred(features[row, column], centre[column])
     return totals
+
+
+@summing_kernel
+def project(features: np.ndarray, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Each centred row's products with the rows of `axes`. Unlike with BLAS, the other rows change no digit."""
+    products = np.empty((len(features), len(axes)))
+    centred = np.empty(features.shape[1])
+    for row in range(len(features)):
+        for column in range(len(centred)):
+            centred[column] = _centred(features[row, column], centre[column])
+        for axis in range(len(axes)):
+            total = 0.0
+            for column in range(len(centred)):
+                total += centred[column] * axes[axis, column]
+            products[row, axis] = total
+    return products

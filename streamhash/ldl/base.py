@@ -1,5 +1,6 @@
 """A hash function, an index of the training rows, and predictions from Hamming neighbours."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,13 +10,14 @@ from streamhash import metrics
 from streamhash.chunks import progress
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.inputs import as_matrix
+from streamhash.chunks.lazy import with_names
 from streamhash.chunks.resources import single_blas
 from streamhash.chunks.results import Mapped, RowJob, map_rows
 from streamhash.chunks.rows import Rows
 from streamhash.chunks.values import as_distributions, as_features
 from streamhash.errors import whole_number
 from streamhash.estimator import StoredEstimator, fitted_features
-from streamhash.hashing.linear import HashFunction, LinearHash
+from streamhash.hashing.linear import HashFunction, linear_from_arrays
 from streamhash.index import changes
 from streamhash.index.hamming import FollowingIndex, HammingIndex
 from streamhash.index.ids import known_ids, with_ids
@@ -43,7 +45,7 @@ class HashedLDL(StoredEstimator, Upkeep):
         raise NotImplementedError
 
     def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> HashFunction:
-        return LinearHash.from_arrays(arrays)
+        return linear_from_arrays(arrays)
 
     def fit(
         self,
@@ -60,13 +62,16 @@ class HashedLDL(StoredEstimator, Upkeep):
         Label rows may be shares, percentages or counts. `ids` are integers or strings, and by default count up
         from 0. `store` is a path or URL; without it the model lives in memory.
         """
-        return self._fit(X, y, ids, NewGeneration(open_files(store, storage_options), overwrite), {})
+        return self._fit(X, y, ids, NewGeneration(open_files(store, storage_options), overwrite))
 
-    def _fit(self, X: Any, y: Any, ids: Any, target: NewGeneration, keys: dict[str, list[Any]]) -> Self:
+    def _fit(self, X: Any, y: Any, ids: Any, target: NewGeneration, file_keys: Sequence[str] = ()) -> Self:
         passes = self._check_params()
         features, labels = as_matrix(X, "features"), as_matrix(y, "labels")
         columns = {"features": Column(features, as_features), "labels": Column(labels, as_distributions)}
         columns, id_kind = with_ids(columns, ids)
+        keys = {
+            key: ["fit", 0] for key in file_keys or features.file_keys
+        }  # so that `streamhash add` skips those files
         manifest = Manifest(n_bits=int(self.n_bits), n_labels=labels.shape[1], id_kind=id_kind, keys=keys)
         with rows_to_store(columns, manifest) as rows, progress.progress("Fitting", passes + 1), single_blas():
             if not rows.n:
@@ -98,7 +103,8 @@ class HashedLDL(StoredEstimator, Upkeep):
     def predict(self, X: Any) -> Any:
         """One distribution for each row: a Dask array if X is lazy, else a NumPy array."""
         snapshot = self._opened.snapshot
-        return map_rows(fitted_features(snapshot, X, "the queries"), self._predictor(snapshot), "Predicting")[0]
+        (predicted,) = map_rows(fitted_features(snapshot, X, "the queries"), self._predictor(snapshot), "Predicting")
+        return with_names(predicted, snapshot.manifest.description["label_names"])
 
     def transform(self, X: Any) -> Any:
         """The rows' codes, as uint64 of shape (n, ⌈n_bits / 64⌉)."""

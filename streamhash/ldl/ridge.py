@@ -8,7 +8,7 @@ from streamhash.chunks.rows import Rows
 from streamhash.errors import one_of, whole_number
 from streamhash.estimator import generator
 from streamhash.hashing.landmarks import KernelHash, Landmarks
-from streamhash.hashing.linear import HashFunction, LinearHash
+from streamhash.hashing.linear import HashFunction, composed, linear_from_arrays
 from streamhash.hashing.regression import centred_product
 from streamhash.hashing.ridge import Regression, kernel_regression, linear_regression
 from streamhash.index.codes import MAX_BITS
@@ -77,11 +77,11 @@ class RidgeHashLDL(HashedLDL):
         strength, design, k = tune(ridge, inputs, labels, n_bits, seed)
         weights = ridge.weights(strength)
         cuts = place_cuts(centred_product(inputs, ridge.centre, weights), n_bits, design, seed)
-        linear = LinearHash(ridge.centre, weights @ cuts.directions, cuts.thresholds)
+        linear = composed(ridge.centre, weights, cuts)
         return KernelHash(landmarks, linear) if landmarks else linear, {"n_neighbors": k, "standardize": standardized}
 
     def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> HashFunction:
-        linear = LinearHash.from_arrays(arrays)
+        linear = linear_from_arrays(arrays)
         return KernelHash(Landmarks.from_arrays(arrays), linear) if "scale" in arrays else linear
 
     @property

@@ -9,7 +9,7 @@ from streamhash.chunks.bags import BagBlock
 from streamhash.chunks.runs import small_runs
 from streamhash.hashing.cuts import cut_between, orthogonal_directions, spread_quantiles, thinned
 from streamhash.hashing.landmarks import Landmarks
-from streamhash.hashing.linear import HashFunction, LinearHash
+from streamhash.hashing.linear import HashFunction, LinearHash, linear_from_arrays
 from streamhash.hashing.regression import centred_product
 from streamhash.hashing.wta import WTAHash
 from streamhash.kernels.bags import Pairing, pair_codes, pair_distances
@@ -32,7 +32,7 @@ def hash_from_arrays(arrays: Arrays) -> HashFunction:
     return (
         WTAHash(arrays["windows"], arrays["centre"], arrays["scale"])
         if "windows" in arrays
-        else LinearHash.from_arrays(arrays)
+        else linear_from_arrays(arrays)
     )
 
 

@@ -11,6 +11,7 @@ from streamhash.chunks import progress
 from streamhash.chunks.bags import as_bag_reader, as_instances
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.inputs import as_matrix
+from streamhash.chunks.lazy import with_names
 from streamhash.chunks.resources import single_blas
 from streamhash.chunks.results import Mapped, map_rows
 from streamhash.chunks.rows import Rows
@@ -135,7 +136,7 @@ class MIMLH(StoredEstimator):
         reader, stages = as_bag_reader(bags, self._description["feature_names"]), self._learned(snapshot)
         require_features(snapshot, reader, "the bags")
         job = Mapped(partial(method, stages), snapshot.manifest.n_labels, dtype, stages.bag_bytes)
-        return map_rows(Column(reader, as_instances), job, "Predicting")[0]
+        return with_names(map_rows(Column(reader, as_instances), job, "Predicting")[0], self.label_names_)
 
     def decision_function(self, bags: Any) -> Any:
         """A score for each bag and label: a Dask array if the instances are lazy, else a NumPy array."""

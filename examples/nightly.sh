@@ -9,4 +9,4 @@ else
     streamhash fit nightly-data.zarr --to nightly-model.zarr
 fi
 streamhash vacuum nightly-model.zarr --older-than 7d
-streamhash predict nightly-model.zarr new.csv --ids film --to nightly.parquet --overwrite
+streamhash predict nightly-model.zarr new.csv --to nightly.parquet --overwrite

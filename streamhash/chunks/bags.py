@@ -82,7 +82,9 @@ class BagBlock:
     """Some bags in memory. It has as much of an array's interface as blocks of rows need."""
 
     def __init__(self, instances: Any, offsets: np.ndarray) -> None:
-        self.instances, self.offsets, self.shape = instances, offsets, (len(offsets) - 1, instances.shape[1])
+        self.instances = instances
+        self.offsets = offsets
+        self.shape = (len(offsets) - 1, instances.shape[1])
 
     def __getitem__(self, bags: Any) -> "BagBlock":
         starts = self.offsets[:-1][bags]

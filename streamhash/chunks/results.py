@@ -85,9 +85,8 @@ def _now(column: Column, job: RowJob, title: str) -> list[np.ndarray]:
         progress.advance(1)
 
     # With too few blocks to go round, a search does better to use the threads inside each.
-    threads = (
-        1 if job.piece_row_bytes and len(runs) < 2 * thread_count() else max(1, memory_budget() // 8 // block_bytes())
-    )
+    inside = job.piece_row_bytes and len(runs) < 2 * thread_count()
+    threads = 1 if inside else max(1, memory_budget() // 8 // block_bytes())
     with progress.progress(title, len(runs)), single_blas():
         in_threads(fill, runs, threads)
     return results

@@ -96,9 +96,8 @@ class Concatenation(View):
         return [(reader, max(0, start - edge), min(reader.shape[0], stop - edge)) for edge, reader in pairs]
 
     def read(self, start: int, stop: int) -> Any:
-        return stack([reader.read(low, high) for reader, low, high in self._runs(start, stop)]).astype(
-            self.dtype, copy=False
-        )
+        pieces = [reader.read(low, high) for reader, low, high in self._runs(start, stop)]
+        return stack(pieces).astype(self.dtype, copy=False)
 
     def window(self, start: int, stop: int, graph: dict, remote: bool) -> Any:
         runs = self._runs(start, stop)
@@ -116,7 +115,9 @@ class CSRReader(Reader):
     sparse = True
 
     def __init__(self, data: Reader, indices: Reader, indptr: Reader, shape: Sequence[int]) -> None:
-        self._parts, self.shape, self.dtype = (data, indices, indptr), tuple(map(int, shape)), data.dtype
+        self._parts = (data, indices, indptr)
+        self.shape = tuple(map(int, shape))
+        self.dtype = data.dtype
         self.in_memory, self.mapped, self.lazy = data.in_memory, data.mapped, data.lazy
 
     @property

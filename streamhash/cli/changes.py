@@ -97,7 +97,9 @@ def add(store: str, data: list[str], reading: Reading, replacing: bool) -> str:
     manifest = before.manifest
     numbered = manifest.id_kind == DEFAULT and reading.ids is None
     request = request_for(reading, model, without=("ids",) * numbered)
-    ledger, rows, added, skipped, changed = Ledger(manifest.keys), 0, 0, 0, []
+    ledger = Ledger(manifest.keys)
+    rows = added = skipped = 0
+    changed = []
     parts = list(_parts(units_for(data, request), request, ledger))
     moved: dict[str, list] = {}
     probes: list[np.ndarray] = []
@@ -134,6 +136,5 @@ def delete(store: str, data: list[str], reading: Reading) -> str:
     ids = opened(units_for(data, request), request).ids
     if ids is None:
         raise ValueError(f"Found no ids in {data[0]}. Name them with ids=.")
-    return (
-        f"Deleted {model.delete(np.asarray(ids.read(0, ids.shape[0])))} rows. {store} holds {len(model.index_)} rows."
-    )
+    deleted = model.delete(np.asarray(ids.read(0, ids.shape[0])))
+    return f"Deleted {deleted} rows. {store} holds {len(model.index_)} rows."

@@ -73,8 +73,6 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     own = [one for name, one in parameters.items() if name not in groups]
     shared = [one for group in groups.values() for one in inspect.signature(group).parameters.values()]
     flat = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in own + shared]
-    vars(spread)["__signature__"], spread.__annotations__ = (
-        inspect.Signature(flat),
-        {one.name: one.annotation for one in flat},
-    )
+    vars(spread)["__signature__"] = inspect.Signature(flat)
+    spread.__annotations__ = {one.name: one.annotation for one in flat}
     return spread

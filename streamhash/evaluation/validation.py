@@ -128,7 +128,6 @@ def _grouped(settings: list[dict[str, Any]], indices: Sequence[int], free: set[s
     """Groups of settings that differ only in the free parameters. A grid reuses each value's object."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index in indices:
-        groups.setdefault(tuple(id(value) for name, value in settings[index].items() if name not in free), []).append(
-            index
-        )
+        fixed = tuple(id(value) for name, value in settings[index].items() if name not in free)
+        groups.setdefault(fixed, []).append(index)
     return list(groups.values())

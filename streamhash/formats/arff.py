@@ -154,10 +154,8 @@ class _Parser:
     def _row(self, number: int, line: str) -> tuple[Any, ...]:
         """The columns and values of each instance, then the labels, the id and the bag."""
         values = self._values(line)
-        instances, names = (
-            [values],
-            [attribute.name for attribute in self._attributes] if self._bag is None else self._inner,
-        )
+        instances = [values]
+        names = [attribute.name for attribute in self._attributes] if self._bag is None else self._inner
         if self._bag is not None:
             rows = [_cells(row) for row in _unquoted(values.get(self._bag, "").strip()).strip().split("\n")]
             if wrong := [len(row) for row in rows if len(row) != len(self._inner)]:
@@ -194,14 +192,10 @@ class _Parser:
     def _piece(self, rows: list[tuple[Any, ...]], keep_sparse: bool) -> Piece:
         from scipy import sparse
 
-        instances, sizes = (
-            [instance for row in rows for instance in row[0]],
-            np.array([len(row[0]) for row in rows], int),
-        )
-        values, columns = (
-            np.fromiter(chain(*map(dict.values, instances)), float),
-            np.fromiter(chain(*instances), np.int32),
-        )
+        instances = [instance for row in rows for instance in row[0]]
+        sizes = np.array([len(row[0]) for row in rows], int)
+        values = np.fromiter(chain(*map(dict.values, instances)), float)
+        columns = np.fromiter(chain(*instances), np.int32)
         features = sparse.csr_array(
             (values, columns, offsets_of(list(map(len, instances)))), (len(instances), len(self._features))
         )

@@ -53,10 +53,8 @@ def _choose(arrays: Arrays, request: Request, where: str) -> dict[str, str]:
 
 def choose_arrays(arrays: Arrays, request: Request, where: str) -> Contents:
     chosen = _choose(arrays, request, where)
-    readers, titles = (
-        {role: arrays[name] for role, name in chosen.items()},
-        {role: f"{name} in {where}" for role, name in chosen.items()},
-    )
+    readers = {role: arrays[name] for role, name in chosen.items()}
+    titles = {role: f"{name} in {where}" for role, name in chosen.items()}
     if "features" not in readers:  # only ids are wanted
         ids = readers.get("ids")
         return Contents(
@@ -67,9 +65,8 @@ def choose_arrays(arrays: Arrays, request: Request, where: str) -> Contents:
     for role, reader in readers.items():
         if refusal := getattr(reader, "refusal", None):
             raise ValueError(refusal)
-        if reader.shape[0] > MOST_ROWS or max(reader.shape[1:], default=0) > (
-            MOST_ARRAY_COLUMNS if role == "features" else MOST_ROWS
-        ):
+        most_columns = MOST_ARRAY_COLUMNS if role == "features" else MOST_ROWS  # the others may be turned
+        if reader.shape[0] > MOST_ROWS or max(reader.shape[1:], default=0) > most_columns:
             raise ValueError(
                 f"{titles[role]} declares the shape {reader.shape}, "
                 f"beyond the limits of {MOST_ROWS:,} rows and {MOST_ARRAY_COLUMNS:,} columns."

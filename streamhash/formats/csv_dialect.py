@@ -33,10 +33,8 @@ class Dialect(NamedTuple):
 def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
     """The first line, the last line and the trimmed cells of each record that is not empty. Lines count from 0."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
-    reader, start = (
-        csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict),
-        0,
-    )
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
+    start = 0
     for cells in reader:
         cells = [cell.strip() for cell in cells]
         if any(cells):

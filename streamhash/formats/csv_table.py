@@ -49,7 +49,9 @@ def _without_totals(pieces: Iterator[Piece], faults: Faults, where: str) -> Iter
             yield last
         if last is None or len(piece.features):
             last, numbers = piece, _some_numbers(piece)
-            sums, filled, n = sums + numbers.sum(axis=0), filled + np.count_nonzero(numbers, axis=0), n + len(numbers)
+            sums = sums + numbers.sum(axis=0)
+            filled = filled + np.count_nonzero(numbers, axis=0)
+            n = n + len(numbers)
     assert last is not None
     if np.count_nonzero(filled > 3) > 1 and np.allclose(2 * _some_numbers(last)[-1], sums, rtol=1e-6, atol=0):
         faults.add(f"{where} data row", n, ", the last, holds the totals of the rows above it.")
@@ -63,10 +65,8 @@ def _some_numbers(piece: Piece) -> np.ndarray:
 
 def _with_label_count(dialect: Dialect, request: Request) -> Request:
     """A common layout for bags has the number of labels on line 1, the bag first and the labels last."""
-    title, columns = (
-        [cell for cells in dialect.titles for cell in cells if cell],
-        [name for name in dialect.columns if name],
-    )
+    title = [cell for cells in dialect.titles for cell in cells if cell]
+    columns = [name for name in dialect.columns if name]
     count = int(title[0]) if len(title) == 1 and re.fullmatch("[0-9]{1,6}", title[0]) else 0
     if not 0 < count < len(columns) - 1 or folded(columns[0]) not in USUAL["ids"] + USUAL["bag"]:
         return request

@@ -37,7 +37,8 @@ class _SegmentReader(Reader):
         self.sparse = name not in group.arrays
         array = group.arrays["values" if self.sparse else name]
         self.shape = (group.arrays["row_sizes"].shape[0], width) if self.sparse else tuple(array.shape)
-        self.dtype, self.grain = np.dtype(object if array.dtype == "string" else array.dtype), self.shape[0]
+        self.dtype = np.dtype(object if array.dtype == "string" else array.dtype)
+        self.grain = self.shape[0]
 
     @property
     def values_per_row(self) -> float:
@@ -55,7 +56,8 @@ class _SegmentReader(Reader):
 
 
 def contents_of(files: Files, manifest: Manifest, segments: Sequence[Segment] | None = None) -> Contents:
-    description, groups = manifest.description, [segment.group for segment in segments or manifest.segments]
+    description = manifest.description
+    groups = [segment.group for segment in segments or manifest.segments]
     if manifest.kind != DATASET:
         raise ValueError(f"{files.location} holds a model or an index, not data.")
     if not groups:

@@ -181,16 +181,14 @@ class Ingestion:
                 elif rivals < len(origins):
                     raise ConflictError(f"Another run added some of these files to {self._files.location}. Run again.")
             segments = base.segments + tuple(segment for _, some in taken for segment in some)
-            return (
-                replace(base, model=self._description, segments=segments, keys=keys, changes=base.changes + 1)
-                if taken
-                else None
-            )
+            new = replace(base, model=self._description, segments=segments, keys=keys, changes=base.changes + 1)
+            return new if taken else None
 
         if not pending:
             return
         if self._fresh:
-            self._manifest, self._fresh = self._fresh.publish(change(self._manifest) or self._manifest), None
+            self._manifest = self._fresh.publish(change(self._manifest) or self._manifest)
+            self._fresh = None
         else:
             base, new = log.commit(self._files, self._manifest, change)
             self._manifest = new or base or self._manifest

@@ -45,12 +45,10 @@ def units_of(sources: list[Source], request: Request) -> list[Unit]:
 
 def open_unit(unit: Unit, request: Request, stream: bool = False) -> Contents | Table:
     """With the columns in the expected order. `stream` asks for a table where a format could be either."""
-    source, opened = unit[0], _open(unit, request, stream)
-    return (
-        opened.in_order(request.expected, str(source))
-        if isinstance(opened, Contents)
-        else _in_order(opened, request.expected)
-    )
+    opened = _open(unit, request, stream)
+    if isinstance(opened, Contents):
+        return opened.in_order(request.expected, str(unit[0]))
+    return _in_order(opened, request.expected)
 
 
 def _open(unit: Unit, request: Request, stream: bool) -> Contents | Table:

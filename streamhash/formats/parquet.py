@@ -95,7 +95,8 @@ class ParquetSource:
     def pieces(self, roles: tuple[str, ...], start: int, stop: int, faults: Faults) -> Iterator[Piece]:
         if start >= stop:
             return
-        group, key = int(np.searchsorted(self.edges, start, "right")) - 1, (self._token, os.getpid(), roles)
+        group = int(np.searchsorted(self.edges, start, "right")) - 1
+        key = (self._token, os.getpid(), roles)
         resumed, batches = paused.take(key, int(self.edges[group]), start) or ([], self._batches(roles, group))
         for row, batch in chain(resumed, batches):
             low, high = max(start, row), min(stop, row + len(batch))

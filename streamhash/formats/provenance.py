@@ -68,7 +68,8 @@ class Ledger:
         paths = sorted(path for path in root.rglob("*") if path.is_file()) if root.is_dir() else [root]
         states = [os.stat(path) for path in paths]
         size = sum(state.st_size for state in states)
-        touched, known = f"{size}-{max(state.st_ctime_ns for state in states)}", self._by_location.get(str(root))
+        touched = f"{size}-{max(state.st_ctime_ns for state in states)}"
+        known = self._by_location.get(str(root))
         return (
             known
             if known and known.touched == touched

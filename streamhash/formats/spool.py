@@ -53,7 +53,8 @@ class _TextReader(View):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         edges = self.array.read(start, stop + 1)
-        data, edges = self._text.read(int(edges[0]), int(edges[-1])).tobytes(), (edges - edges[0]).tolist()
+        data = self._text.read(int(edges[0]), int(edges[-1])).tobytes()
+        edges = (edges - edges[0]).tolist()
         return np.array([data[low:high].decode() for low, high in pairwise(edges)], object)
 
 

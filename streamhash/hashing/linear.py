@@ -30,7 +30,9 @@ class LinearHash:
     """Bit j is 1 where (x − centre) · directions[:, j] exceeds thresholds[j]."""
 
     def __init__(self, centre: np.ndarray, directions: np.ndarray, thresholds: np.ndarray) -> None:
-        self.centre, self.directions, self.thresholds = frozen(centre), frozen(directions), frozen(thresholds)
+        self.centre = frozen(centre)
+        self.directions = frozen(directions)
+        self.thresholds = frozen(thresholds)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"centre": self.centre, "directions": self.directions, "thresholds": self.thresholds}

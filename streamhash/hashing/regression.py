@@ -52,9 +52,8 @@ def moments(inputs: Any, targets: np.ndarray) -> Moments:
 
 def mapped_moments(function: Callable[[Any], np.ndarray], width: int, rows: Any, targets: np.ndarray) -> Moments:
     """The moments of `function(rows)`, which is never held whole."""
-    return reduce(
-        Moments.merged, (moments(function(rows[run]), targets[run]) for run in small_runs(len(targets), width))
-    )
+    runs = small_runs(len(targets), width)
+    return reduce(Moments.merged, (moments(function(rows[run]), targets[run]) for run in runs))
 
 
 def inverse_deviations(variances: np.ndarray) -> np.ndarray:
@@ -101,7 +100,8 @@ class Ridge:
         """The weights for each strength, had these rows been left out."""
         from scipy.linalg import cho_solve
 
-        rotated, deviations = centred_product(inputs, self.centre, self._basis), targets - self.intercept
+        rotated = centred_product(inputs, self.centre, self._basis)
+        deviations = targets - self.intercept
         total, rest = rotated.sum(axis=0), self.n - len(targets)
         square = np.diag(self._values) - rotated.T @ rotated - np.outer(total / rest, total)
         cross = self._cross - rotated.T @ deviations - np.outer(total / rest, deviations.sum(axis=0))

@@ -88,9 +88,8 @@ def _choose_scale(features: Any, labels: np.ndarray, n_landmarks: int, scalings:
         def error(step: int) -> float:
             if step not in errors:
                 landmarks = Landmarks(points, mean, scale * 2 ** (step / 2))
-                errors[step] = kernel_ridge(
-                    mapped_moments(landmarks, len(landmarks), features, labels), landmarks
-                ).error
+                sums = mapped_moments(landmarks, len(landmarks), features, labels)
+                errors[step] = kernel_ridge(sums, landmarks).error
             return errors[step]
 
         step = 0

@@ -66,7 +66,11 @@ Read = Callable[[str], np.ndarray]
 
 def load_shard(read: Read, names: Collection[str], first: int, keep: np.ndarray | None, votes: bool) -> Shard:
     """Lay out the rows marked in `keep`, or all of them: with label sums for `votes`, else with serials."""
-    nodes, shared, starts, members, sums = _NO_NODES, _NO_SHARED, _NO_STARTS, _NO_MEMBERS, _NO_SUMS
+    nodes = _NO_NODES
+    shared = _NO_SHARED
+    starts = _NO_STARTS
+    members = _NO_MEMBERS
+    sums = _NO_SUMS
     rows: np.ndarray | None = None  # in the shard's order
     if "nodes" in names:
         codes, starts, nodes, shared = map(read, ("group_codes", "group_starts", "nodes", "shared_bits"))

@@ -88,7 +88,8 @@ def _waves(
     def load(segment: Segment) -> Shard | None:
         return snapshot.allowed_shard(segment, allowed) if allowed else snapshot.shard(segment, votes)
 
-    memory, largest = memory_budget(), max(segment.size for segment in cold) * row_bytes(snapshot.manifest)
+    memory = memory_budget()
+    largest = max(segment.size for segment in cold) * row_bytes(snapshot.manifest)
     ahead = max(1, min(thread_count(), memory // 8 // largest))
     pool = thread_pool(os.getpid(), os.cpu_count() or 1, "read")
     reads = (pool.submit(as_task, memory, load, segment) for segment in cold)

@@ -1,4 +1,4 @@
-"""Sums over centred rows. Each reads a row from memory once, and works in float64."""
+"""Sums and products of centred rows. Each reads a row from memory once, and works in float64."""
 
 import numpy as np
 

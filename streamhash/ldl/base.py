@@ -89,7 +89,8 @@ class HashedLDL(StoredEstimator, Upkeep):
     def _add(self, X: Any, y: Any, ids: Any, keys: list[str], replace: bool) -> int:
         store = self._opened
         snapshot = store.snapshot
-        features, labels = fitted_features(snapshot, X, "the new rows"), as_matrix(y, "labels", self.label_names_)
+        features = fitted_features(snapshot, X, "the new rows")
+        labels = as_matrix(y, "labels", self.label_names_)
         if labels.shape[1] != snapshot.manifest.n_labels:
             raise ValueError(
                 f"The model has {snapshot.manifest.n_labels} labels, but the new rows have {labels.shape[1]}."

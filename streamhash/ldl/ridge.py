@@ -70,7 +70,8 @@ class RidgeHashLDL(HashedLDL):
 
     def _learn(self, rows: Rows) -> tuple[HashFunction, dict[str, Any]]:
         random, n_bits = generator(self.random_state), int(self.n_bits)
-        seed, regressions = int(random.integers(2**32)), [] if self._regressions is None else self._regressions
+        seed = int(random.integers(2**32))
+        regressions = [] if self._regressions is None else self._regressions
         if not regressions:
             regressions.append(self._regress(rows, random))
         ridge, inputs, labels, standardized, landmarks = regressions[0]

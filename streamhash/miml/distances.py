@@ -29,11 +29,9 @@ def hyperplanes(
 
 
 def hash_from_arrays(arrays: Arrays) -> HashFunction:
-    return (
-        WTAHash(arrays["windows"], arrays["centre"], arrays["scale"])
-        if "windows" in arrays
-        else linear_from_arrays(arrays)
-    )
+    if "windows" in arrays:
+        return WTAHash(arrays["windows"], arrays["centre"], arrays["scale"])
+    return linear_from_arrays(arrays)
 
 
 class BagDistances(Protocol):
@@ -57,7 +55,8 @@ class FloatDistances:
         return self._instances.arrays() | {"offsets": self.offsets}
 
     def __call__(self, bags: BagBlock) -> np.ndarray:
-        pairing, nearest = _pairing(bags, self.offsets, self._hausdorff, root=True), np.empty(len(self._instances))
+        pairing = _pairing(bags, self.offsets, self._hausdorff, root=True)
+        nearest = np.empty(len(self._instances))
         for run in small_runs(bags.instances.shape[0], len(nearest)):
             pair_distances(pairing, run.start, frozen(self._instances.squared_distances(bags.instances[run])), nearest)
         return pairing.out

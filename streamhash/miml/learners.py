@@ -42,7 +42,9 @@ def exact_svms(described: np.ndarray, labels: np.ndarray, cost: float, gamma: fl
     from sklearn.svm import SVC
 
     kernel = gaussian_kernel(described, gamma)
-    matrix, weights, intercept = kernel(described), np.zeros(labels.shape), np.where(labels[0], 1.0, -1.0)
+    matrix = kernel(described)
+    weights = np.zeros(labels.shape)
+    intercept = np.where(labels[0], 1.0, -1.0)
 
     def fit(label: int) -> None:
         if labels[:, label].any() and not labels[:, label].all():

@@ -33,7 +33,7 @@ def _unless_auto(value: Any) -> Any:
 
 
 def _positive(name: str, value: Any) -> float | None:
-    if _unless_auto(value) is None and value is not None:
+    if isinstance(value, str) and value == "auto":
         return None
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
         raise ValueError(f"{name} must be a positive number or 'auto', but is {value!r}.")
@@ -87,7 +87,8 @@ class MIMLH(StoredEstimator):
         self.random_state = random_state
 
     def _check_params(self) -> Recipe:
-        n_hashes, window = whole_number("n_hashes", self.n_hashes, 1), whole_number("window", self.window, 2)
+        n_hashes = whole_number("n_hashes", self.n_hashes, 1)
+        window = whole_number("window", self.window, 2)
         whole_number("n_hashes × window", n_hashes * window, 1, MAX_BITS)
         return Recipe(
             hashing=one_of("hashing", self.hashing, "instance", "bag", None),
@@ -133,7 +134,8 @@ class MIMLH(StoredEstimator):
 
     def _map(self, bags: Any, method: Any, dtype: type) -> Any:
         snapshot = self._opened.snapshot
-        reader, stages = as_bag_reader(bags, self._description["feature_names"]), self._learned(snapshot)
+        reader = as_bag_reader(bags, self._description["feature_names"])
+        stages = self._learned(snapshot)
         require_features(snapshot, reader, "the bags")
         job = Mapped(partial(method, stages), snapshot.manifest.n_labels, dtype, stages.bag_bytes)
         return with_names(map_rows(Column(reader, as_instances), job, "Predicting")[0], self.label_names_)

@@ -104,11 +104,9 @@ def _settled(recipe: Recipe, bags: BagBlock, labels: np.ndarray) -> Recipe:
     bags = _leading(bags, _TRIAL_BAGS, _TRIAL_INSTANCES, 50)
     n, n_medoids = bags.shape[0], replace(recipe, learner="nn").medoids_for(bags.shape[0])
     columns = bags.shape[1] if recipe.hashing == "instance" else min(n_medoids, recipe.medoids_for(n))
-    hashers = (
-        [recipe.hasher]
-        if recipe.hasher or not recipe.hashing
-        else ["hyperplane", "wta"][: 1 + (columns >= recipe.window)]
-    )
+    hashers = [recipe.hasher]
+    if recipe.hashing and not recipe.hasher:
+        hashers = ["hyperplane", "wta"] if columns >= recipe.window else ["hyperplane"]
     scalings = [False, True] if recipe.standardize is None else [recipe.standardize]
     trials = [replace(recipe, hasher=hasher, standardize=scaled) for hasher in hashers for scaled in scalings]
 
@@ -147,7 +145,8 @@ def _stage(recipe: Recipe, rows: Rows, bags: BagBlock, labels: np.ndarray, embed
     if len(described) == rows.n:
         sums = moments(described, _targets(labels))
     else:
-        work, width = partial(_block_moments, describer, kernel, embed), len(kernel) if kernel else described.shape[1]
+        work = partial(_block_moments, describer, kernel, embed)
+        width = len(kernel) if kernel else described.shape[1]
         sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=8 * width**2)
     ridge = kernel_ridge(sums, kernel) if kernel else Ridge(sums, labels.shape[1])
     weights = ridge.weights(ridge.strength if kernel else recipe.alpha or _RANKING_SHRINKAGE * ridge.strength)
@@ -164,6 +163,5 @@ def train(recipe: Recipe, rows: Rows) -> tuple[Stages, Recipe]:
     order = random.permutation(len(labels))
     bags, labels = bags[order], labels[order]
     recipe = _settled(recipe, bags, labels)
-    return Stages(
-        _stage(recipe, rows, bags, labels, embed) for embed in [False, True][: 1 + recipe.embed_labels]
-    ), recipe
+    embeddings = [False, True] if recipe.embed_labels else [False]
+    return Stages(_stage(recipe, rows, bags, labels, embed) for embed in embeddings), recipe

@@ -42,7 +42,8 @@ class WTAHasher(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Draw the permutations. Only the number of columns of X is used."""
         one_of("encoding", self.encoding, "onehot", "compact")
-        window, n_features = whole_number("window", self.window, 2, MOST_WINDOW), as_matrix(X, "features").shape[1]
+        window = whole_number("window", self.window, 2, MOST_WINDOW)
+        n_features = as_matrix(X, "features").shape[1]
         n_hashes = whole_number("n_hashes", self.n_hashes, 1) if self.permutations is None else 0
         windows = draw_windows(n_features, n_hashes, window, generator(self.random_state))
         if self.permutations is not None:

@@ -92,7 +92,8 @@ def write_group(files: Files, folder: str, stamp: str, arrays: Mapping[str, np.n
 
             dtype, data = _TEXT, VLenUTF8().encode(values.copy())
         else:
-            dtype, data = values.dtype.name, np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+            dtype = values.dtype.name
+            data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
         shape = list(values.shape)
         metadata = _metadata(dtype, shape)
         described[name] = Array(dtype, shape, checksum(data), checksum(metadata))

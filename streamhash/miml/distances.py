@@ -79,9 +79,12 @@ class CodeDistances:
         return frozen(to_tiles(frozen(self._codes)))
 
     def __call__(self, bags: BagBlock) -> np.ndarray:
+        return self.of_codes(BagBlock(self._hasher(bags.instances), bags.offsets))
+
+    def of_codes(self, bags: BagBlock) -> np.ndarray:
         onehot = isinstance(self._hasher, WTAHash)
         pairing = _pairing(bags, self.offsets, self._hausdorff, root=not onehot)
-        pair_codes(pairing, frozen(self._hasher(bags.instances)), self._tiles)
+        pair_codes(pairing, frozen(bags.instances), self._tiles)
         return pairing.out / 2 if onehot else pairing.out
 
 

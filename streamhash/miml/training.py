@@ -1,5 +1,6 @@
 """Fit a stage: medoids and hashes from a bounded sample of bags, then the learner from all of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -27,6 +28,7 @@ _MEDOID_SHARES, _MOST_AUTO_MEDOIDS = {"nn": 0.4, "svm": 0.2}, 512
 _CLUSTERED_BAGS, _CLUSTERED_INSTANCES = 2000, 40_000
 _TRIAL_BAGS, _TRIAL_INSTANCES = 1000, 12_000
 _RANKING_SHRINKAGE = 0.4  # labels are ranked best with less than the strength that fits the targets best
+_RUN_BAGS = 100  # that a thread takes at a time
 _SUPPORT_POINTS = 1000  # of the approximate SVM
 
 
@@ -66,7 +68,22 @@ def _leading(bags: BagBlock, most_bags: int, most_instances: int, least_bags: in
 
 
 def _in_runs(function: Any, bags: BagBlock) -> np.ndarray:
-    return np.concatenate(in_threads(function, [bags[start : start + 200] for start in range(0, bags.shape[0], 200)]))
+    runs = [bags[start : start + _RUN_BAGS] for start in range(0, bags.shape[0], _RUN_BAGS)]
+    return np.concatenate(in_threads(function, runs))
+
+
+def _among(bags: BagBlock, distances_to: Callable[[BagBlock], BagDistances]) -> np.ndarray:
+    """All distances in a sample that holds floats or codes. They are symmetric, so a run skips the bags before it."""
+    distances = np.empty((bags.shape[0], bags.shape[0]))
+
+    def fill(start: int) -> None:
+        run, later = slice(start, start + _RUN_BAGS), distances_to(bags[start:])
+        found = later.of_codes(bags[run]) if isinstance(later, CodeDistances) else later(bags[run])
+        distances[start:, run] = found.T
+        distances[run, start:] = found
+
+    in_threads(fill, range(0, bags.shape[0], _RUN_BAGS))
+    return distances
 
 
 def _describer(recipe: Recipe, bags: BagBlock, n_medoids: int) -> tuple[Describer, np.ndarray]:
@@ -78,13 +95,14 @@ def _describer(recipe: Recipe, bags: BagBlock, n_medoids: int) -> tuple[Describe
     if recipe.hashing == "instance":  # shifting columns would change the winners
         centre = mean if recipe.standardize or recipe.hasher != "wta" else np.zeros(len(mean))
         hasher = recipe.hash_of(bags.instances, centre, scale, random, "features")
+        bags = BagBlock(hasher(bags.instances), bags.offsets)
 
     def distances_to(targets: BagBlock) -> BagDistances:
         if hasher:
-            return CodeDistances(hasher, hasher(targets.instances), targets.offsets, recipe.hausdorff)
+            return CodeDistances(hasher, targets.instances, targets.offsets, recipe.hausdorff)
         return FloatDistances(Landmarks(targets.instances, mean, scale), targets.offsets, recipe.hausdorff)
 
-    distances = _in_runs(distances_to(bags), bags)
+    distances = _among(bags, distances_to)
     medoids = k_medoids(distances, n_medoids, random)
     distances, bag_hasher = np.ascontiguousarray(distances[:, medoids]), None
     if recipe.hashing == "bag":  # the distances are negated, so that the nearest medoid wins a window

@@ -2,6 +2,7 @@
 
 import pickle
 import tempfile
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import zarr
 from distributed import Client, LocalCluster
 
 import streamhash as sh
-from benchmarks.common import duration, heading, median_times, row, timed, times, write_learnable
+from benchmarks.common import duration, heading, row, timed, times, write_learnable
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.inputs import as_matrix
 from streamhash.chunks.rows import Rows
@@ -25,16 +26,24 @@ def local_cluster(workers):
 
 
 def scaling(folder):
-    heading("`BCLDL().fit` on 4M × 128 float32 from Zarr", "Where", "Time", "Against 2 workers")
-    data, taken = sh.read(write_learnable(folder / "data.zarr", 4_000_000)), {}
-    fit = partial(sh.BCLDL().fit, data.features, data.labels, store=folder / "model", overwrite=True)
-    for workers in (2, 1):
-        with local_cluster(workers) as cluster, Client(cluster):
-            (taken[f"{workers} single-thread worker{'s' * (workers - 1)}"],) = median_times(fit, repeats=1)
-    with dask.config.set(num_workers=2):
-        (taken["2 local threads"],) = median_times(fit, repeats=1)
-    for where, seconds in taken.items():
-        row(where, duration(seconds), times(seconds / taken["2 single-thread workers"]))
+    """The three take turns, three times over, each after a small fit that loads the kernels."""
+    heading("`BCLDL().fit` on 4M × 128 float32 from Zarr", "Where", "Time", "Range", "Against 2 workers")
+    sets = [sh.read(write_learnable(folder / f"{n}.zarr", n)) for n in (100_000, 4_000_000)]
+
+    def fit(workers):
+        with ExitStack() as stack:
+            if workers:
+                stack.enter_context(Client(stack.enter_context(local_cluster(workers))))
+            else:
+                stack.enter_context(dask.config.set(num_workers=2))
+            run = partial(sh.BCLDL().fit, store=folder / "model", overwrite=True)
+            return [timed(run, data.features, data.labels)[0] for data in sets][-1]
+
+    places = {"2 single-thread workers": 2, "1 single-thread worker": 1, "2 local threads": 0}
+    taken = np.array([[fit(workers) for workers in places.values()] for _ in range(3)]).T
+    for where, runs in zip(places, taken, strict=True):
+        spread = f"{duration(runs.min())} to {duration(runs.max())}"
+        row(where, duration(np.median(runs)), spread, times(np.median(runs) / np.median(taken[0])))
 
 
 def terabyte(folder):

@@ -2,10 +2,8 @@
 
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
 from pathlib import Path
@@ -15,7 +13,8 @@ import dask
 import dask.system
 import psutil
 from dask.utils import parse_bytes
-from threadpoolctl import ThreadpoolController
+
+from streamhash.chunks.process import reused_memory
 
 T = TypeVar("T")
 
@@ -71,7 +70,8 @@ def as_task(memory: int | None, function: Callable[..., T], *args: Any) -> T:
     """Call a function on one thread. `memory` brings the caller's setting to wherever the task runs."""
     token = _task_budget.set(memory or memory_budget())
     try:
-        return function(*args)
+        with reused_memory():
+            return function(*args)
     finally:
         _task_budget.reset(token)
 
@@ -112,30 +112,3 @@ def in_threads(function: Callable[[Any], T], items: Sequence[Any], threads: int 
     for helper in started:
         helper.result()
     return results
-
-
-class _SingleBlas:
-    """Holds BLAS to one thread while any of our threads runs. The limit is global, so users are counted."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._controller: Any = None
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._controller = self._controller or ThreadpoolController()
-                self._limit = self._controller.limit(limits=1, user_api="blas")
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._limit.restore_original_limits()
-
-
-single_blas = _SingleBlas()

@@ -11,8 +11,9 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from streamhash.chunks import progress
 from streamhash.chunks.blocks import Blocks, Column, block_bytes, cut
 from streamhash.chunks.dask_reader import DaskReader
+from streamhash.chunks.process import single_blas
 from streamhash.chunks.readers import Reader
-from streamhash.chunks.resources import as_task, configured_memory, in_threads, memory_budget, single_blas, thread_count
+from streamhash.chunks.resources import as_task, configured_memory, in_threads, memory_budget, thread_count
 from streamhash.chunks.rows import Rows, unique_name
 from streamhash.chunks.scheduler import current_scheduler
 from streamhash.chunks.values import BadRow

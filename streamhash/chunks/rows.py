@@ -15,7 +15,8 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from streamhash.chunks import cache
 from streamhash.chunks.blocks import Blocks, Column, cut
-from streamhash.chunks.resources import as_task, configured_memory, single_blas
+from streamhash.chunks.process import single_blas
+from streamhash.chunks.resources import as_task, configured_memory
 from streamhash.chunks.scheduler import current_scheduler
 from streamhash.chunks.spill import NoRoom, SpillFile
 from streamhash.chunks.values import BadRow
@@ -121,11 +122,13 @@ class Rows:
 
         The size of a sparse part is known only once it has been read, so the waves of parts start small.
         """
-        done, used, wave = first, 0, min(1, room)
+        done, used, part_bytes = first, 0, self.block_bytes * (len(self.parts[0]) - 1)
+        wave = min(room, self.scheduler.slots, max(1, room // part_bytes))
         while wave := min(wave, len(nodes) - done):
             prefix = unique_name("keep")
-            tasks = {(prefix, part): Task((prefix, part), holder, nodes[part]) for part in range(done, done + wave)}
-            kept, size = self.scheduler.keep(self._graph | tasks, list(tasks), 2 * self.block_bytes)
+            keys = [(prefix, part) for part in range(done, done + wave)]
+            tasks = {key: Task(key, as_task, configured_memory(), holder, nodes[key[1]]) for key in keys}
+            kept, size = self.scheduler.keep(self._graph | tasks, keys, 2 * self.block_bytes)
             nodes[done : done + wave] = kept
             done, used = done + wave, used + size
             wave = max(0, min(4 * wave, (room - used) * (done - first) // max(1, used)))

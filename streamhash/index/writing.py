@@ -7,7 +7,7 @@ from typing import Any
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from streamhash.chunks.blocks import Column
-from streamhash.chunks.resources import memory_budget
+from streamhash.chunks.resources import as_task, configured_memory, memory_budget
 from streamhash.chunks.rows import Rows, unique_name
 from streamhash.chunks.runs import pack
 from streamhash.chunks.scheduler import Threads
@@ -67,7 +67,7 @@ def write_rows(rows: Rows, encode: Encode | None, files: Files, stamp: str, mani
     prefix, outputs = unique_name("write"), []
     for run in pack([part[-1] - part[0] for part in rows.parts], most):
         outputs.append((prefix, run.start))
-        graph[outputs[-1]] = Task(outputs[-1], write, List(*map(TaskRef, keys[run])))
+        graph[outputs[-1]] = Task(outputs[-1], as_task, configured_memory(), write, List(*map(TaskRef, keys[run])))
     task_bytes = 3 * max(rows.block_bytes, min(most, rows.n) * segments.row_bytes(manifest))
     return _run(rows.scheduler, graph, outputs, files, task_bytes)
 

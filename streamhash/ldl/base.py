@@ -11,7 +11,7 @@ from streamhash.chunks import progress
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.inputs import as_matrix
 from streamhash.chunks.lazy import with_names
-from streamhash.chunks.resources import single_blas
+from streamhash.chunks.process import single_blas
 from streamhash.chunks.results import Mapped, RowJob, map_rows
 from streamhash.chunks.rows import Rows
 from streamhash.chunks.values import as_distributions, as_features

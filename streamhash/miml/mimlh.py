@@ -12,7 +12,7 @@ from streamhash.chunks.bags import as_bag_reader, as_instances
 from streamhash.chunks.blocks import Column
 from streamhash.chunks.inputs import as_matrix
 from streamhash.chunks.lazy import with_names
-from streamhash.chunks.resources import single_blas
+from streamhash.chunks.process import single_blas
 from streamhash.chunks.results import Mapped, map_rows
 from streamhash.chunks.rows import Rows
 from streamhash.chunks.values import as_label_sets

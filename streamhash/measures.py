@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_matrix
+from streamhash.chunks.inputs import as_matrix, in_order
 from streamhash.chunks.names import folded
 from streamhash.chunks.rows import Rows
 from streamhash.chunks.values import as_dense, as_distributions, as_label_sets, require_finite
@@ -73,7 +73,7 @@ def means(names: Sequence[str], y_true: Any, other: Any, decide: Any = None) -> 
     second, prepare_second = ("y_score", _as_scores) if names[-1] in RANKING_MEASURES else ("y_pred", prepare)
     true, predicted = as_matrix(y_true, "y_true"), as_matrix(other, second)
     if true.names and predicted.names and set(map(folded, true.names)) == set(map(folded, predicted.names)):
-        true = as_matrix(y_true, "y_true", predicted.names)
+        true = in_order(true, predicted.names, "the y_true")
     if true.shape[1] != predicted.shape[1]:
         raise ValueError(f"y_true has {true.shape[1]} labels, but {second} has {predicted.shape[1]}.")
     columns = {  # lazy predictions come first, so that they are read in their own chunks

@@ -69,9 +69,8 @@ class HashedLDL(StoredEstimator, Upkeep):
         features, labels = as_matrix(X, "features"), as_matrix(y, "labels")
         columns = {"features": Column(features, as_features), "labels": Column(labels, as_distributions)}
         columns, id_kind = with_ids(columns, ids)
-        keys = {
-            key: ["fit", 0] for key in file_keys or features.file_keys
-        }  # so that `streamhash add` skips those files
+        # The files are noted so that `streamhash add` skips them.
+        keys = {key: ["fit", 0] for key in file_keys or features.file_keys}
         manifest = Manifest(n_bits=int(self.n_bits), n_labels=labels.shape[1], id_kind=id_kind, keys=keys)
         with rows_to_store(columns, manifest) as rows, progress.progress("Fitting", passes + 1), single_blas():
             if not rows.n:

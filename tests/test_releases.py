@@ -1,5 +1,6 @@
 """What was released keeps working: the interface, and stores of each format. Neither is ever regenerated."""
 
+import ast
 import json
 import runpy
 import shutil
@@ -27,8 +28,46 @@ def interface():
         )
 
 
-def test_the_interface_is_as_listed():
-    assert list(interface()) == (HERE / "interface.txt").read_text(encoding="utf-8").splitlines()
+def parameters(line):
+    """The positional parameters of a listed signature, and the default of each keyword-only one."""
+    arguments = ast.parse(f"def f({line.partition('(')[2] or ')'}: pass").body[0].args
+    defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + list(map(ast.unparse, arguments.defaults))
+    keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+    named = {argument.arg: default and ast.unparse(default) for argument, default in keywords}
+    if arguments.kwarg:
+        named["**"] = "{}"
+    return list(zip([argument.arg for argument in arguments.args], defaults, strict=True)), named
+
+
+def still_accepts(released, current):
+    """Whether every call of the released signature means the same under the current one."""
+    (old_positional, old_named), (positional, named) = parameters(released), parameters(current)
+    added = [default for _, default in positional[len(old_positional) :]]
+    added += [default for name, default in named.items() if name not in old_named]
+    kept = positional[: len(old_positional)] == old_positional and old_named.items() <= named.items()
+    return kept and None not in added and ("(" in released) == ("(" in current)
+
+
+def test_the_released_interface_still_stands():
+    current = {line.split("(")[0]: line for line in interface()}
+    for released in (HERE / "interface.txt").read_text(encoding="utf-8").splitlines():
+        assert still_accepts(released, current[released.split("(")[0]]), released
+
+
+@pytest.mark.parametrize(
+    ("current", "accepted"),
+    [
+        ("f(a, b=1, *, c=2, d=None)", True),
+        ("f(a, b=1, d=None, *, c=2)", True),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, d=None, b=1, *, c=2)", False),
+        ("f(a, b=1, *, c=3)", False),
+        ("f(a, b=1)", False),
+        ("f", False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_keywords(current, accepted):
+    assert still_accepts("f(a, b=1, *, c=2)", current) == accepted
 
 
 @pytest.mark.parametrize("name", ["bcldl", "bctable", "ridge_linear", "ridge_rbf", "ridge_sparse"])

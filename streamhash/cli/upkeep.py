@@ -8,7 +8,7 @@ from streamhash.formats.names import listed
 from streamhash.formats.provenance import origins_in
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
-from streamhash.storage.manifest import DATASET, FORMAT_VERSION, Manifest
+from streamhash.storage.manifest import DATASET, Manifest
 
 
 class _AnyStore(Upkeep):
@@ -39,7 +39,7 @@ def _report(fields: dict[str, Any], as_json: bool) -> None:
 
 def info(location: str, as_json: bool) -> None:
     manifest = _AnyStore(location).manifest
-    fields = {"kind": manifest.kind, "format": FORMAT_VERSION, "commit": manifest.number}
+    fields = {"kind": manifest.kind, "format": manifest.format, "commit": manifest.number}
     if manifest.n_bits or manifest.kind == DATASET:
         fields |= {"rows": manifest.size, "segments": len(manifest.segments)}
     if manifest.n_bits:

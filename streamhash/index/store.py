@@ -7,9 +7,10 @@ from typing import Any
 from streamhash.errors import ConflictError, StoreError
 from streamhash.index.snapshot import CacheOwner, Snapshot
 from streamhash.storage import log
+from streamhash.storage.codec import encode
 from streamhash.storage.files import Files, MemoryFiles
 from streamhash.storage.locations import Location, Options, open_files
-from streamhash.storage.manifest import Manifest, seal
+from streamhash.storage.manifest import Manifest
 
 
 class Store:
@@ -35,7 +36,7 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         manifest, files = self.snapshot.manifest, self.snapshot.files
         if isinstance(files, MemoryFiles):
-            commit = {log.commit_path(manifest.number): seal(vars(manifest))}
+            commit = {log.commit_path(manifest.number): encode(manifest)}
             return Store, (MemoryFiles(files.contents | commit), manifest)
         return Store.open, (*files.address(), manifest.number, manifest.uuid)
 

@@ -33,10 +33,6 @@ class Group(NamedTuple):
     path: str
     arrays: dict[str, Array]
 
-    @classmethod
-    def from_json(cls, path: str, arrays: dict[str, list[Any]]) -> "Group":
-        return cls(path, {name: Array(*array) for name, array in arrays.items()})
-
 
 def checksum(data: Any) -> int:
     return google_crc32c.value(np.frombuffer(data, np.uint8))

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from streamhash.errors import ConflictError, StoreError
+from streamhash.storage.codec import decode, encode
 from streamhash.storage.files import Files
 from streamhash.storage.groups import (
     GROUP_METADATA,
@@ -19,7 +20,7 @@ from streamhash.storage.groups import (
     stamp_of,
     verify_file,
 )
-from streamhash.storage.manifest import DATASET, Manifest, decode, seal
+from streamhash.storage.manifest import DATASET, Manifest
 
 FOLDERS = ("segments", "deletions", "weights")
 _ROOT = b'{"zarr_format": 3, "node_type": "group", "attributes": {"streamhash": "store"}}'
@@ -143,7 +144,7 @@ def commit(
                 raise outlived(files)
             new = replace(new, fence=max(new.fence, base.fence))
         new = replace(new, number=base.number + 1 if base else 1, time=now(), uuid=uuid.uuid4().hex)
-        if _create(files, commit_path(new.number), seal(vars(new))):
+        if _create(files, commit_path(new.number), encode(new)):
             return base, new
         attempt += 1
         time.sleep(random.uniform(0, 0.002 * min(attempt, 50)))

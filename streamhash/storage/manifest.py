@@ -1,55 +1,115 @@
-"""What a commit says, and its form on disk."""
+"""What a commit says about a store. `codec` turns it into JSON and back.
 
-import json
+Pickles made by 0.1.0 name `Manifest` and `Segment`, so both stay in this module, and new fields need defaults.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from streamhash.errors import StoreError
-from streamhash.storage.groups import Group, checksum
+from streamhash.storage.groups import Group
 
-FORMAT_VERSION = 1
-INDEX, DATASET = "HammingIndex", "Dataset"  # the kinds of store that are not an estimator's
-_HEAD = b'{"crc32c": "%08x", "commit": '
-_HEAD_SIZE = len(_HEAD % 0)
+# The two kinds of store that do not hold an estimator.
+INDEX = "HammingIndex"
+DATASET = "Dataset"
+
+Description = dict[str, Any]  # JSON that says what a model or a data set is
+Keys = dict[str, list[Any]]  # for each key, the kind of change that used it and its number of rows
 
 
 class Segment(NamedTuple):
-    """A run of rows. A row's serial number is its place in the order of addition, and its default id."""
+    """Consecutive rows that are stored together, as one group of arrays.
+
+    A row's serial number is its place in the order of addition. It is also the row's id if none was given.
+
+    Attributes
+    ----------
+    group
+        The rows' arrays. The first of them has one entry for each row.
+    first
+        The serial number that the rows count from.
+    id_range
+        The least and the greatest id, if the ids are integers that do not simply count up from `first`.
+    deleted
+        A group with the `positions` of the deleted rows, if there are any.
+    """
 
     group: Group
-    first: int  # the serial number that the segment's rows count from
-    id_range: list[Any] | None  # the least and the greatest of its given ids
-    deleted: Group | None  # `positions` of its deleted rows
+    first: int
+    id_range: list[int] | None
+    deleted: Group | None
 
     @property
     def size(self) -> int:
-        return next(iter(self.group.arrays.values())).shape[0]  # the first array has an entry for each row
+        """The number of rows, deleted ones included."""
+        return next(iter(self.group.arrays.values())).shape[0]
 
     @property
     def live(self) -> int:
-        return self.size - (self.deleted.arrays["positions"].shape[0] if self.deleted else 0)
+        """The number of rows that have not been deleted."""
+        if self.deleted is None:
+            return self.size
+        return self.size - self.deleted.arrays["positions"].shape[0]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    generation: str = ""  # a new one starts with each fit
-    n_bits: int = 0  # 0 if the store has no index
+    """The whole state of a store at one commit.
+
+    Attributes
+    ----------
+    generation
+        A random name that changes whenever the store is replaced, as by a new fit.
+    n_bits
+        The length of the codes, or 0 if the store has no index.
+    n_labels
+        The number of labels that each row has.
+    id_kind
+        "default", "int64" or "string", once there has been a row.
+    model
+        The class, parameters and column names of a model or a data set. A bare index has none.
+    weights
+        The arrays that a model has learned.
+    segments
+        The rows, in order of addition.
+    next_serial
+        The serial number of the next row to be added.
+    keys
+        The keys that changes have used in this generation.
+    changes
+        How many commits of this generation have added or deleted rows.
+    fence
+        Vacuum may have removed the files of changes that began before this time.
+    number, time, uuid
+        The commit's place in the log, its time in microseconds since 1970, and a random name.
+    features
+        What a reader must know beyond format 1, each as "category:kind".
+    """
+
+    generation: str = ""
+    n_bits: int = 0
     n_labels: int = 0
-    id_kind: str | None = None  # "default", "int64" or "string", once there has been a row
-    model: dict[str, Any] | None = None  # the estimator's class, parameters and names
-    weights: Group | None = None  # its arrays
+    id_kind: str | None = None
+    model: Description | None = None
+    weights: Group | None = None
     segments: tuple[Segment, ...] = ()
     next_serial: int = 0
-    keys: dict[str, list[Any]] = field(default_factory=dict)  # for each: the kind of change, and its size
-    changes: int = 0  # how many commits of this generation added or deleted rows
-    fence: int = 0  # vacuum may have removed the files of changes begun before this time
+    keys: Keys = field(default_factory=dict)
+    changes: int = 0
+    fence: int = 0
     number: int = 0
     time: int = 0
     uuid: str = ""
+    features: tuple[str, ...] = ()
 
     @property
-    def description(self) -> dict[str, Any]:
+    def format(self) -> int:
+        """The oldest format that can hold this commit, which is the one that it is written in."""
+        return 2 if self.features else 1
+
+    @property
+    def description(self) -> Description:
+        """What the store holds, for a bare index too."""
         return self.model or {"class": INDEX}
 
     @property
@@ -59,10 +119,16 @@ class Manifest:
 
     @property
     def size(self) -> int:
+        """The number of rows that have not been deleted."""
         return sum(segment.live for segment in self.segments)
 
+    def kinds(self, category: str) -> list[str]:
+        """List the kinds of one category, such as "row_array", among the features."""
+        prefix = f"{category}:"
+        return [feature.removeprefix(prefix) for feature in self.features if feature.startswith(prefix)]
+
     def appended(self, new: Sequence[Segment]) -> "Manifest":
-        """With new segments, which get their serial numbers here."""
+        """Return this manifest with more segments, which get their serial numbers here."""
         segments, serial = list(self.segments), self.next_serial
         for segment in new:
             segments.append(segment._replace(first=serial))
@@ -70,41 +136,12 @@ class Manifest:
         return replace(self, segments=tuple(segments), next_serial=serial)
 
     def groups(self) -> list[Group]:
-        groups = [
-            self.weights,
-            *(group for segment in self.segments for group in (segment.group, segment.deleted)),
-        ]
+        """List every group that this commit needs."""
+        groups = [self.weights]
+        for segment in self.segments:
+            groups += [segment.group, segment.deleted]
         return [group for group in groups if group]
 
     def paths(self) -> set[str]:
+        """Return the folders of all groups that this commit needs."""
         return {group.path for group in self.groups()}
-
-
-def seal(fields: dict[str, Any]) -> bytes:
-    """JSON that starts with the checksum of the rest, in every format version."""
-    body = json.dumps({"format": FORMAT_VERSION, **fields}, separators=(",", ":")).encode() + b"}"
-    return _HEAD % checksum(body) + body
-
-
-VACUUMED = seal({"vacuumed": True})  # holds the number of a commit whose files are gone
-
-
-def decode(content: bytes, name: str) -> Manifest | None:
-    """The manifest in a commit file, or None if it has been vacuumed."""
-    if content[:_HEAD_SIZE] != _HEAD % checksum(content[_HEAD_SIZE:]):
-        raise StoreError(f"{name} is damaged: its checksum does not match. Restore the file from a backup.")
-    fields = json.loads(content)["commit"]
-    version = fields.pop("format")
-    if version > FORMAT_VERSION:
-        raise StoreError(
-            f"{name} has format version {version}, but this streamhash reads up to version {FORMAT_VERSION}. "
-            "Upgrade streamhash."
-        )
-    if fields.get("vacuumed"):
-        return None
-    fields["weights"] = fields["weights"] and Group.from_json(*fields["weights"])
-    fields["segments"] = tuple(
-        Segment(Group.from_json(*group), first, id_range, deleted and Group.from_json(*deleted))
-        for group, first, id_range, deleted in fields["segments"]
-    )
-    return Manifest(**fields)

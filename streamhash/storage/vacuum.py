@@ -11,9 +11,10 @@ from datetime import timedelta
 from dask.utils import parse_timedelta
 
 from streamhash.storage import log
+from streamhash.storage.codec import VACUUMED
 from streamhash.storage.files import Files
 from streamhash.storage.groups import now, stamp_of
-from streamhash.storage.manifest import VACUUMED, Manifest
+from streamhash.storage.manifest import Manifest
 
 Age = str | float | timedelta
 

@@ -97,11 +97,11 @@ def test_the_scan_takes_over_where_pruning_does_not_pay(monkeypatch):
 def test_the_portable_kernels_give_the_same_answers(tmp_path):
     """Without AVX2, the kernels take the form that they have on aarch64."""
     script = (
-        "from test_search import *\n"
+        "from index.test_search import *\n"
         "for n_bits in (64, 256, 1024): test_search_equals_a_sorted_distance_matrix(n_bits, {})"
     )
     settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, cwd=Path(__file__).parent, check=True)
+    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, cwd=Path(__file__).parents[1], check=True)
 
 
 def test_an_index_larger_than_the_budget_streams(tmp_path):

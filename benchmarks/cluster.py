@@ -13,11 +13,11 @@ from distributed import Client, LocalCluster
 
 import streamhash as sh
 from benchmarks.common import duration, heading, row, timed, times, write_learnable
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_matrix
-from streamhash.chunks.rows import Rows
-from streamhash.chunks.values import as_features
+from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.values import as_features
 from streamhash.hashing.bcldl import _signed_sum
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.rows import Rows
 
 
 def local_cluster(workers):

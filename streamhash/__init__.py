@@ -11,15 +11,15 @@ from streamhash.errors import StoreError as StoreError
 
 if TYPE_CHECKING:
     from streamhash import metrics as metrics
-    from streamhash.chunks.bags import Bags as Bags
+    from streamhash.arrays.bags import Bags as Bags
+    from streamhash.datasets.dataset import Dataset as Dataset
+    from streamhash.datasets.reading import ingest as ingest
+    from streamhash.datasets.reading import read as read
+    from streamhash.datasets.writing import write as write
     from streamhash.evaluation.plots import plot as plot
     from streamhash.evaluation.plots import plot_neighbors as plot_neighbors
     from streamhash.evaluation.validation import evaluate as evaluate
     from streamhash.evaluation.validation import sweep as sweep
-    from streamhash.formats.dataset import Dataset as Dataset
-    from streamhash.formats.reading import ingest as ingest
-    from streamhash.formats.reading import read as read
-    from streamhash.formats.writing import write as write
     from streamhash.index.hamming import HammingIndex as HammingIndex
     from streamhash.ldl.bcldl import BCLDL as BCLDL
     from streamhash.ldl.bcldl import BCTable as BCTable
@@ -34,23 +34,23 @@ __version__ = "0.1.0"
 _HOMES = {
     "BCLDL": "ldl.bcldl",
     "BCTable": "ldl.bcldl",
-    "Bags": "chunks.bags",
+    "Bags": "arrays.bags",
     "ConflictError": "errors",
-    "Dataset": "formats.dataset",
+    "Dataset": "datasets.dataset",
     "HammingIndex": "index.hamming",
     "MIMLH": "miml.mimlh",
     "RidgeHashLDL": "ldl.ridge",
     "StoreError": "errors",
     "WTAHasher": "miml.wta_hasher",
     "evaluate": "evaluation.validation",
-    "ingest": "formats.reading",
+    "ingest": "datasets.reading",
     "load": "loading",
     "metrics": "metrics",
     "plot": "evaluation.plots",
     "plot_neighbors": "evaluation.plots",
-    "read": "formats.reading",
+    "read": "datasets.reading",
     "sweep": "evaluation.validation",
-    "write": "formats.writing",
+    "write": "datasets.writing",
 }
 __all__ = list(_HOMES)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from streamhash.errors import StoreError
-from streamhash.estimator import StoredEstimator
+from streamhash.estimators.base import StoredEstimator
 from streamhash.index.store import Store
 from streamhash.ldl.bcldl import BCLDL, BCTable
 from streamhash.ldl.ridge import RidgeHashLDL

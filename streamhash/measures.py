@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_matrix, in_order
-from streamhash.chunks.names import folded
-from streamhash.chunks.rows import Rows
-from streamhash.chunks.values import as_dense, as_distributions, as_label_sets, require_finite
+from streamhash.arrays.inputs import as_matrix, in_order
+from streamhash.arrays.names import folded
+from streamhash.arrays.values import as_dense, as_distributions, as_label_sets, require_finite
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.rows import Rows
 
 _PerRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import streamhash as sh
-from streamhash.chunks.bags import BagReader
+from streamhash.arrays.bags import BagReader
 from streamhash.cli.inputs import estimator_for, opened, request_for, require_shape, units_for, with_index
 from streamhash.cli.options import Learning, Reading
-from streamhash.formats import ingested
-from streamhash.formats.dataset import Contents
-from streamhash.formats.ingestion import Ingestion
-from streamhash.formats.opening import Unit
-from streamhash.formats.provenance import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
-from streamhash.formats.repeats import PROBED_IDS, probed_segments, warn_of_repeat
+from streamhash.datasets import ingested
+from streamhash.datasets.ingestion import Ingestion
+from streamhash.datasets.ledger import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
+from streamhash.datasets.opening import Unit
+from streamhash.datasets.repeats import PROBED_IDS, probed_segments, warn_of_repeat
+from streamhash.formats.contents import Contents
 from streamhash.formats.request import Faults, Request
 from streamhash.formats.sources import find_sources
 from streamhash.index.changes import note

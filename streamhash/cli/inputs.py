@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import streamhash as sh
-from streamhash.chunks.bags import BagReader
+from streamhash.arrays.bags import BagReader
 from streamhash.cli.options import Learning, Method, Reading
-from streamhash.formats.dataset import Contents
+from streamhash.datasets.opening import Unit, open_all, units_of
+from streamhash.formats.contents import Contents
 from streamhash.formats.names import listed
-from streamhash.formats.opening import Unit, open_all, units_of
 from streamhash.formats.request import Expected, Faults, Request
 from streamhash.formats.sources import find_sources
 from streamhash.index.ids import STRING

@@ -8,8 +8,8 @@ import streamhash as sh
 from streamhash.cli.inputs import estimator_for, opened, request_for, require_shape, units_for, with_index
 from streamhash.cli.options import Learning, Reading
 from streamhash.cli.session import printable
-from streamhash.formats.dataset import Dataset
-from streamhash.formats.writing import Result, write_csv
+from streamhash.datasets.dataset import Dataset, to_dataset
+from streamhash.datasets.writing import Result, write_csv
 
 
 class _Terminal:
@@ -21,7 +21,7 @@ def _queries(model: Any, data: list[str], reading: Reading) -> Dataset:
     request = request_for(reading, model, without=("labels",))
     contents = opened(units_for(data, request), request)
     require_shape(contents, model)
-    return contents.to_dataset()
+    return to_dataset(contents)
 
 
 def _output(result: Any, ids: Any, names: list[str] | None, path: str | None, overwrite: bool) -> None:
@@ -52,7 +52,7 @@ def evaluate(
 ) -> None:
     request = request_for(reading, without=("ids",))
     contents = opened(units_for(data, request), request)
-    dataset = contents.to_dataset()
+    dataset = to_dataset(contents)
     results = sh.evaluate(estimator_for(learning, contents), dataset.features, dataset.labels, folds=folds)
     if as_json:
         print(json.dumps(json.loads(results.to_json(orient="index")), indent=2))

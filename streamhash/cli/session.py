@@ -39,7 +39,7 @@ def _tell(message: object) -> None:
 def _settings(running: Running) -> Iterator[None]:
     import dask
 
-    from streamhash.chunks.resources import memory_budget
+    from streamhash.runtime.resources import memory_budget
 
     settings = {"streamhash.memory": running.memory} if running.memory else {}
     with ExitStack() as stack:

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from streamhash.cli.session import printable
+from streamhash.datasets.ledger import origins_in
 from streamhash.formats.names import listed
-from streamhash.formats.provenance import origins_in
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
 from streamhash.storage.manifest import DATASET, Manifest

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.bags import Bags, as_bag_reader, as_instances, holds_bags
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_matrix
-from streamhash.chunks.readers import Reader
-from streamhash.chunks.rows import Rows
-from streamhash.chunks.sampling import take_sample
-from streamhash.chunks.values import as_distributions, as_features, as_label_sets, require_finite
-from streamhash.estimator import StoredEstimator
+from streamhash.arrays.bags import Bags, as_bag_reader, as_instances, holds_bags
+from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.readers import Reader
+from streamhash.arrays.values import as_distributions, as_features, as_label_sets, require_finite
+from streamhash.estimators.base import StoredEstimator
+from streamhash.learning.sampling import take_sample
 from streamhash.measures import DISTRIBUTION_MEASURES, RANKING_MEASURES, means
 from streamhash.miml.learners import decide
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.rows import Rows
 
 
 class Task:

@@ -12,14 +12,14 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
-from streamhash.chunks import progress
-from streamhash.chunks.folds import Fold, FoldReader
-from streamhash.chunks.readers import Reader
+from streamhash.arrays.readers import Reader
 from streamhash.errors import whole_number
-from streamhash.estimator import StoredEstimator
+from streamhash.estimators.base import StoredEstimator
+from streamhash.evaluation.folds import Fold, FoldReader
 from streamhash.evaluation.tasks import Task, task_for
 from streamhash.ldl.base import HashedLDL
 from streamhash.ldl.ridge import RidgeHashLDL
+from streamhash.runtime import progress
 from streamhash.storage.locations import Location
 
 BASELINE = "mean"

@@ -1,1 +1,1 @@
-"""Files to arrays."""
+"""One parser for each file format, and the rules that give arrays and columns their roles."""

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from streamhash.chunks.names import folded
-from streamhash.chunks.runs import offsets_of
+from streamhash.arrays.names import folded
+from streamhash.arrays.runs import offsets_of
 from streamhash.formats import text
 from streamhash.formats.columns import choose_columns
 from streamhash.formats.limits import MOST_COLUMNS

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.bags import BagReader, Bags
-from streamhash.chunks.names import folded
-from streamhash.chunks.readers import Reader
-from streamhash.chunks.values import BadRow, as_label_sets
-from streamhash.chunks.views import View, transposed
-from streamhash.formats.dataset import Contents
+from streamhash.arrays.bags import BagReader, Bags
+from streamhash.arrays.names import folded
+from streamhash.arrays.readers import ArrayReader, Reader
+from streamhash.arrays.values import BadRow, as_label_sets
+from streamhash.arrays.views import View, transposed
+from streamhash.formats.contents import Contents
 from streamhash.formats.hierarchies import Arrays
 from streamhash.formats.limits import MOST_ARRAY_COLUMNS, MOST_ROWS
 from streamhash.formats.names import USUAL, listed, match
@@ -58,7 +58,7 @@ def choose_arrays(arrays: Arrays, request: Request, where: str) -> Contents:
     if "features" not in readers:  # only ids are wanted
         ids = readers.get("ids")
         return Contents(
-            Reader(np.empty((0, 0))),
+            ArrayReader(np.empty((0, 0))),
             None,
             ids and _Ids(transposed(ids) if ids.shape[0] == 1 else ids, titles["ids"], request),
         )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.chunks.names import folded
+from streamhash.arrays.names import folded
 from streamhash.formats.limits import MOST_COLUMNS
 from streamhash.formats.names import USUAL, listed, match
 from streamhash.formats.request import Request

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from streamhash.chunks.names import folded
+from streamhash.arrays.names import folded
 from streamhash.formats.limits import MOST_COLUMNS, MOST_LINE_BYTES
 from streamhash.formats.names import USUAL
 from streamhash.formats.request import Request

@@ -7,8 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from streamhash.chunks.blocks import block_bytes
-from streamhash.chunks.names import folded
+from streamhash.arrays.names import folded
 from streamhash.formats import text
 from streamhash.formats.csv_dialect import Dialect, sniff
 from streamhash.formats.csv_rows import RowParser
@@ -16,12 +15,13 @@ from streamhash.formats.names import USUAL
 from streamhash.formats.request import Faults, Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import Piece, Table
+from streamhash.runtime.budget import current_budget
 
 _LEAST_READ, _SNIFFED = 1 << 20, 1 << 18
 
 
 def csv_table(source: Source, request: Request) -> Table:
-    blocks = text.blocks(source, request.encoding, max(_LEAST_READ, block_bytes() // 2))
+    blocks = text.blocks(source, request.encoding, max(_LEAST_READ, current_budget().block // 2))
     head: list[tuple[int, int, bytes]] = []
     while sum(lines for _, lines, _ in head) < 12 and len(head) < 32 and (block := next(blocks, None)):
         head.append(block)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from streamhash.chunks.readers import ChunkedReader, HDF5Reader, Reader
-from streamhash.chunks.values import CSR_PARTS
-from streamhash.chunks.views import CSRReader, transposed
+from streamhash.arrays.readers import ChunkedReader, HDF5Reader, Reader
+from streamhash.arrays.values import CSR_PARTS
+from streamhash.arrays.views import CSRReader, transposed
 from streamhash.formats.limits import MOST_DEPTH
 from streamhash.formats.sources import Source
 from streamhash.storage.remote import RemoteFiles

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.bags import as_bag_reader
-from streamhash.chunks.readers import HDF5Reader, Reader, is_sparse
-from streamhash.chunks.views import transposed
+from streamhash.arrays.bags import as_bag_reader
+from streamhash.arrays.readers import ArrayReader, HDF5Reader, Reader, is_sparse
+from streamhash.arrays.views import transposed
 from streamhash.formats.hierarchies import Arrays, by_path, require_depth
 from streamhash.formats.limits import require_fits
 from streamhash.formats.numpy_files import Unusable
@@ -52,7 +52,7 @@ def _classic_file(file: Any, source: Source) -> Arrays:
 
 def _cell(items: list[Any], name: str, source: Source) -> Arrays:
     if all(isinstance(item, str) for item in items):
-        return {name: Reader(np.array(items, object))}
+        return {name: ArrayReader(np.array(items, object))}
     if not all(getattr(item, "ndim", 0) == 2 and item.dtype.kind in "biuf" for item in items):
         return {}
     try:
@@ -64,7 +64,7 @@ def _cell(items: list[Any], name: str, source: Source) -> Arrays:
 def _classic(value: Any, name: str, source: Source) -> Arrays:
     require_depth(name, source)
     if is_sparse(value):
-        return {name: Reader(value.tocsr())}
+        return {name: ArrayReader(value.tocsr())}
     if not isinstance(value, np.ndarray):
         return {}
     if value.dtype.names:
@@ -76,7 +76,7 @@ def _classic(value: Any, name: str, source: Source) -> Arrays:
         }
     if value.dtype == object:
         return _cell(["".join(item) if item.dtype.kind == "U" else item for item in value.flatten("F")], name, source)
-    return {name: Reader(np.char.rstrip(value) if value.dtype.kind == "U" else value)}
+    return {name: ArrayReader(np.char.rstrip(value) if value.dtype.kind == "U" else value)}
 
 
 def _class_of(node: Any) -> str:
@@ -124,5 +124,5 @@ def _modern(node: Any, name: str, source: Source, in_place: Callable[[Any], Read
         require_fits(node.nbytes, where)
         return _cell([_in_memory(node.file[reference], where) for reference in node[:].flat], name, source)
     if "MATLAB_sparse" in node.attrs:
-        return {} if (matrix := _in_memory(node, where)) is None else {name: Reader(matrix)}
+        return {} if (matrix := _in_memory(node, where)) is None else {name: ArrayReader(matrix)}
     return {name: transposed(in_place(node))} if kind in _NUMERIC else {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from streamhash.chunks.names import folded
+from streamhash.arrays.names import folded
 from streamhash.formats.request import Names
 
 USUAL = {

@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from streamhash.chunks.readers import Reader, map_by_path
-from streamhash.chunks.views import CSRReader
+from streamhash.arrays.readers import ArrayReader, Reader, map_by_path
+from streamhash.arrays.views import CSRReader
 from streamhash.formats.hierarchies import Arrays
 from streamhash.formats.limits import require_fits
 from streamhash.formats.sources import Source
@@ -45,7 +45,7 @@ def _pickled(shape: tuple[int, ...], name: str) -> Reader:
 def _mapped(file: IO[bytes], offset: int, shape: tuple[int, ...], order: Any, dtype: np.dtype) -> Reader:
     if 0 in shape or not shape:
         file.seek(offset)
-        return Reader(np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape))
+        return ArrayReader(np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape))
     return map_by_path(np.memmap(file, dtype, "r", offset, shape, order))
 
 
@@ -67,7 +67,7 @@ def _member(file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo, 
         if member.compress_type != zipfile.ZIP_STORED:
             require_fits(member.file_size, name)
             stream.seek(0)
-            return Reader(np.lib.format.read_array(stream, allow_pickle=False))
+            return ArrayReader(np.lib.format.read_array(stream, allow_pickle=False))
         skip = stream.tell()
     file.seek(member.header_offset + 26)  # the lengths of the two fields between the header and the data
     return _mapped(
@@ -92,4 +92,4 @@ def npz_arrays(source: Source) -> Arrays:
 
         require_fits(2 * arrays["data"].shape[0] * 16 + 8 * int(shape[0]), str(source))
         file.seek(0)
-        return {source.stem: Reader(sparse.load_npz(file).tocsr())}
+        return {source.stem: ArrayReader(sparse.load_npz(file).tocsr())}

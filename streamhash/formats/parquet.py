@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from streamhash.chunks.blocks import block_bytes
-from streamhash.chunks.readers import Reader
-from streamhash.chunks.runs import offsets_of
+from streamhash.arrays.readers import Reader
+from streamhash.arrays.runs import offsets_of
 from streamhash.formats.arrow import is_list, to_matrix
 from streamhash.formats.columns import choose_columns
-from streamhash.formats.dataset import Contents
+from streamhash.formats.contents import Contents
 from streamhash.formats.parquet_files import opened, paused
 from streamhash.formats.request import Faults, Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import Piece, Table, problems, without
+from streamhash.runtime.budget import current_budget
 
 
 def _value_type(kind: pa.DataType) -> pa.DataType:
@@ -84,7 +84,7 @@ class ParquetSource:
 
     def _batches(self, roles: tuple[str, ...], first_group: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         columns = list(dict.fromkeys(name for role in roles for name in getattr(self.layout, role)))
-        size = max(1, block_bytes() // (8 * max(1, sum(map(self.width, roles)))))
+        size = max(1, current_budget().block // (8 * max(1, sum(map(self.width, roles)))))
         row = int(self.edges[first_group])
         with opened(self.source) as file:
             for group in range(first_group, len(self.edges) - 1):
@@ -151,9 +151,9 @@ class _ColumnReader(Reader):
     def __init__(self, file: ParquetSource, role: str) -> None:
         self._file, self._role, self.dtype = file, role, file.dtypes[role]
         self.shape = (int(file.edges[-1]), *([] if role == "ids" else [file.width(role)]))
-        self.names, self.grain = file.names(role), int(np.diff(file.edges).max(initial=1))
+        self.names, self.chunk_rows = file.names(role), int(np.diff(file.edges).max(initial=1))
 
-    def seams(self) -> list[int]:
+    def boundaries(self) -> list[int]:
         return [0, *self._file.edges[1:-1].tolist(), self.shape[0]]
 
     def read(self, start: int, stop: int) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.chunks.readers import is_sparse
-from streamhash.chunks.values import as_dense
+from streamhash.arrays.readers import is_sparse
+from streamhash.arrays.values import as_dense
 from streamhash.formats.request import Faults
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")

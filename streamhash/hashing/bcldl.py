@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.readers import is_sparse
-from streamhash.chunks.rows import Rows
-from streamhash.chunks.values import csr_parts, require_finite
+from streamhash.arrays.readers import is_sparse
+from streamhash.arrays.values import csr_parts, require_finite
 from streamhash.hashing.linear import LinearHash, oriented
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import signed_sum_dense, signed_sum_sparse, weighted_sums
+from streamhash.runtime.rows import Rows
 
 _ROUNDING = 1e-12  # a share of a length that is put down to rounding
 

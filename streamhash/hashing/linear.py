@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streamhash.chunks.readers import is_sparse
-from streamhash.chunks.values import csr_parts, require_finite
+from streamhash.arrays.readers import is_sparse
+from streamhash.arrays.values import csr_parts, require_finite
 from streamhash.kernels.encode import encode_dense, encode_sparse, to_panels
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import project

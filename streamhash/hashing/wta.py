@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.runs import small_runs
-from streamhash.chunks.values import as_dense, require_finite
+from streamhash.arrays.runs import small_runs
+from streamhash.arrays.values import as_dense, require_finite
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.winners import pack_symbols, winners
 

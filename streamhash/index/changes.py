@@ -4,10 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from streamhash.chunks import progress
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.resources import memory_budget
-from streamhash.chunks.scheduler import Threads
 from streamhash.index import compaction, removal
 from streamhash.index.ids import IdSet, known_ids, require_kind, with_ids
 from streamhash.index.queries import Encode
@@ -15,6 +11,10 @@ from streamhash.index.segments import most_rows
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.store import Store
 from streamhash.index.writing import rows_to_store, write_rows
+from streamhash.runtime import progress
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.resources import memory_budget
+from streamhash.runtime.scheduler import Threads
 from streamhash.storage import log
 from streamhash.storage.groups import new_stamp
 from streamhash.storage.manifest import Manifest

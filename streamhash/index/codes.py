@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_reader
-from streamhash.chunks.values import BadRow
+from streamhash.arrays.inputs import as_reader
+from streamhash.arrays.values import BadRow
 from streamhash.kernels.jit import frozen
+from streamhash.runtime.blocks import Column
 
 MAX_BITS = 4096
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from streamhash.chunks import progress
-from streamhash.chunks.resources import memory_budget
-from streamhash.chunks.runs import pack
-from streamhash.chunks.scheduler import Threads, current_scheduler
+from streamhash.arrays.runs import pack
 from streamhash.index.segments import most_rows, read_live, read_serials, with_live
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.store import Store
 from streamhash.index.writing import write_merged
+from streamhash.runtime import progress
+from streamhash.runtime.resources import memory_budget
+from streamhash.runtime.scheduler import Threads, current_scheduler
 from streamhash.storage import log
 from streamhash.storage.files import Files
 from streamhash.storage.manifest import Manifest, Segment

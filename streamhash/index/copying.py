@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from streamhash.chunks import progress
 from streamhash.errors import ConflictError
 from streamhash.index.store import Store
+from streamhash.runtime import progress
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.groups import Group, read_group, write_group
 

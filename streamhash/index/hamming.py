@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from streamhash.chunks.results import each_block, map_rows
-from streamhash.chunks.runs import offsets_of
+from streamhash.arrays.runs import offsets_of
 from streamhash.errors import whole_number
 from streamhash.index import changes
 from streamhash.index.codes import MAX_BITS, code_column
@@ -15,6 +14,7 @@ from streamhash.index.ids import IdSet, known_ids
 from streamhash.index.queries import Nearest, in_range
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
+from streamhash.runtime.results import each_block, map_rows
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_reader
-from streamhash.chunks.values import BadRow
+from streamhash.arrays.inputs import as_reader
+from streamhash.arrays.values import BadRow
+from streamhash.runtime.blocks import Column
 
 DEFAULT, INT64, STRING = "default", "int64", "string"
 _DESCRIPTIONS = {DEFAULT: "ids that count up from 0", INT64: "given integer ids", STRING: "string ids"}

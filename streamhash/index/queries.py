@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.blocks import block_bytes
-from streamhash.chunks.results import RowJob
-from streamhash.chunks.runs import offsets_of
+from streamhash.arrays.runs import offsets_of
 from streamhash.index.ids import IdSet
 from streamhash.index.layout import load_shard
 from streamhash.index.scan import scan
@@ -17,6 +15,8 @@ from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.collect import NEAREST, RANGE, SERIAL_BITS, VOTES, Found, Shard, share_votes
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.search import search
+from streamhash.runtime.blocks import block_bytes
+from streamhash.runtime.results import RowJob
 from streamhash.storage.manifest import Segment
 
 Encode = Callable[[Any], np.ndarray]

@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from streamhash.chunks.resources import in_threads, memory_budget
-from streamhash.chunks.runs import pack
+from streamhash.arrays.runs import pack
 from streamhash.index.ids import IdSet, repeated_later
 from streamhash.index.segments import read_live, with_live
 from streamhash.index.snapshot import Snapshot
+from streamhash.runtime.resources import in_threads, memory_budget
 from streamhash.storage.files import Files
 from streamhash.storage.manifest import Segment
 

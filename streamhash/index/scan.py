@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streamhash.chunks.resources import as_task, in_threads, memory_budget, thread_count, thread_pool
 from streamhash.index.ids import IdSet
 from streamhash.index.segments import row_bytes
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.collect import Shard
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.tiles import TOGETHER
+from streamhash.runtime.resources import as_task, in_threads, memory_budget, thread_count, thread_pool
 from streamhash.storage.manifest import Segment
 
 _THREAD_WORTHY_WORDS = 500_000  # waking a thread costs about as much as scanning this much

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamhash.chunks import cache
 from streamhash.index.ids import DEFAULT, STRING, IdSet
 from streamhash.index.layout import load_shard
 from streamhash.index.segments import read_live, read_serials
 from streamhash.kernels.collect import Shard
+from streamhash.runtime import cache
 from streamhash.storage.files import Files
 from streamhash.storage.groups import read_array
 from streamhash.storage.manifest import Manifest, Segment

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from streamhash.chunks import progress
-from streamhash.chunks.resources import in_threads
 from streamhash.index import changes, compaction
 from streamhash.index.store import Store
+from streamhash.runtime import progress
+from streamhash.runtime.resources import in_threads
 from streamhash.storage import log
 from streamhash.storage.groups import Group, verify_group
 from streamhash.storage.vacuum import Age, microseconds, vacuum

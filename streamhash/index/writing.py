@@ -6,14 +6,14 @@ from typing import Any
 
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.resources import as_task, configured_memory, memory_budget
-from streamhash.chunks.rows import Rows, unique_name
-from streamhash.chunks.runs import pack
-from streamhash.chunks.scheduler import Threads
+from streamhash.arrays.runs import pack
 from streamhash.index import segments
 from streamhash.index.queries import Encode
 from streamhash.index.segments import Batch
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.resources import as_task, configured_memory, memory_budget
+from streamhash.runtime.rows import Rows, unique_name
+from streamhash.runtime.scheduler import Threads
 from streamhash.storage.files import Files, MemoryFiles
 from streamhash.storage.manifest import Manifest, Segment
 

@@ -7,16 +7,10 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from streamhash import metrics
-from streamhash.chunks import progress
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_matrix
-from streamhash.chunks.lazy import with_names
-from streamhash.chunks.process import single_blas
-from streamhash.chunks.results import Mapped, RowJob, map_rows
-from streamhash.chunks.rows import Rows
-from streamhash.chunks.values import as_distributions, as_features
+from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.values import as_distributions, as_features
 from streamhash.errors import whole_number
-from streamhash.estimator import StoredEstimator, fitted_features
+from streamhash.estimators.base import StoredEstimator, fitted_features
 from streamhash.hashing.linear import HashFunction, linear_from_arrays
 from streamhash.index import changes
 from streamhash.index.hamming import FollowingIndex, HammingIndex
@@ -25,6 +19,12 @@ from streamhash.index.queries import MeanLabels, Nearest
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.upkeep import Upkeep
 from streamhash.index.writing import rows_to_store
+from streamhash.runtime import progress
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.lazy import with_names
+from streamhash.runtime.process import single_blas
+from streamhash.runtime.results import Mapped, RowJob, map_rows
+from streamhash.runtime.rows import Rows
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest

@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.readers import Reader
-from streamhash.chunks.resources import memory_budget
-from streamhash.chunks.results import Mapped, RowJob
-from streamhash.chunks.rows import Rows
-from streamhash.chunks.sampling import pick_rows, take_sample
-from streamhash.chunks.values import as_features
+from streamhash.arrays.readers import Reader
+from streamhash.arrays.values import as_features
 from streamhash.errors import whole_number
-from streamhash.estimator import generator
+from streamhash.estimators.base import generator
 from streamhash.hashing import bcldl
 from streamhash.hashing.linear import HashFunction
 from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.table import label_table
 from streamhash.ldl.base import HashedLDL
+from streamhash.learning.sampling import pick_rows, take_sample
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.resources import memory_budget
+from streamhash.runtime.results import Mapped, RowJob
+from streamhash.runtime.rows import Rows
 
 
 class _BinaryCoding(HashedLDL):

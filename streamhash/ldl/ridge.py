@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.rows import Rows
 from streamhash.errors import one_of, whole_number
-from streamhash.estimator import generator
-from streamhash.hashing.landmarks import KernelHash, Landmarks
+from streamhash.estimators.base import generator
 from streamhash.hashing.linear import HashFunction, composed, linear_from_arrays
-from streamhash.hashing.regression import centred_product
-from streamhash.hashing.ridge import Regression, kernel_regression, linear_regression
 from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
 from streamhash.ldl.base import HashedLDL
 from streamhash.ldl.tuning import place_cuts, tune
+from streamhash.learning.landmarks import KernelHash, Landmarks
+from streamhash.learning.regression import centred_product
+from streamhash.learning.ridge import Regression, kernel_regression, linear_regression
+from streamhash.runtime.rows import Rows
 
 
 class RidgeHashLDL(HashedLDL):

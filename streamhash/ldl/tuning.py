@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.chunks.resources import in_threads
 from streamhash.hashing.cuts import cut_between, orthogonal_directions, principal_axes, spread_quantiles, thinned
 from streamhash.hashing.linear import LinearHash
-from streamhash.hashing.regression import Ridge, centred_product
 from streamhash.index.queries import mean_labels_among
+from streamhash.learning.regression import Ridge, centred_product
 from streamhash.measures import PER_ROW
+from streamhash.runtime.resources import in_threads
 
 _FOLDS, _MOST_HELD_OUT, _LEAST_ROWS = 5, 6000, 10
 _MOST_TRIAL_BITS = 512

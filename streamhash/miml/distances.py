@@ -5,16 +5,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streamhash.chunks.bags import BagBlock
-from streamhash.chunks.runs import small_runs
+from streamhash.arrays.bags import BagBlock
+from streamhash.arrays.runs import small_runs
 from streamhash.hashing.cuts import cut_between, orthogonal_directions, spread_quantiles, thinned
-from streamhash.hashing.landmarks import Landmarks
 from streamhash.hashing.linear import HashFunction, LinearHash, linear_from_arrays
-from streamhash.hashing.regression import centred_product
 from streamhash.hashing.wta import WTAHash
 from streamhash.kernels.bags import Pairing, pair_codes, pair_distances
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.tiles import to_tiles
+from streamhash.learning.landmarks import Landmarks
+from streamhash.learning.regression import centred_product
 
 Arrays = dict[str, np.ndarray]
 _SPREAD = 0.7  # a cut far out in a tail tells few instances apart

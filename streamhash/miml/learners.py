@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.chunks.resources import in_threads
-from streamhash.chunks.runs import small_runs
-from streamhash.hashing.landmarks import Landmarks
+from streamhash.arrays.runs import small_runs
+from streamhash.learning.landmarks import Landmarks
+from streamhash.runtime.resources import in_threads
 
 
 class Scorer(NamedTuple):

@@ -7,20 +7,20 @@ from typing import Any, Self
 import numpy as np
 
 from streamhash import metrics
-from streamhash.chunks import progress
-from streamhash.chunks.bags import as_bag_reader, as_instances
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_matrix
-from streamhash.chunks.lazy import with_names
-from streamhash.chunks.process import single_blas
-from streamhash.chunks.results import Mapped, map_rows
-from streamhash.chunks.rows import Rows
-from streamhash.chunks.values import as_label_sets
+from streamhash.arrays.bags import as_bag_reader, as_instances
+from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.values import as_label_sets
 from streamhash.errors import one_of, whole_number
-from streamhash.estimator import StoredEstimator, generator, require_features
+from streamhash.estimators.base import StoredEstimator, generator, require_features
 from streamhash.index.codes import MAX_BITS
 from streamhash.miml.stages import Stages
 from streamhash.miml.training import MOST_MEDOIDS, Recipe, train
+from streamhash.runtime import progress
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.lazy import with_names
+from streamhash.runtime.process import single_blas
+from streamhash.runtime.results import Mapped, map_rows
+from streamhash.runtime.rows import Rows
 from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.chunks.bags import BagBlock
+from streamhash.arrays.bags import BagBlock
 from streamhash.hashing.linear import HashFunction
 from streamhash.miml.distances import Arrays, BagDistances, distances_from_arrays, hash_from_arrays
 from streamhash.miml.learners import Scorer, decide

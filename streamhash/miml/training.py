@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.chunks.bags import BagBlock
-from streamhash.chunks.resources import in_threads, memory_budget
-from streamhash.chunks.rows import Rows
-from streamhash.chunks.runs import small_runs
-from streamhash.chunks.sampling import pick_rows, take_sample
-from streamhash.hashing.landmarks import Landmarks, column_statistics
+from streamhash.arrays.bags import BagBlock
+from streamhash.arrays.runs import small_runs
 from streamhash.hashing.linear import HashFunction
-from streamhash.hashing.regression import Moments, Ridge, inverse_deviations, moments
-from streamhash.hashing.ridge import kernel_ridge
 from streamhash.hashing.wta import WTAHash, draw_windows
+from streamhash.learning.landmarks import Landmarks, column_statistics
+from streamhash.learning.regression import Moments, Ridge, inverse_deviations, moments
+from streamhash.learning.ridge import kernel_ridge
+from streamhash.learning.sampling import pick_rows, take_sample
 from streamhash.miml.distances import BagDistances, CodeDistances, FloatDistances, hyperplanes
 from streamhash.miml.learners import Scorer, exact_svms, gaussian_kernel
 from streamhash.miml.medoids import k_medoids
 from streamhash.miml.stages import Describer, Stage, Stages
+from streamhash.runtime.resources import in_threads, memory_budget
+from streamhash.runtime.rows import Rows
 
 EXACT_SVM_BAGS = 4000
 MOST_MEDOIDS = 4000

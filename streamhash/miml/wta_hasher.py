@@ -7,13 +7,13 @@ import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from streamhash.chunks.blocks import Column
-from streamhash.chunks.inputs import as_matrix
-from streamhash.chunks.results import Mapped, map_rows
-from streamhash.chunks.values import as_features
+from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.values import as_features
 from streamhash.errors import one_of, whole_number
-from streamhash.estimator import generator
+from streamhash.estimators.base import generator
 from streamhash.hashing.wta import MOST_WINDOW, WTAHash, draw_windows
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.results import Mapped, map_rows
 
 
 class WTAHasher(TransformerMixin, BaseEstimator):

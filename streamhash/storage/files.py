@@ -24,6 +24,10 @@ class Files:
         """The file's bytes. Raises FileNotFoundError."""
         raise NotImplementedError
 
+    def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
+        """Return some of the file's bytes, or fewer if it ends early. Raises FileNotFoundError."""
+        return self.read(path)[start:stop]
+
     def write(self, contents: Mapping[str, Content]) -> None:
         """Write new files that nothing refers to yet."""
         raise NotImplementedError
@@ -31,6 +35,9 @@ class Files:
     def create(self, path: str, content: bytes) -> bool:
         """Make a file appear whole, unless it exists. Returns whether this call made it."""
         raise NotImplementedError
+
+    def require_writable(self) -> None:
+        """Raise OSError now if a commit could not be written here later. Nothing is left behind."""
 
     def replace(self, path: str, content: bytes) -> None:
         """Change a file's content in one step."""
@@ -66,6 +73,9 @@ class LocalFiles(Files):
             return np.fromfile(self._root / path, np.uint8)
         except (NotADirectoryError, IsADirectoryError):
             raise FileNotFoundError(self.name_of(path)) from None
+
+    def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
+        return np.fromfile(self._root / path, np.uint8, stop - start, offset=start)
 
     def write(self, contents: Mapping[str, Content]) -> None:
         changed: set[Path] = set()  # folders with a new entry

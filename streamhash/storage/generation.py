@@ -21,6 +21,7 @@ class NewGeneration:
     def __init__(self, files: Files, overwrite: bool, for_data: bool = False) -> None:
         self.files, self._overwrite, self._for_data = files, overwrite, for_data
         self.replaced = log.check_target(files, overwrite, for_data)
+        files.require_writable()
 
     @contextmanager
     def writing(self) -> Iterator[str]:

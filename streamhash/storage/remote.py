@@ -78,6 +78,11 @@ class RemoteFiles(Files):
         with self.errors(path):
             return np.frombuffer(client.get(path).bytes(), np.uint8)
 
+    def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
+        client = self.client
+        with self.errors(path):
+            return np.frombuffer(client.get_range(path, start=start, end=stop), np.uint8)
+
     def exists(self, path: str) -> bool:
         client = self.client
         with suppress(FileNotFoundError), self.errors(path):

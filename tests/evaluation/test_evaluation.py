@@ -9,7 +9,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, cross_val_score
 
 import streamhash as sh
-from streamhash.chunks import folds
+from streamhash.evaluation import folds
 
 X, y = make_data(1003)
 FOLDS = KFold(4, shuffle=True, random_state=3)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from oracles import assert_same, hamming, make_codes, nearest, pack
 
 import streamhash as sh
-from streamhash.chunks import cache
 from streamhash.index import queries as query_module
+from streamhash.runtime import cache
 
 WIDTHS = [1, 8, 63, 64, 65, 256, 1024]
 

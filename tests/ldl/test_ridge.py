@@ -11,10 +11,10 @@ from sklearn.model_selection import KFold
 
 import streamhash as sh
 from streamhash.hashing.cuts import cut_between
-from streamhash.hashing.landmarks import Landmarks
 from streamhash.hashing.linear import FactoredHash, LinearHash, composed, linear_from_arrays
-from streamhash.hashing.regression import Ridge, mapped_moments, moments
-from streamhash.hashing.ridge import kernel_ridge
+from streamhash.learning.landmarks import Landmarks
+from streamhash.learning.regression import Ridge, mapped_moments, moments
+from streamhash.learning.ridge import kernel_ridge
 
 KERNELS = [{"kernel": "linear"}, {"kernel": "rbf", "n_landmarks": 100}]
 

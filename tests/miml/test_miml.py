@@ -16,9 +16,9 @@ from sklearn.linear_model import Ridge
 from sklearn.svm import SVC
 
 import streamhash as sh
-from streamhash.chunks import runs
-from streamhash.chunks.bags import as_bag_reader
-from streamhash.hashing.landmarks import Landmarks
+from streamhash.arrays import runs
+from streamhash.arrays.bags import as_bag_reader
+from streamhash.learning.landmarks import Landmarks
 from streamhash.miml import training
 from streamhash.miml.distances import CodeDistances, FloatDistances, hyperplanes
 

@@ -112,7 +112,7 @@ def test_a_bad_setting_is_named():
 PAGE_FAULTS = """
 import resource
 import numpy as np
-from streamhash.chunks.resources import as_task
+from streamhash.runtime.resources import as_task
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

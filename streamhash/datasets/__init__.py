@@ -1,0 +1,1 @@
+"""Data sets: reading files as one, ingesting them into a store, and writing results."""

@@ -1,0 +1,212 @@
+"""Stream sources into a data set's store, each whole or not at all."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from streamhash.arrays.bags import BagBlock
+from streamhash.arrays.values import stack
+from streamhash.datasets import ingested
+from streamhash.datasets.ledger import CHANGED, MOVED, NEW, Ledger, Origin, changed_error, origins_in
+from streamhash.datasets.opening import Unit, as_table, open_all, open_unit, units_of
+from streamhash.datasets.repeats import PROBED_IDS, probed_segments, warn_of_repeat
+from streamhash.errors import ConflictError
+from streamhash.formats.contents import Contents, outline, require_outline
+from streamhash.formats.request import Expected, Request
+from streamhash.formats.sources import Source
+from streamhash.formats.tables import EmptyFile, Piece, Table
+from streamhash.runtime import cache, progress
+from streamhash.runtime.budget import current_budget
+from streamhash.storage import log
+from streamhash.storage.files import Files
+from streamhash.storage.generation import NewGeneration
+from streamhash.storage.groups import read_array, write_group
+from streamhash.storage.manifest import DATASET, Manifest, Segment
+
+_WRITERS = 6  # so that the disk works while the next rows are parsed
+
+
+def _filled(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Small pieces joined, so that segments are worth a read."""
+    waiting: list[Piece] = []
+    size = 0
+    for piece in chain(pieces, [None]):
+        if piece and piece.features.shape[0]:
+            waiting.append(piece)
+            size += cache.size_of([getattr(piece.features, "instances", piece.features), piece.labels])
+        if waiting and (piece is None or size > current_budget().block // 4):
+            yield Piece._make(
+                None if arrays[0] is None else stack(list(arrays)) for arrays in zip(*waiting, strict=True)
+            )
+            waiting, size = [], 0
+
+
+class Ingestion:
+    def __init__(self, files: Files, request: Request, overwrite: bool) -> None:
+        self._files, self._request = files, request
+        self._fresh: NewGeneration | None = NewGeneration(files, overwrite=True, for_data=True)
+        current = self._fresh.replaced
+        self._manifest, self._all_at_once = Manifest(), bool(current and overwrite)
+        if current and not overwrite:
+            self._manifest, self._fresh = current, None
+        self._pending: list[tuple[list[Origin], tuple[Segment, ...]]] = []
+        self._description, self._next_commit = self._manifest.model, 0.0
+        self._probes: set[Any] = set()
+        self.added_rows = self.added_files = self.skipped_files = 0
+
+    def contents(self) -> Contents:
+        if not self._manifest.segments:
+            raise ValueError(f"The files have no rows, so nothing was written to {self._files.location}.")
+        return ingested.contents_of(self._files, self._manifest)
+
+    def run(self, sources: list[Source]) -> None:
+        units = units_of([source for source in sources if source.location != self._files.location], self._request)
+        ledger, changed, new = Ledger(self._manifest.keys), [], []
+        found = [[ledger.origin_of(source) for source in unit] for unit in units]
+        for unit, origins, status in zip(units, found, ledger.statuses(found), strict=True):
+            if status == NEW:
+                new.append((unit, origins))
+            elif status == CHANGED:
+                changed += [origin.location for origin in origins]
+            else:
+                self.skipped_files += len(origins)
+                if status == MOVED:  # so that a later change at the new place is noticed
+                    self._pending.append((origins, ()))
+        earlier = self._manifest.segments
+        try:
+            with progress.progress("Ingesting", len(new)):
+                self._add_all(new)
+            self._all_at_once = False
+        finally:
+            if not self._all_at_once:  # when overwriting, the old rows stay unless all new ones are in
+                self._commit()
+            self._request.faults.report()
+        if (repeated := self._first_stored(self._probes, probed_segments(earlier))) is not None:
+            advice = "If a file was rewritten under a new name, start afresh with overwrite=True."
+            warn_of_repeat(repeated, self._files.location, advice)
+        if changed:
+            advice = "Put new rows in a new file, or start afresh with overwrite=True."
+            raise changed_error(changed, self._files.location, advice)
+
+    def _add_all(self, new: list[tuple[Unit, list[Origin]]]) -> None:
+        for number, (unit, origins) in enumerate(new):
+            request = self._expecting()
+            try:
+                opened = open_unit(unit, request, stream=True)
+            except EmptyFile:  # not recorded, so that it may still be filled
+                continue
+            covered = origins
+            together = isinstance(opened, Table) and opened.has_bags  # a bag's rows may lie in any of the files
+            if together:
+                opened = open_all([later for later, _ in new[number:]], request)
+                covered = [origin for _, later in new[number:] for origin in later]
+                if unit[0].format != "arff":
+                    self._require_new_bags(opened)
+            self._add(as_table(opened, request, str(unit[0])), covered)
+            progress.advance(len(covered))
+            if together:
+                return
+            if not self._all_at_once and time.monotonic() >= self._next_commit:
+                self._commit()
+
+    def _expecting(self) -> Request:
+        description = self._description
+        if not description:
+            return self._request
+        expected = Expected.from_description(description, "text ids" in description["outline"])
+        return replace(self._request, expected=expected)
+
+    def _first_stored(self, ids: set[Any], segments: Iterable[Segment]) -> Any:
+        for segment in segments if ids else ():
+            stored = read_array(self._files, segment.group, "ids").tolist() if "ids" in segment.group.arrays else ()
+            if both := ids.intersection(stored):
+                return min(both)
+        return None
+
+    def _require_new_bags(self, contents: Contents) -> None:
+        assert contents.ids
+        ids = set(contents.ids.read(0, contents.ids.shape[0]).tolist())
+        if (bag := self._first_stored(ids, self._manifest.segments)) is not None:
+            raise ValueError(
+                f"{self._files.location} already has the bag {bag!r}. Ingest all rows of a bag in one run."
+            )
+
+    def _described(self, piece: Piece, table: Table) -> dict[str, Any]:
+        found = outline(isinstance(piece.features, BagBlock), *piece[:3])
+        if self._description:
+            require_outline(found, table.where, self._description["outline"], self._files.location)
+        names = {"feature_names": table.feature_names, "label_names": table.label_names, "id_name": table.id_name}
+        return self._description or {
+            "class": DATASET,
+            "n_features": piece.features.shape[1],
+            "outline": found,
+            **names,
+        }
+
+    def _add(self, table: Table, origins: list[Origin]) -> None:
+        pieces = _filled(table.pieces)
+        if (first := next(pieces, None)) is None:
+            return
+        description = self._described(first, table)
+        if first.ids is not None and not isinstance(first.features, BagBlock):
+            self._probes.update(first.ids[:PROBED_IDS].tolist())
+        pieces, first = chain([first], pieces), None
+        if not self._fresh:
+            log.require_exclusive_create(self._files)
+        with self._fresh.writing() if self._fresh else log.writing(self._files, self._manifest) as stamp:
+            segments = self._write(pieces, stamp)
+        self._description = description
+        self._pending.append((origins, segments))
+
+    def _commit(self) -> None:
+        """Publish the files that are written. A commit lists all files, so many small ones share one."""
+        pending, self._pending, start = self._pending, [], time.monotonic()
+        taken: list[tuple[list[Origin], tuple[Segment, ...]]] = []
+
+        def change(base: Manifest | None) -> Manifest | None:
+            if base is None or base.generation != self._manifest.generation:
+                raise ConflictError(f"{self._files.location} was replaced while files were being read. Run again.")
+            known, keys = {origin.location for origin in origins_in(base.keys)}, dict(base.keys)
+            taken.clear()
+            for origins, segments in pending:
+                if not (rivals := sum(origin.location in known for origin in origins)):
+                    taken.append((origins, segments))
+                    keys |= ingested.keys_for(origins, segments)
+                elif rivals < len(origins):
+                    raise ConflictError(f"Another run added some of these files to {self._files.location}. Run again.")
+            segments = base.segments + tuple(segment for _, some in taken for segment in some)
+            new = replace(base, model=self._description, segments=segments, keys=keys, changes=base.changes + 1)
+            return new if taken else None
+
+        if not pending:
+            return
+        if self._fresh:
+            self._manifest = self._fresh.publish(change(self._manifest) or self._manifest)
+            self._fresh = None
+        else:
+            base, new = log.commit(self._files, self._manifest, change)
+            self._manifest = new or base or self._manifest
+        self.added_files += sum(len(origins) for origins, segments in taken if segments)
+        self.added_rows += sum(segment.size for _, segments in taken for segment in segments)
+        self._next_commit = time.monotonic() + 20 * (time.monotonic() - start)
+
+    def _write(self, pieces: Iterator[Piece], stamp: str) -> tuple[Segment, ...]:
+        groups = []
+        writes: deque[Future] = deque()
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            for piece in pieces:
+                if len(writes) == _WRITERS:
+                    groups.append(writes.popleft().result())
+                arrays = {
+                    name: np.asarray(array, array.dtype.newbyteorder("="))
+                    for name, array in ingested.to_arrays(piece).items()
+                }
+                writes.append(pool.submit(write_group, self._files, "segments", stamp, arrays))
+            groups += [write.result() for write in writes]
+        return tuple(Segment(group, 0, None, None) for group in groups)

@@ -1,0 +1,1 @@
+"""The numerics that estimators share: samples, moments, ridge regression and landmarks."""

@@ -1,0 +1,57 @@
+"""The `streamhash` section of Dask's configuration, and how messages spell the options that it affects."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any
+
+# A task runs under the settings of the process that planned it, wherever it lands.
+of_task: ContextVar[Mapping[str, Any]] = ContextVar("streamhash_settings")
+
+
+def current() -> Mapping[str, Any]:
+    """Return all settings that apply here."""
+    import dask.config
+
+    return {**(dask.config.config.get("streamhash") or {}), **of_task.get({})}
+
+
+def size(name: str, minimum: str = "0") -> int | None:
+    """Return a setting such as "2GB" in bytes, or None if it is not set."""
+    setting = current().get(name)
+    if setting is None:
+        return None
+    title = "--memory" if name == "memory" and _for_shell() else f"streamhash.{name}"
+    try:
+        parsed = _parse_bytes(setting)
+    except (ValueError, AttributeError, TypeError):
+        raise ValueError(f"{title} must be a size such as '2GB', but is {setting!r}.") from None
+    if parsed < _parse_bytes(minimum):
+        raise ValueError(f"{title} must be at least {minimum}, but is {setting!r}.")
+    return parsed
+
+
+@lru_cache
+def _parse_bytes(setting: str | float) -> int:
+    from dask.utils import parse_bytes
+
+    return parse_bytes(setting)
+
+
+def _for_shell() -> bool:
+    return current().get("messages") == "shell"
+
+
+def option(name: str, value: str | bool | None = None) -> str:
+    """Spell an argument for a message: `text_ids=True` in Python, and `--text-ids` in the command.
+
+    The command sets `streamhash.messages` to "shell". The name "memory" stands for the budget.
+    """
+    if not _for_shell():
+        if name == "memory":
+            return "streamhash.memory"
+        return f"{name}=" if value is None else f"{name}={value!r}"
+    flag = name.replace("_", "-")
+    if value is False:
+        return f"--no-{flag}"
+    return f"--{flag} {value!r}" if isinstance(value, str) else f"--{flag}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from streamhash.errors import ConflictError as ConflictError
 from streamhash.errors import StoreError as StoreError
+from streamhash.errors import StreamhashWarning as StreamhashWarning
 
 if TYPE_CHECKING:
     from streamhash import metrics as metrics
@@ -41,6 +42,7 @@ _HOMES = {
     "MIMLH": "miml.mimlh",
     "RidgeHashLDL": "ldl.ridge",
     "StoreError": "errors",
+    "StreamhashWarning": "errors",
     "WTAHasher": "miml.wta_hasher",
     "evaluate": "evaluation.validation",
     "ingest": "datasets.reading",

@@ -1,7 +1,11 @@
-"""The package's exceptions, and the check of arguments that every layer shares."""
+"""The package's exceptions and warnings, and the checks of arguments that every layer shares."""
 
+import inspect
+import warnings
 from numbers import Integral
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class StoreError(Exception):
@@ -10,6 +14,18 @@ class StoreError(Exception):
 
 class ConflictError(Exception):
     """Another writer got in the way of a change. Nothing of the change was published."""
+
+
+class StreamhashWarning(UserWarning):
+    """A call went through, but its input or its result may not be what was meant."""
+
+
+def warn(message: str) -> None:
+    """Raise a `StreamhashWarning` at the line that called into the package."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("streamhash.", "contextlib")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, StreamhashWarning, stacklevel=level)
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -23,7 +39,8 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
     return number
 
 
-def one_of(name: str, value: Any, *choices: Any) -> Any:
+def one_of(name: str, value: T, *choices: object) -> T:
+    """Return `value`, or list the choices that it is not among."""
     if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
     return value

@@ -9,8 +9,9 @@ from dask.task_spec import DataNode, Task
 
 from streamhash.arrays.dask_reader import DaskReader
 from streamhash.arrays.inputs import as_matrix
-from streamhash.arrays.readers import Reader, is_instance, is_sparse
+from streamhash.arrays.readers import Reader
 from streamhash.arrays.runs import offsets_of
+from streamhash.arrays.types import is_instance, is_sparse
 from streamhash.arrays.values import BadRow, as_features, require_finite, stack
 from streamhash.arrays.views import Run, View
 from streamhash.runtime.lazy import to_dask

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
-from streamhash.arrays.readers import Reader, is_sparse
+from streamhash.arrays.readers import Reader
 from streamhash.arrays.runs import offsets_of
+from streamhash.arrays.types import is_sparse
 from streamhash.arrays.values import stack
 
 

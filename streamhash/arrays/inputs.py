@@ -6,15 +6,8 @@ import numpy as np
 
 from streamhash.arrays.dask_reader import DaskReader
 from streamhash.arrays.names import folded, positions
-from streamhash.arrays.readers import (
-    ChunkedReader,
-    FrameReader,
-    HDF5Reader,
-    Reader,
-    is_instance,
-    is_sparse,
-    map_by_path,
-)
+from streamhash.arrays.readers import ChunkedReader, FrameReader, HDF5Reader, Reader, map_by_path
+from streamhash.arrays.types import is_instance, is_sparse
 from streamhash.arrays.views import Selection
 from streamhash.runtime.lazy import names_behind, reader_of
 

@@ -2,21 +2,13 @@
 
 import mmap
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from dask.task_spec import DataNode
 
-
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: until a module is imported, no value is of its classes."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_sparse(value: Any) -> bool:
-    return is_instance(value, "scipy.sparse", "sparray") or is_instance(value, "scipy.sparse", "spmatrix")
+from streamhash.arrays.types import is_sparse
 
 
 class Reader:

@@ -28,3 +28,8 @@ def pack(sizes: Sequence[int], most: int) -> list[slice]:
             start, total = index, 0
         total += size
     return [*runs, slice(start, len(sizes))] if sizes else []
+
+
+def ceil_div(size: int, unit: int) -> int:
+    """Return how many units it takes to hold `size`."""
+    return (size + unit - 1) // unit

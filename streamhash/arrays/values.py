@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.readers import is_sparse
+from streamhash.arrays.types import is_sparse
 from streamhash.kernels.jit import frozen
 
 CSR_PARTS = ("data", "indices", "indptr")

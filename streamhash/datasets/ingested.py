@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock, BagReader
-from streamhash.arrays.readers import Reader, is_sparse
+from streamhash.arrays.readers import Reader
 from streamhash.arrays.runs import offsets_of
+from streamhash.arrays.types import is_sparse
 from streamhash.arrays.views import concatenated
 from streamhash.datasets.ledger import MOVED, Origin, origins_in
 from streamhash.formats.contents import Contents

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from streamhash.arrays.bags import BagReader
-from streamhash.arrays.readers import ArrayReader, Reader, is_sparse, map_by_path
+from streamhash.arrays.readers import ArrayReader, Reader, map_by_path
 from streamhash.arrays.runs import offsets_of
+from streamhash.arrays.types import is_sparse
 from streamhash.arrays.views import CSRReader, View
 from streamhash.formats.contents import Contents
 from streamhash.formats.tables import Piece, Table, is_integer_id

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from streamhash import metrics
-from streamhash.arrays.readers import is_sparse
+from streamhash.arrays.types import is_sparse
 from streamhash.errors import one_of
 from streamhash.evaluation.validation import BASELINE
 from streamhash.storage.locations import Location

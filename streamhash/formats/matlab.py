@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from streamhash.arrays.bags import as_bag_reader
-from streamhash.arrays.readers import ArrayReader, HDF5Reader, Reader, is_sparse
+from streamhash.arrays.readers import ArrayReader, HDF5Reader, Reader
+from streamhash.arrays.types import is_sparse
 from streamhash.arrays.views import transposed
 from streamhash.formats.hierarchies import Arrays, by_path, require_depth
 from streamhash.formats.limits import require_fits

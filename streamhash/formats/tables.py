@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.readers import is_sparse
+from streamhash.arrays.types import is_sparse
 from streamhash.arrays.values import as_dense
 from streamhash.formats.request import Faults
 

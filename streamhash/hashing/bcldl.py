@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.readers import is_sparse
+from streamhash.arrays.types import is_sparse
 from streamhash.arrays.values import csr_parts, require_finite
 from streamhash.hashing.linear import LinearHash, oriented
 from streamhash.kernels.jit import frozen

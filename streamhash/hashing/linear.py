@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streamhash.arrays.readers import is_sparse
+from streamhash.arrays.types import is_sparse
 from streamhash.arrays.values import csr_parts, require_finite
 from streamhash.kernels.encode import encode_dense, encode_sparse, to_panels
 from streamhash.kernels.jit import frozen

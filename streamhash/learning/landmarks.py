@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.readers import is_sparse
 from streamhash.arrays.runs import small_runs
+from streamhash.arrays.types import is_sparse
 from streamhash.arrays.values import CSR_PARTS, as_dense, require_finite
 from streamhash.hashing.linear import HashFunction
 from streamhash.runtime.resources import in_threads

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.readers import is_sparse
 from streamhash.arrays.runs import small_runs
+from streamhash.arrays.types import is_sparse
 
 _STRENGTHS = np.logspace(-10, 2, 49)  # as shares of the largest eigenvalue
 

@@ -14,11 +14,12 @@ from streamhash.cli.options import Learning, Reading
 from streamhash.datasets import ingested
 from streamhash.datasets.ingestion import Ingestion
 from streamhash.datasets.ledger import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
-from streamhash.datasets.opening import Unit
 from streamhash.datasets.repeats import PROBED_IDS, probed_segments, warn_of_repeat
+from streamhash.formats.bad_rows import BadRowLog
 from streamhash.formats.contents import Contents
-from streamhash.formats.request import Faults, Request
+from streamhash.formats.request import Request
 from streamhash.formats.sources import find_sources
+from streamhash.formats.units import Unit
 from streamhash.index.changes import note
 from streamhash.index.ids import DEFAULT, IdSet
 from streamhash.index.snapshot import Snapshot
@@ -59,7 +60,7 @@ def _parts(units: list[Unit], request: Request, ledger: Ledger) -> Iterator[_Par
             for origins, contents in ingested.parts_of(files, log.require_latest(files)):
                 yield _Part(origins, partial(contents.in_order, request.expected, origins[0].location))
         else:
-            own = replace(request, faults=Faults(request.faults.skip))
+            own = replace(request, bad_rows=BadRowLog(request.bad_rows.skip))
             yield _Part([ledger.origin_of(source) for source in unit], partial(opened, [unit], own))
 
 

@@ -7,11 +7,13 @@ from typing import Any
 import streamhash as sh
 from streamhash.arrays.bags import BagReader
 from streamhash.cli.options import Learning, Method, Reading
-from streamhash.datasets.opening import Unit, open_all, units_of
+from streamhash.datasets.opening import open_all
+from streamhash.formats.bad_rows import BadRowLog
 from streamhash.formats.contents import Contents
-from streamhash.formats.names import listed
-from streamhash.formats.request import Expected, Faults, Request
+from streamhash.formats.names import join_names
+from streamhash.formats.request import Expected, Request
 from streamhash.formats.sources import find_sources
+from streamhash.formats.units import Unit, units_of
 from streamhash.index.ids import STRING
 
 _CLASSES = {Method.ridge: "RidgeHashLDL", Method.bcldl: "BCLDL", Method.bctable: "BCTable", Method.mimlh: "MIMLH"}
@@ -20,7 +22,7 @@ _CLASSES = {Method.ridge: "RidgeHashLDL", Method.bcldl: "BCLDL", Method.bctable:
 def request_for(reading: Reading, model: Any = None, without: tuple[str, ...] = ()) -> Request:
     """With a model, columns are matched to its names. The roles in `without` are not read."""
     options = asdict(reading)
-    options["faults"] = Faults(options.pop("skip_bad_rows"))
+    options["bad_rows"] = BadRowLog(options.pop("skip_bad_rows"))
     options["separator"] = "\t" if reading.separator in ("tab", r"\t") else reading.separator
     for role in ("features", "labels"):
         options[role] = options[role][0] if len(options[role] or ()) == 1 else options[role] or None
@@ -38,9 +40,9 @@ def units_for(data: list[str], request: Request) -> list[Unit]:
 
 def opened(units: list[Unit], request: Request) -> Contents:
     contents = open_all(units, request)
-    request.faults.report()
+    request.bad_rows.report()
     if "labels" in request.roles and contents.labels is None:
-        holdings = f" Its columns are {listed(contents.features.names)}." if contents.features.names else ""
+        holdings = f" Its columns are {join_names(contents.features.names)}." if contents.features.names else ""
         step = (
             "Ingest its files again with labels= and overwrite=True."
             if units[0][0].format == "store"
@@ -79,7 +81,7 @@ def estimator_for(learning: Learning, contents: Contents) -> Any:
     elif learning.bits is not None:
         settings["n_bits"] = learning.bits
     if unknown := set(settings) - set(model.get_params()):
-        raise ValueError(f"{method} has no parameter {min(unknown)!r}. It has {listed(list(model.get_params()))}.")
+        raise ValueError(f"{method} has no parameter {min(unknown)!r}. It has {join_names(list(model.get_params()))}.")
     return model.set_params(**settings)
 
 

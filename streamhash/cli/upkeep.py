@@ -5,7 +5,7 @@ from typing import Any
 
 from streamhash.cli.session import printable
 from streamhash.datasets.ledger import origins_in
-from streamhash.formats.names import listed
+from streamhash.formats.names import join_names
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
 from streamhash.storage.manifest import DATASET, Manifest
@@ -34,7 +34,7 @@ def _report(fields: dict[str, Any], as_json: bool) -> None:
         if isinstance(value, dict):
             value = [f"{key}={setting}" for key, setting in value.items()]
         if value is not None:
-            print(printable(f"{name:14} {listed(value) if isinstance(value, list) else value}"))
+            print(printable(f"{name:14} {join_names(value) if isinstance(value, list) else value}"))
 
 
 def info(location: str, as_json: bool) -> None:

@@ -12,22 +12,22 @@ from streamhash.arrays.types import is_sparse
 from streamhash.arrays.views import concatenated
 from streamhash.datasets.ledger import MOVED, Origin, origins_in
 from streamhash.formats.contents import Contents
-from streamhash.formats.tables import Piece
+from streamhash.formats.tables import TableBlock
 from streamhash.storage.files import Files
 from streamhash.storage.groups import Group, read_array
 from streamhash.storage.manifest import DATASET, Manifest, Segment
 
 
-def to_arrays(piece: Piece) -> dict[str, np.ndarray]:
+def to_arrays(block: TableBlock) -> dict[str, np.ndarray]:
     """The arrays of a segment. The first has one entry for each row, which is a bag if there are bags."""
-    features, arrays = piece.features, {}
+    features, arrays = block.features, {}
     if isinstance(features, BagBlock):
         arrays["bag_sizes"], features = np.diff(features.offsets), features.instances
     if is_sparse(features):
         arrays |= {"row_sizes": np.diff(features.indptr), "values": features.data, "columns": features.indices}
     else:
         arrays["features"] = features
-    return arrays | {name: array for name, array in (("labels", piece.labels), ("ids", piece.ids)) if array is not None}
+    return arrays | {name: array for name, array in (("labels", block.labels), ("ids", block.ids)) if array is not None}
 
 
 class _SegmentReader(Reader):

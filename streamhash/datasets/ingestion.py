@@ -14,13 +14,14 @@ from streamhash.arrays.bags import BagBlock
 from streamhash.arrays.values import stack
 from streamhash.datasets import ingested
 from streamhash.datasets.ledger import CHANGED, MOVED, NEW, Ledger, Origin, changed_error, origins_in
-from streamhash.datasets.opening import Unit, as_table, open_all, open_unit, units_of
+from streamhash.datasets.opening import as_table, open_all, open_unit
 from streamhash.datasets.repeats import PROBED_IDS, probed_segments, warn_of_repeat
 from streamhash.errors import ConflictError
 from streamhash.formats.contents import Contents, outline, require_outline
 from streamhash.formats.request import Expected, Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import EmptyFile, Piece, Table
+from streamhash.formats.tables import EmptyFileError, Table, TableBlock
+from streamhash.formats.units import Unit, units_of
 from streamhash.runtime import cache, progress
 from streamhash.runtime.budget import current_budget
 from streamhash.storage import log
@@ -32,16 +33,16 @@ from streamhash.storage.manifest import DATASET, Manifest, Segment
 _WRITERS = 6  # so that the disk works while the next rows are parsed
 
 
-def _filled(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Small pieces joined, so that segments are worth a read."""
-    waiting: list[Piece] = []
+def _filled(blocks: Iterable[TableBlock]) -> Iterator[TableBlock]:
+    """Small blocks joined, so that segments are worth a read."""
+    waiting: list[TableBlock] = []
     size = 0
-    for piece in chain(pieces, [None]):
-        if piece and piece.features.shape[0]:
-            waiting.append(piece)
-            size += cache.size_of([getattr(piece.features, "instances", piece.features), piece.labels])
-        if waiting and (piece is None or size > current_budget().block // 4):
-            yield Piece._make(
+    for block in chain(blocks, [None]):
+        if block and block.features.shape[0]:
+            waiting.append(block)
+            size += cache.size_of([getattr(block.features, "instances", block.features), block.labels])
+        if waiting and (block is None or size > current_budget().block // 4):
+            yield TableBlock._make(
                 None if arrays[0] is None else stack(list(arrays)) for arrays in zip(*waiting, strict=True)
             )
             waiting, size = [], 0
@@ -86,7 +87,7 @@ class Ingestion:
         finally:
             if not self._all_at_once:  # when overwriting, the old rows stay unless all new ones are in
                 self._commit()
-            self._request.faults.report()
+            self._request.bad_rows.report()
         if (repeated := self._first_stored(self._probes, probed_segments(earlier))) is not None:
             advice = "If a file was rewritten under a new name, start afresh with overwrite=True."
             warn_of_repeat(repeated, self._files.location, advice)
@@ -99,7 +100,7 @@ class Ingestion:
             request = self._expecting()
             try:
                 opened = open_unit(unit, request, stream=True)
-            except EmptyFile:  # not recorded, so that it may still be filled
+            except EmptyFileError:  # not recorded, so that it may still be filled
                 continue
             covered = origins
             together = isinstance(opened, Table) and opened.has_bags  # a bag's rows may lie in any of the files
@@ -137,30 +138,30 @@ class Ingestion:
                 f"{self._files.location} already has the bag {bag!r}. Ingest all rows of a bag in one run."
             )
 
-    def _described(self, piece: Piece, table: Table) -> dict[str, Any]:
-        found = outline(isinstance(piece.features, BagBlock), *piece[:3])
+    def _described(self, block: TableBlock, table: Table) -> dict[str, Any]:
+        found = outline(isinstance(block.features, BagBlock), *block[:3])
         if self._description:
             require_outline(found, table.where, self._description["outline"], self._files.location)
         names = {"feature_names": table.feature_names, "label_names": table.label_names, "id_name": table.id_name}
         return self._description or {
             "class": DATASET,
-            "n_features": piece.features.shape[1],
+            "n_features": block.features.shape[1],
             "outline": found,
             **names,
         }
 
     def _add(self, table: Table, origins: list[Origin]) -> None:
-        pieces = _filled(table.pieces)
-        if (first := next(pieces, None)) is None:
+        blocks = _filled(table.blocks)
+        if (first := next(blocks, None)) is None:
             return
         description = self._described(first, table)
         if first.ids is not None and not isinstance(first.features, BagBlock):
             self._probes.update(first.ids[:PROBED_IDS].tolist())
-        pieces, first = chain([first], pieces), None
+        blocks, first = chain([first], blocks), None
         if not self._fresh:
             log.require_exclusive_create(self._files)
         with self._fresh.writing() if self._fresh else log.writing(self._files, self._manifest) as stamp:
-            segments = self._write(pieces, stamp)
+            segments = self._write(blocks, stamp)
         self._description = description
         self._pending.append((origins, segments))
 
@@ -196,16 +197,16 @@ class Ingestion:
         self.added_rows += sum(segment.size for _, segments in taken for segment in segments)
         self._next_commit = time.monotonic() + 20 * (time.monotonic() - start)
 
-    def _write(self, pieces: Iterator[Piece], stamp: str) -> tuple[Segment, ...]:
+    def _write(self, blocks: Iterator[TableBlock], stamp: str) -> tuple[Segment, ...]:
         groups = []
         writes: deque[Future] = deque()
         with ThreadPoolExecutor(_WRITERS) as pool:
-            for piece in pieces:
+            for block in blocks:
                 if len(writes) == _WRITERS:
                     groups.append(writes.popleft().result())
                 arrays = {
                     name: np.asarray(array, array.dtype.newbyteorder("="))
-                    for name, array in ingested.to_arrays(piece).items()
+                    for name, array in ingested.to_arrays(block).items()
                 }
                 writes.append(pool.submit(write_group, self._files, "segments", stamp, arrays))
             groups += [write.result() for write in writes]

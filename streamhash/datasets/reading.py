@@ -4,9 +4,12 @@ from typing import Any
 
 from streamhash.datasets.dataset import Dataset, to_dataset
 from streamhash.datasets.ingestion import Ingestion
-from streamhash.datasets.opening import open_all, units_of
-from streamhash.formats.request import Faults, Names, Request
+from streamhash.datasets.opening import open_all
+from streamhash.formats.bad_rows import BadRowLog
+from streamhash.formats.names import Names
+from streamhash.formats.request import Request
 from streamhash.formats.sources import Paths, find_sources
+from streamhash.formats.units import units_of
 from streamhash.storage.locations import Location, Options, open_files
 
 
@@ -34,10 +37,10 @@ def read(
     integers. `skip_bad_rows` drops bad rows with a warning, where by default the first is an error.
     """
     request = Request(
-        features, labels, ids, bag, separator, decimal, thousands, encoding, header, text_ids, Faults(skip_bad_rows)
+        features, labels, ids, bag, separator, decimal, thousands, encoding, header, text_ids, BadRowLog(skip_bad_rows)
     )
     contents = open_all(units_of(find_sources(path, storage_options), request), request)
-    request.faults.report()
+    request.bad_rows.report()
     return to_dataset(contents)
 
 
@@ -60,7 +63,7 @@ def ingest(
     if unknown := set(options) - set(read.__kwdefaults__ or ()):
         raise TypeError(f"ingest() got an unexpected keyword argument {min(unknown)!r}")
     ingestion = Ingestion(
-        open_files(store, storage_options), Request(**options, faults=Faults(skip_bad_rows)), overwrite
+        open_files(store, storage_options), Request(**options, bad_rows=BadRowLog(skip_bad_rows)), overwrite
     )
     ingestion.run(find_sources(sources, storage_options))
     return to_dataset(ingestion.contents())

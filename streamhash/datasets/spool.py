@@ -16,7 +16,7 @@ from streamhash.arrays.runs import offsets_of
 from streamhash.arrays.types import is_sparse
 from streamhash.arrays.views import CSRReader, View
 from streamhash.formats.contents import Contents
-from streamhash.formats.tables import Piece, Table, is_integer_id
+from streamhash.formats.tables import Table, TableBlock, is_integer_id
 
 
 def _remove(path: str, process: int) -> None:
@@ -103,8 +103,8 @@ def _named(contents: Contents, table: Table) -> Contents:
 
 def spool_rows(table: Table) -> Contents:
     columns = [_Column() for _ in Contents._fields]
-    for piece in table.pieces:
-        for column, rows in zip(columns, piece, strict=False):
+    for block in table.blocks:
+        for column, rows in zip(columns, block, strict=False):
             if rows is not None:
                 column.append(rows)
     contents = Contents._make(column.reader() for column in columns)
@@ -134,11 +134,12 @@ class _Grouping:
         self.members: list[np.ndarray] = []
         self._labels: list[bytes] = []
 
-    def add(self, piece: Piece, where: str) -> None:
-        ids = piece.bag if piece.ids is None else piece.ids
-        labels = np.zeros((len(ids), 0), bool) if piece.labels is None else piece.labels == 1
+    def add(self, block: TableBlock, where: str) -> None:
+        assert block.bag is not None
+        ids = block.bag if block.ids is None else block.ids
+        labels = np.zeros((len(ids), 0), bool) if block.labels is None else block.labels == 1
         members = np.empty(len(ids), np.int32)
-        for row, (key, present) in enumerate(zip(piece.bag.tolist(), map(bytes, labels.view(np.uint8)), strict=True)):
+        for row, (key, present) in enumerate(zip(block.bag.tolist(), map(bytes, labels.view(np.uint8)), strict=True)):
             members[row] = number = self.numbers.setdefault(key, len(self.numbers))
             if number == len(self.ids):
                 self.ids.append(str(ids[row]))
@@ -158,9 +159,9 @@ def spool_bags(tables: Sequence[Table], text_ids: bool) -> Contents:
     """Bags in the order of their first rows. Their other rows may be anywhere in the tables."""
     column, grouping = _Column(), _Grouping()
     for table in tables:
-        for piece in table.pieces:
-            column.append(piece.features.astype(np.float64))
-            grouping.add(piece, table.where)
+        for block in table.blocks:
+            column.append(block.features.astype(np.float64))
+            grouping.add(block, table.where)
     if not grouping.ids:
         raise ValueError(f"{tables[0].where} has no rows.")
     members, instances = np.concatenate(grouping.members), column.reader()

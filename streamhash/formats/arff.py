@@ -12,11 +12,12 @@ import numpy as np
 from streamhash.arrays.names import folded
 from streamhash.arrays.runs import offsets_of
 from streamhash.formats import text
-from streamhash.formats.columns import choose_columns
-from streamhash.formats.limits import MOST_COLUMNS
+from streamhash.formats.bad_rows import CheckedBlock
+from streamhash.formats.column_roles import choose_columns
+from streamhash.formats.limits import MAX_COLUMNS
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Piece, Table
+from streamhash.formats.tables import Table, TableBlock
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.I)
@@ -62,8 +63,8 @@ def _header(lines: Lines, source: Source) -> tuple[str, list[_Attribute]]:
             inner = None
         elif not (declared := _ATTRIBUTE.match(line)):
             raise ValueError(f"{source} line {number} is not part of an ARFF header: {line[:60]!r}.")
-        elif len(attributes) + len(inner or ()) >= MOST_COLUMNS:
-            raise ValueError(f"{source} has more attributes than the limit of {MOST_COLUMNS:,}.")
+        elif len(attributes) + len(inner or ()) >= MAX_COLUMNS:
+            raise ValueError(f"{source} has more attributes than the limit of {MAX_COLUMNS:,}.")
         else:
             name, kind = _unquoted(declared[1]), declared[2]
             relational = kind.lower().startswith("relational")
@@ -112,7 +113,7 @@ def arff_table(source: Source, request: Request) -> Table:
     relation, attributes = _header(lines, source)
     request = replace(request, labels=_labels(source, relation, attributes, request.labels))
     parser = _Parser(source, attributes, request)
-    layout, pieces = parser.layout, parser.pieces(lines)
+    layout, pieces = parser.layout, request.bad_rows.good_rows(parser.pieces(lines), str(source), "line")
     return Table(str(source), layout.features, layout.labels or None, parser.has_bags, pieces, layout.id_name)
 
 
@@ -175,21 +176,21 @@ class _Parser:
         ids, key = (_unquoted(values.get(role[0], "0").strip()) if role else None for role in (self._ids, self._keys))
         return features, labels, ids, f"{self._where} {number}" if self._bag is not None else key
 
-    def pieces(self, lines: Lines) -> Iterator[Piece]:
+    def pieces(self, lines: Lines) -> Iterator[CheckedBlock]:
         first = list(islice(lines, 1))
         sparse = any(line.startswith("{") for _, line in first)
-        rows, size = [], 0
+        rows, size, bad = [], 0, {}
         for number, line in chain(first, lines):
             try:
                 rows.append(self._row(number, line))
             except ValueError as fault:
-                self._request.faults.add(self._where, number, str(fault))
+                bad[number] = str(fault)
             if (size := size + len(line) // 2) > _PIECE_VALUES:
-                yield self._piece(rows, sparse)
-                rows, size = [], 0
-        yield self._piece(rows, sparse)
+                yield CheckedBlock(self._piece(rows, sparse), bad)
+                rows, size, bad = [], 0, {}
+        yield CheckedBlock(self._piece(rows, sparse), bad)
 
-    def _piece(self, rows: list[tuple[Any, ...]], keep_sparse: bool) -> Piece:
+    def _piece(self, rows: list[tuple[Any, ...]], keep_sparse: bool) -> TableBlock:
         from scipy import sparse
 
         instances = [instance for row in rows for instance in row[0]]
@@ -201,7 +202,7 @@ class _Parser:
         )
         labels = np.array([row[1] for row in rows], float).reshape(len(rows), len(self._labels))
         ids, bags = (np.array([row[part] for row in rows], object).repeat(sizes) for part in (2, 3))
-        return Piece(
+        return TableBlock(
             features if keep_sparse else features.toarray(),
             labels.repeat(sizes, axis=0) if self._labels else None,
             ids if self._ids else None,

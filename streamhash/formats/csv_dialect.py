@@ -9,10 +9,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from streamhash.arrays.names import folded
-from streamhash.formats.limits import MOST_COLUMNS, MOST_LINE_BYTES
-from streamhash.formats.names import USUAL
+from streamhash.formats.limits import MAX_COLUMNS, MAX_LINE_BYTES
+from streamhash.formats.names import DEFAULT_NAMES
 from streamhash.formats.request import Request
-from streamhash.formats.tables import EmptyFile
+from streamhash.formats.tables import EmptyFileError
 
 _SEPARATORS = "\t;|,"  # a comma comes last, since numbers may hold one
 _SAMPLE_ROWS, _SAMPLE_CELLS = 200, 100_000
@@ -32,7 +32,7 @@ class Dialect(NamedTuple):
 
 def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
     """The first line, the last line and the trimmed cells of each record that is not empty. Lines count from 0."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
     start = 0
     for cells in reader:
@@ -45,8 +45,8 @@ def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[i
 def _sample(text: str, separator: str, where: str) -> list[tuple[int, int, list[str]]]:
     rows, cells = [], 0
     for row in islice(records(text, separator), _SAMPLE_ROWS):
-        if len(row[2]) > MOST_COLUMNS:
-            raise ValueError(f"{where} has {len(row[2]):,} columns, and the limit is {MOST_COLUMNS:,}.")
+        if len(row[2]) > MAX_COLUMNS:
+            raise ValueError(f"{where} has {len(row[2]):,} columns, and the limit is {MAX_COLUMNS:,}.")
         rows.append(row)
         if (cells := cells + len(row[2])) > _SAMPLE_CELLS and len(rows) > 10:
             break
@@ -62,7 +62,7 @@ def _width(rows: list[tuple[int, int, list[str]]]) -> tuple[int, int]:
 
 
 def _is_header(cells: list[str], later: list[list[str]]) -> bool:
-    if any(folded(cell) in USUAL["ids"] + USUAL["bag"] for cell in cells):
+    if any(folded(cell) in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"] for cell in cells):
         return True
     if not cells[0] and all(cells[1:]) and later and [row[0] for row in later] == list(map(str, range(len(later)))):
         return True  # above the index that pandas writes
@@ -77,7 +77,7 @@ def _is_header(cells: list[str], later: list[list[str]]) -> bool:
 def sniff(text: str, request: Request, where: str) -> Dialect:
     samples = {separator: _sample(text, separator, where) for separator in request.separator or _SEPARATORS}
     if not all(samples.values()):
-        raise EmptyFile(f"{where} has no rows.")
+        raise EmptyFileError(f"{where} has no rows.")
     separator = max(samples, key=lambda one: _width(samples[one])[1] / len(samples[one]))
     rows, (width, _) = samples[separator], _width(samples[separator])
     if request.header is False:

@@ -15,12 +15,13 @@ import pyarrow.csv
 
 from streamhash.formats import text
 from streamhash.formats.arrow import to_matrix
-from streamhash.formats.columns import choose_columns
+from streamhash.formats.bad_rows import CheckedBlock, find_problems, split_off
+from streamhash.formats.column_roles import choose_columns
 from streamhash.formats.csv_dialect import Dialect, records, require_clear_points
 from streamhash.formats.csv_numbers import TRUTHS, parse_number
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Piece, is_integer_id, problems
+from streamhash.formats.tables import TableBlock, is_integer_id
 
 _SMALL_BLOCK = 1 << 15
 
@@ -49,13 +50,13 @@ class RowParser:
                 column_types={str(place): kind for place, kind in types.items()},
                 include_columns=list(map(str, types)),
                 null_values=[],
-                decimal_point=request.point,
+                decimal_point=request.decimal_mark,
             ),
         )
 
-    def parse(self, line: int, lines: int, data: bytes) -> Iterator[Piece]:
+    def parse(self, line: int, lines: int, data: bytes) -> Iterator[CheckedBlock]:
         if piece := self._by_arrow(lines, data):
-            yield piece
+            yield CheckedBlock(piece, {})
         elif (
             len(data) > _SMALL_BLOCK
             and not self._request.thousands
@@ -67,10 +68,10 @@ class RowParser:
         else:
             yield self._by_cell(line, data)
 
-    def _problems(self, piece: Piece) -> dict[int, str]:
-        return problems(piece, self.layout.features, self.layout.labels, distributions=not self._bag)
+    def _problems(self, piece: TableBlock) -> dict[int, str]:
+        return find_problems(piece, self.layout.features, self.layout.labels, distributions=not self._bag)
 
-    def _by_arrow(self, lines: int, data: bytes) -> Piece | None:
+    def _by_arrow(self, lines: int, data: bytes) -> TableBlock | None:
         """The block's rows, if all of them are plain and good."""
         quoted = b'"' in data
         if self._request.thousands or (quoted and f'{self._dialect.separator} "'.encode() in data):
@@ -96,14 +97,14 @@ class RowParser:
         features, labels = (
             to_matrix(table.select(list(map(str, role))), np.dtype(float)) for role in (self._features, self._labels)
         )
-        piece = Piece(
+        piece = TableBlock(
             features,
             labels if self._labels else None,
             *(None if cells is None else cells.to_numpy() for cells in (ids, bag)),
         )
         return None if self._problems(piece) else piece
 
-    def _by_cell(self, line: int, data: bytes) -> Piece:
+    def _by_cell(self, line: int, data: bytes) -> CheckedBlock:
         content, where = text.decoded(data, self._source, line), f"{self._source} line"
         rows, starts, bad, end = [], [], {}, -1
         try:
@@ -113,8 +114,6 @@ class RowParser:
                     starts.append(line + start)
                 except ValueError as fault:
                     bad[line + start] = str(fault)
-                    if not self._request.faults.skip:
-                        break
         except csv.Error:
             raise ValueError(f"{where} {line + end + 1} opens a quote that is not properly closed.") from None
         numbers = np.array([row[0] for row in rows], float).reshape(len(rows), len(self._numbers))
@@ -124,13 +123,11 @@ class RowParser:
         )
         if ids is not None and self._integer_ids:
             ids = self._as_integers(ids, starts)
-        piece = Piece(
+        piece = TableBlock(
             numbers[:, : len(self._features)], numbers[:, len(self._features) :] if self._labels else None, ids, bag
         )
-        wrong = self._problems(piece)
-        for number, problem in sorted((bad | {starts[row]: problem for row, problem in wrong.items()}).items()):
-            self._request.faults.add(where, number, problem)
-        return piece.rows(np.delete(np.arange(len(rows)), list(wrong)))
+        good, problems = split_off(piece, self._problems(piece), starts)
+        return CheckedBlock(good, problems | bad)
 
     def _as_integers(self, ids: np.ndarray, lines: list[int]) -> np.ndarray:
         for one, line in zip(ids, lines, strict=True):
@@ -153,6 +150,6 @@ class RowParser:
 
     def _number(self, cell: str, place: int) -> float:
         try:
-            return parse_number(cell, self._request.point, self._request.thousands)
+            return parse_number(cell, self._request.decimal_mark, self._request.thousands)
         except ValueError as fault:
             raise ValueError(f", column {self._dialect.columns[place]!r}: {fault}") from None

@@ -7,19 +7,19 @@ from typing import Any
 from streamhash.arrays.readers import ChunkedReader, HDF5Reader, Reader
 from streamhash.arrays.values import CSR_PARTS
 from streamhash.arrays.views import CSRReader, transposed
-from streamhash.formats.limits import MOST_DEPTH
+from streamhash.formats.limits import MAX_DEPTH
 from streamhash.formats.sources import Source
 from streamhash.storage.remote import RemoteFiles
 
-Arrays = dict[str, Reader]
+NamedReaders = dict[str, Reader]
 
 
 def require_depth(name: str, source: Source) -> None:
-    if name.count("/") + name.count(".") > MOST_DEPTH:
-        raise ValueError(f"{source} nests its arrays more than {MOST_DEPTH} deep.")
+    if name.count("/") + name.count(".") > MAX_DEPTH:
+        raise ValueError(f"{source} nests its arrays more than {MAX_DEPTH} deep.")
 
 
-def _collect(node: Any, name: str, source: Source, reader: Callable[[Any], Reader]) -> Arrays:
+def _collect(node: Any, name: str, source: Source, reader: Callable[[Any], Reader]) -> NamedReaders:
     """Every array under a node. A group of `data`, `indices` and `indptr` with a shape is one sparse array."""
     require_depth(name, source)
     if hasattr(node, "dtype"):
@@ -31,7 +31,7 @@ def _collect(node: Any, name: str, source: Source, reader: Callable[[Any], Reade
         by_columns = "csc" in str(node.attrs.get("encoding-type", node.attrs.get("format")))
         matrix = CSRReader(data, indices, indptr, shape[::-1] if by_columns else shape)
         return {name or source.stem: transposed(matrix) if by_columns else matrix}
-    arrays: Arrays = {}
+    arrays: NamedReaders = {}
     for key, member in sorted(members.items()):
         if member is not None:  # a broken link
             arrays |= _collect(member, f"{name}/{key}".lstrip("/"), source, reader)
@@ -65,7 +65,7 @@ def _open_remote(files: RemoteFiles, path: str = "") -> Any:
         return zarr.open(store, mode="r", path=path)
 
 
-def zarr_arrays(source: Source) -> Arrays:
+def zarr_arrays(source: Source) -> NamedReaders:
     import zarr
 
     if not source.is_remote:
@@ -80,7 +80,7 @@ def by_path(dataset: Any) -> Reader:
     return reader
 
 
-def hdf5_arrays(source: Source) -> Arrays:
+def hdf5_arrays(source: Source) -> NamedReaders:
     import h5py
 
     if source.is_remote:

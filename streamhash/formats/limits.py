@@ -2,11 +2,11 @@
 
 import psutil
 
-MOST_COLUMNS = 200_000  # of a table
-MOST_LINE_BYTES = 32 << 20
-MOST_ARRAY_COLUMNS = 1 << 28
-MOST_ROWS = 1 << 37
-MOST_DEPTH = 32  # of groups or structs
+MAX_COLUMNS = 200_000  # of a table
+MAX_LINE_BYTES = 32 << 20
+MAX_ARRAY_COLUMNS = 1 << 28
+MAX_ROWS = 1 << 37
+MAX_DEPTH = 32  # of groups or structs
 
 
 def require_fits(size: float, name: str) -> None:

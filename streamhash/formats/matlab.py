@@ -11,7 +11,7 @@ from streamhash.arrays.bags import as_bag_reader
 from streamhash.arrays.readers import ArrayReader, HDF5Reader, Reader
 from streamhash.arrays.types import is_sparse
 from streamhash.arrays.views import transposed
-from streamhash.formats.hierarchies import Arrays, by_path, require_depth
+from streamhash.formats.hierarchies import NamedReaders, by_path, require_depth
 from streamhash.formats.limits import require_fits
 from streamhash.formats.numpy_files import Unusable
 from streamhash.formats.sources import Source
@@ -19,7 +19,7 @@ from streamhash.formats.sources import Source
 _NUMERIC = {"double", "single", "logical", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 
 
-def mat_arrays(source: Source) -> Arrays:
+def mat_arrays(source: Source) -> NamedReaders:
     import h5py
 
     with source.open() as file:
@@ -33,7 +33,7 @@ def mat_arrays(source: Source) -> Arrays:
         return _modern(file, "", source, by_path)
 
 
-def _classic_file(file: Any, source: Source) -> Arrays:
+def _classic_file(file: Any, source: Source) -> NamedReaders:
     from scipy.io import matlab
 
     def guarded(read: Callable[[Any], Any]) -> Any:
@@ -51,7 +51,7 @@ def _classic_file(file: Any, source: Source) -> Arrays:
     return {key: reader for name, _, _ in listed for key, reader in _classic(variables.get(name), name, source).items()}
 
 
-def _cell(items: list[Any], name: str, source: Source) -> Arrays:
+def _cell(items: list[Any], name: str, source: Source) -> NamedReaders:
     if all(isinstance(item, str) for item in items):
         return {name: ArrayReader(np.array(items, object))}
     if not all(getattr(item, "ndim", 0) == 2 and item.dtype.kind in "biuf" for item in items):
@@ -62,7 +62,7 @@ def _cell(items: list[Any], name: str, source: Source) -> Arrays:
         return {name: Unusable((len(items),), f"{name} in {source}: {error}")}
 
 
-def _classic(value: Any, name: str, source: Source) -> Arrays:
+def _classic(value: Any, name: str, source: Source) -> NamedReaders:
     require_depth(name, source)
     if is_sparse(value):
         return {name: ArrayReader(value.tocsr())}
@@ -106,7 +106,7 @@ def _in_memory(node: Any, where: str) -> Any:
     return node[:].astype("<u2").tobytes().decode("utf-16-le") if kind == "char" else node[:].T
 
 
-def _modern(node: Any, name: str, source: Source, in_place: Callable[[Any], Reader]) -> Arrays:
+def _modern(node: Any, name: str, source: Source, in_place: Callable[[Any], Reader]) -> NamedReaders:
     """HDF5 holds MATLAB's arrays with their axes reversed."""
     require_depth(name, source)
     kind, where = _class_of(node), f"{name} in {source}"

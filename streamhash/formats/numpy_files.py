@@ -10,7 +10,7 @@ import numpy as np
 
 from streamhash.arrays.readers import ArrayReader, Reader, map_by_path
 from streamhash.arrays.views import CSRReader
-from streamhash.formats.hierarchies import Arrays
+from streamhash.formats.hierarchies import NamedReaders
 from streamhash.formats.limits import require_fits
 from streamhash.formats.sources import Source
 
@@ -49,7 +49,7 @@ def _mapped(file: IO[bytes], offset: int, shape: tuple[int, ...], order: Any, dt
     return map_by_path(np.memmap(file, dtype, "r", offset, shape, order))
 
 
-def npy_arrays(source: Source) -> Arrays:
+def npy_arrays(source: Source) -> NamedReaders:
     with source.open() as file:
         shape, order, dtype = _header(file, os.fstat(file.fileno()).st_size, str(source))
         return {
@@ -75,7 +75,7 @@ def _member(file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo, 
     )
 
 
-def npz_arrays(source: Source) -> Arrays:
+def npz_arrays(source: Source) -> NamedReaders:
     with source.open() as file:
         try:
             archive = zipfile.ZipFile(file)

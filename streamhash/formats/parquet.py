@@ -13,12 +13,13 @@ import pyarrow.parquet as pq
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.runs import offsets_of
 from streamhash.formats.arrow import is_list, to_matrix
-from streamhash.formats.columns import choose_columns
+from streamhash.formats.bad_rows import BadRowLog, CheckedBlock, find_problems, split_off
+from streamhash.formats.column_roles import choose_columns
 from streamhash.formats.contents import Contents
 from streamhash.formats.parquet_files import opened, paused
-from streamhash.formats.request import Faults, Request
+from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Piece, Table, problems, without
+from streamhash.formats.tables import Table, TableBlock
 from streamhash.runtime.budget import current_budget
 
 
@@ -92,7 +93,10 @@ class ParquetSource:
                     yield row, batch
                     row += len(batch)
 
-    def pieces(self, roles: tuple[str, ...], start: int, stop: int, faults: Faults) -> Iterator[Piece]:
+    def pieces(self, roles: tuple[str, ...], start: int, stop: int, bad_rows: BadRowLog) -> Iterator[TableBlock]:
+        return bad_rows.good_rows(self._checked(roles, start, stop), str(self.source), "row")
+
+    def _checked(self, roles: tuple[str, ...], start: int, stop: int) -> Iterator[CheckedBlock]:
         if start >= stop:
             return
         group = int(np.searchsorted(self.edges, start, "right")) - 1
@@ -101,13 +105,13 @@ class ParquetSource:
         for row, batch in chain(resumed, batches):
             low, high = max(start, row), min(stop, row + len(batch))
             if low < high:
-                yield self._piece(pa.Table.from_batches([batch.slice(low - row, high - low)]), roles, low, faults)
+                yield self._piece(pa.Table.from_batches([batch.slice(low - row, high - low)]), roles, low)
             if high == stop:
                 if stop not in self.edges:
                     paused.put(key, row, batch, batches)
                 return
 
-    def _piece(self, table: pa.Table, roles: tuple[str, ...], first: int, faults: Faults) -> Piece:
+    def _piece(self, table: pa.Table, roles: tuple[str, ...], first: int) -> CheckedBlock:
         bad = {}
         for name in table.column_names:
             if name in self._widths:
@@ -118,14 +122,13 @@ class ParquetSource:
                 bad |= dict.fromkeys(
                     np.flatnonzero(table[name].is_null()).tolist(), f", column {name!r}: the value is null."
                 )
-        where, rows = f"{self.source} row", np.delete(np.arange(len(table)), list(bad))
-        for row in sorted(bad):
-            faults.add(where, first + row, bad[row])
+        rows = np.delete(np.arange(len(table)), list(bad))
         table = table.take(rows) if bad else table
         arrays = {role: self._array(table, role) for role in roles if role in self.dtypes}
-        piece = Piece(**{"features": np.empty((len(table), 0))} | arrays)
-        wrong = problems(piece, self.names("features"), self.names("labels"), distributions=not self.layout.bag)
-        return without(piece, wrong, faults, where, lambda row: first + rows[row])
+        piece = TableBlock(**{"features": np.empty((len(table), 0))} | arrays)
+        wrong = find_problems(piece, self.names("features"), self.names("labels"), distributions=not self.layout.bag)
+        good, problems = split_off(piece, wrong, first + rows)
+        return CheckedBlock(good, problems | {first + row: problem for row, problem in bad.items()})
 
     def _array(self, table: pa.Table, role: str) -> np.ndarray:
         columns, dtype = table.select(getattr(self.layout, role)), self.dtypes[role]
@@ -136,8 +139,8 @@ class ParquetSource:
         except pa.ArrowInvalid as error:
             raise ValueError(f"{self.source} has ids beyond int64 ({error}). Pass text_ids=True.") from None
 
-    def table(self, faults: Faults) -> Table:
-        pieces = self.pieces(tuple(self.dtypes), 0, int(self.edges[-1]), faults)
+    def table(self, bad_rows: BadRowLog) -> Table:
+        pieces = self.pieces(tuple(self.dtypes), 0, int(self.edges[-1]), bad_rows)
         names = self.names("features"), self.names("labels")
         return Table(str(self.source), *names, bool(self.layout.bag), pieces, self.layout.id_name)
 
@@ -157,5 +160,5 @@ class _ColumnReader(Reader):
         return [0, *self._file.edges[1:-1].tolist(), self.shape[0]]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        parts = [getattr(piece, self._role) for piece in self._file.pieces((self._role,), start, stop, Faults())]
+        parts = [getattr(piece, self._role) for piece in self._file.pieces((self._role,), start, stop, BadRowLog())]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])

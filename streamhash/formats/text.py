@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.formats.limits import MOST_LINE_BYTES
+from streamhash.formats.limits import MAX_LINE_BYTES
 from streamhash.formats.sources import Source
 
 _MOST_LINES_IN_CELL = 200
@@ -85,8 +85,8 @@ def blocks(source: Source, encoding: str, size: int) -> Iterator[tuple[int, int,
             data = data.replace(b"\r\r\n", b"\n")  # so that the header's lines are counted alike everywhere
         data = rest + (data.replace(b"\r", b"\n") if bare_returns else data)
         end = record_end(data, len(data))
-        if (data.find(b"\n") if end else len(data)) > MOST_LINE_BYTES:
-            raise ValueError(f"{source} line {line} is longer than the limit of {MOST_LINE_BYTES >> 20} MiB.")
+        if (data.find(b"\n") if end else len(data)) > MAX_LINE_BYTES:
+            raise ValueError(f"{source} line {line} is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
         data, rest = data[:end], data[end:]
         if data:
             yield line, (lines := count(data, "\n")), data

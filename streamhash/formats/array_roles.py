@@ -10,9 +10,9 @@ from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.values import BadRow, as_label_sets
 from streamhash.arrays.views import View, transposed
 from streamhash.formats.contents import Contents
-from streamhash.formats.hierarchies import Arrays
-from streamhash.formats.limits import MOST_ARRAY_COLUMNS, MOST_ROWS
-from streamhash.formats.names import USUAL, listed, match
+from streamhash.formats.hierarchies import NamedReaders
+from streamhash.formats.limits import MAX_ARRAY_COLUMNS, MAX_ROWS
+from streamhash.formats.names import DEFAULT_NAMES, SINGULAR_NAMES, join_names, match_names
 from streamhash.formats.request import Request
 
 _NAME_ARRAYS = {"features": ("feature_names",), "labels": ("label_names", "class_name", "class_names")}
@@ -22,9 +22,9 @@ def _is_matrix(reader: Reader) -> bool:
     return len(reader.shape) == 2 and reader.dtype.kind in "biuf"
 
 
-def _choose(arrays: Arrays, request: Request, where: str) -> dict[str, str]:
+def _choose(arrays: NamedReaders, request: Request, where: str) -> dict[str, str]:
     def unclear(role: str) -> ValueError:
-        holdings = listed([f"{name} ({' × '.join(map(str, reader.shape))})" for name, reader in arrays.items()])
+        holdings = join_names([f"{name} ({' × '.join(map(str, reader.shape))})" for name, reader in arrays.items()])
         return ValueError(
             f"Cannot tell which array of {where} is the {role}. It holds {holdings}. Name one with {role}=."
         )
@@ -39,11 +39,16 @@ def _choose(arrays: Arrays, request: Request, where: str) -> dict[str, str]:
     def free() -> list[str]:
         return [name for name in arrays if name not in chosen.values()]
 
-    for role in USUAL:
+    for role in DEFAULT_NAMES:
         if (wanted := getattr(request, role)) is not None:
-            settle(role, match(wanted.strip("/") if isinstance(wanted, str) else wanted, list(arrays), role, where))
-    for role, usual in USUAL.items():
+            settle(
+                role, match_names(wanted.strip("/") if isinstance(wanted, str) else wanted, list(arrays), role, where)
+            )
+    for role, usual in DEFAULT_NAMES.items():
         found = [name for name in free() if folded(name) in usual]
+        if not found:
+            found = [name for name in free() if folded(name) == SINGULAR_NAMES.get(role) and _is_matrix(arrays[name])]
+            found = found if len(free()) > 1 or "features" in chosen else []
         if role not in chosen and found:
             settle(role, found)
     if "features" not in chosen and "features" in request.roles:
@@ -51,7 +56,7 @@ def _choose(arrays: Arrays, request: Request, where: str) -> dict[str, str]:
     return {role: name for role, name in chosen.items() if role in request.roles}
 
 
-def choose_arrays(arrays: Arrays, request: Request, where: str) -> Contents:
+def choose_arrays(arrays: NamedReaders, request: Request, where: str) -> Contents:
     chosen = _choose(arrays, request, where)
     readers = {role: arrays[name] for role, name in chosen.items()}
     titles = {role: f"{name} in {where}" for role, name in chosen.items()}
@@ -65,11 +70,11 @@ def choose_arrays(arrays: Arrays, request: Request, where: str) -> Contents:
     for role, reader in readers.items():
         if refusal := getattr(reader, "refusal", None):
             raise ValueError(refusal)
-        most_columns = MOST_ARRAY_COLUMNS if role == "features" else MOST_ROWS  # the others may be turned
-        if reader.shape[0] > MOST_ROWS or max(reader.shape[1:], default=0) > most_columns:
+        most_columns = MAX_ARRAY_COLUMNS if role == "features" else MAX_ROWS  # the others may be turned
+        if reader.shape[0] > MAX_ROWS or max(reader.shape[1:], default=0) > most_columns:
             raise ValueError(
                 f"{titles[role]} declares the shape {reader.shape}, "
-                f"beyond the limits of {MOST_ROWS:,} rows and {MOST_ARRAY_COLUMNS:,} columns."
+                f"beyond the limits of {MAX_ROWS:,} rows and {MAX_ARRAY_COLUMNS:,} columns."
             )
         if role in ("features", "labels") and not _is_matrix(reader):
             raise ValueError(
@@ -102,7 +107,7 @@ def _as_text(values: np.ndarray) -> np.ndarray:
     return (np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values).astype(object)
 
 
-def _names(arrays: Arrays, role: str, reader: Reader) -> list[str] | None:
+def _names(arrays: NamedReaders, role: str, reader: Reader) -> list[str] | None:
     for name, names in arrays.items():
         fits = names.shape == reader.shape[1:] and names.dtype.kind in "OSUT" and not hasattr(names, "refusal")
         if folded(name) in _NAME_ARRAYS[role] and fits:

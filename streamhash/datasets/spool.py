@@ -16,7 +16,8 @@ from streamhash.arrays.runs import offsets_of
 from streamhash.arrays.types import is_sparse
 from streamhash.arrays.views import CSRReader, View
 from streamhash.formats.contents import Contents
-from streamhash.formats.tables import Table, TableBlock, is_integer_id
+from streamhash.formats.ids import is_integer_id
+from streamhash.formats.tables import Table, TableBlock
 
 
 def _remove(path: str, process: int) -> None:

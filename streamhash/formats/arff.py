@@ -1,221 +1,242 @@
-"""ARFF, streamed: dense, sparse and relational, with labels from Mulan's XML or MEKA's -C option."""
+"""An ARFF file as a table. Its rows may be dense or sparse, and a relational attribute makes them bags."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, NamedTuple
-from xml.etree import ElementTree
+from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.names import folded
 from streamhash.arrays.runs import offsets_of
-from streamhash.formats import text
-from streamhash.formats.bad_rows import CheckedBlock
+from streamhash.errors import warn
+from streamhash.formats.arff_header import (
+    Attribute,
+    Lines,
+    arff_lines,
+    find_labels,
+    read_header,
+    split_cells,
+    unquoted,
+)
+from streamhash.formats.bad_rows import CheckedBlock, Problems
 from streamhash.formats.column_roles import choose_columns
-from streamhash.formats.limits import MAX_COLUMNS
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import Table, TableBlock
+from streamhash.runtime.budget import current_budget
+from streamhash.settings import option
 
-_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.I)
-_CELL = re.compile(rf"\s*((?:\d+\s+)?(?:{_QUOTED})|[^,]*)\s*(?:,|$)")
-_PIECE_VALUES = 1 << 18
-Lines = Iterator[tuple[int, str]]
+_WEIGHT = re.compile(r"(?:,|(?<=\}))\s*\{\s*([-+.\deE]+)\s*\}$")
+_BYTES_PER_VALUE = 64  # a parsed value waits for its block as a float in a dictionary
+_POSITIVE_WORDS = {"yes", "y", "true", "t", "positive", "pos"}
 
-
-class _Attribute(NamedTuple):
-    name: str
-    default: str  # what a sparse row means by leaving it out
-    inner: list[str] | None  # the attributes of a relational one
-
-
-def _unquoted(cell: str) -> str:
-    if len(cell) < 2 or cell[0] not in "'\"" or cell[-1] != cell[0]:
-        return cell
-    return re.sub(r"\\(.)", lambda escape: {"n": "\n", "r": "\r", "t": "\t"}.get(escape[1], escape[1]), cell[1:-1])
-
-
-def _cells(line: str) -> list[str]:
-    if "'" not in line and '"' not in line:
-        return line.split("," if "," in line or "\t" not in line else "\t")
-    return _CELL.findall(line)[:-1]
-
-
-def _lines(source: Source, encoding: str) -> Lines:
-    for first, _, data in text.blocks(source, encoding, 1 << 22):
-        for number, line in enumerate(data.split(b"\n"), first):
-            if (line := line.strip()) and not line.startswith(b"%"):
-                yield number, text.decoded(line, source, number)
-
-
-def _header(lines: Lines, source: Source) -> tuple[str, list[_Attribute]]:
-    relation, attributes, inner = "", [], None  # type: ignore[var-annotated]
-    for number, line in lines:
-        keyword = line.split()[0].lower()
-        if keyword == "@data" and attributes:
-            return relation, attributes
-        if keyword == "@relation":
-            relation = line
-        elif keyword == "@end":
-            inner = None
-        elif not (declared := _ATTRIBUTE.match(line)):
-            raise ValueError(f"{source} line {number} is not part of an ARFF header: {line[:60]!r}.")
-        elif len(attributes) + len(inner or ()) >= MAX_COLUMNS:
-            raise ValueError(f"{source} has more attributes than the limit of {MAX_COLUMNS:,}.")
-        else:
-            name, kind = _unquoted(declared[1]), declared[2]
-            relational = kind.lower().startswith("relational")
-            if relational and any(attribute.inner is not None for attribute in attributes):
-                raise ValueError(f"{source} line {number} has a second relational attribute, and the limit is one.")
-            if inner is not None:
-                inner.append(name)
-                continue
-            inner = [] if relational else None
-            default = _cells(kind[1:].rsplit("}", 1)[0])[0].strip() if kind.startswith("{") else "0"
-            attributes.append(_Attribute(name, default, inner))
-    raise ValueError(f"{source} is not an ARFF file: it has no attributes followed by @data.")
-
-
-def _mulan_labels(source: Source, given: Any) -> list[str] | None:
-    """From the XML file that is named, or that lies beside the data. Splits of one set share it."""
-    base = re.sub(r"\.arff(\.\w+)?$", "", source.location, flags=re.I)
-    named = isinstance(given, str) and given.lower().endswith(".xml")
-    for location in [given] if named else [f"{base}.xml", re.sub(r"[-_](train|test)\d*$", "", base) + ".xml"]:
-        try:
-            with replace(source, location=location).open() as file:
-                nodes = ElementTree.parse(file).iter()
-                return [node.attrib["name"] for node in nodes if node.tag.split("}")[-1] == "label"]
-        except FileNotFoundError:
-            if named:
-                raise
-        except (ElementTree.ParseError, KeyError) as error:
-            raise ValueError(f"{location} is not a Mulan list of labels: {error}") from None
-    return None
-
-
-def _labels(source: Source, relation: str, attributes: list[_Attribute], given: Any) -> Any:
-    if given is not None and not str(given).lower().endswith(".xml"):
-        return given
-    names = [attribute.name for attribute in attributes]
-    if listed := _mulan_labels(source, given):
-        return [name for name in names if name in set(listed)] if set(listed) <= set(names) else listed
-    if (option := re.search(r"-C\s+(-?\d+)", relation)) and (count := int(option[1])):
-        return names[:count] if count > 0 else names[count:]
-    after = [place + 1 for place, attribute in enumerate(attributes) if attribute.inner is not None]
-    return (names[after[0] :] if after else [name for name in names if folded(name) == "class"]) or None
+Cells = dict[int, str]  # by the positions of their attributes
 
 
 def arff_table(source: Source, request: Request) -> Table:
-    lines = _lines(source, request.encoding)
-    relation, attributes = _header(lines, source)
-    request = replace(request, labels=_labels(source, relation, attributes, request.labels))
-    parser = _Parser(source, attributes, request)
-    layout, pieces = parser.layout, request.bad_rows.good_rows(parser.pieces(lines), str(source), "line")
-    return Table(str(source), layout.features, layout.labels or None, parser.has_bags, pieces, layout.id_name)
+    """Read a file's header now, and its rows as the table's blocks are asked for."""
+    lines = arff_lines(source, request.encoding)
+    header = read_header(lines, source)
+    parser = _Parser(source, header.attributes, replace(request, labels=find_labels(header, source, request.labels)))
+    layout = parser.layout
+    blocks = request.bad_rows.good_rows(parser.blocks(lines), str(source), "line")
+    return Table(str(source), layout.features, layout.labels or None, parser.has_bags, blocks, layout.id_name)
+
+
+class _Row(NamedTuple):
+    """A parsed line. Each instance has its values by feature column. Only a relational row has several."""
+
+    instances: list[dict[int, float]]
+    labels: list[float]
+    id: str | None
+    bag: str | None
+
+
+class _Splitter:
+    """Splits the rows of a file, or the instances of a bag, into cells."""
+
+    def __init__(self, attributes: list[Attribute], what: str) -> None:
+        self._width = len(attributes)
+        self._what = what  # how a problem starts
+        # A sparse row leaves out zeros. For a nominal attribute, that stands for the first declared value.
+        first_values = {position: one.values[0] for position, one in enumerate(attributes) if one.values}
+        self._left_out = {position: value for position, value in first_values.items() if value != "0"}
+        self.has_weights = False
+
+    def split(self, line: str) -> Cells:
+        if line.endswith("}") and (weight := _WEIGHT.search(line)):
+            line = line[: weight.start()].rstrip()
+            self.has_weights |= not re.fullmatch(r"1(\.0*)?", weight[1])
+        return self._split_sparse(line) if line.startswith("{") else self._split_dense(line)
+
+    def _split_dense(self, line: str) -> Cells:
+        cells = split_cells(line)
+        if len(cells) == self._width + 1 and not cells[-1].strip():
+            cells.pop()
+        if len(cells) != self._width:
+            raise ValueError(f"{self._what} has {len(cells)} values, but there are {self._width} attributes.")
+        return dict(enumerate(cells))
+
+    def _split_sparse(self, line: str) -> Cells:
+        line = line.removesuffix(",").rstrip()
+        pairs = [cell.split(None, 1) for cell in split_cells(line[1:-1]) if cell.strip()]
+        cells = {int(pair[0]): pair[1] for pair in pairs if len(pair) == 2 and pair[0].isdecimal()}
+        if not line.endswith("}") or len(cells) < len(pairs) or max(cells, default=0) >= self._width:
+            raise ValueError(
+                f"{self._what} is not a sparse row, {{index value, …}}, with distinct indices below {self._width}."
+            )
+        return self._left_out | cells
 
 
 class _Parser:
-    def __init__(self, source: Source, attributes: list[_Attribute], request: Request) -> None:
-        self._where, self._attributes, self._request = f"{source} line", attributes, request
-        self._bag = next((place for place, attribute in enumerate(attributes) if attribute.inner is not None), None)
-        self._inner, outer = [], [attribute.name for attribute in attributes if attribute.inner is None]
-        if self._bag is not None:
-            self._inner = attributes[self._bag].inner or []
-            request = replace(request, bag=None, ids=request.ids or (outer[0] if self._bag == 1 else None))
-        self.layout = choose_columns(outer + self._inner, request, str(source))
-        self.has_bags = self._bag is not None or bool(self.layout.bag)
-        places = {attribute.name: place for place, attribute in enumerate(attributes)}
-        if self._bag is not None and (stray := set(self.layout.features) - set(self._inner)):
+    """Turns the lines after @data into blocks of numbers."""
+
+    def __init__(self, source: Source, attributes: list[Attribute], request: Request) -> None:
+        self._source, self._attributes = source, attributes
+        self._relational = next((at for at, one in enumerate(attributes) if one.inner is not None), None)
+        outer = {one.name: position for position, one in enumerate(attributes) if one.inner is None}
+        names = [one.name for one in attributes if one.inner is None]
+        self._of_instance = attributes
+        if self._relational is not None:
+            self._of_instance = attributes[self._relational].inner or []
+            names += [one.name for one in self._of_instance]
+            # By custom, a lone attribute before the bag is its id.
+            request = replace(request, bag=None, ids=request.ids or (names[0] if self._relational == 1 else None))
+        self.layout = choose_columns(names, request, str(source))
+        self.has_bags = self._relational is not None or bool(self.layout.bag)
+
+        of_instance = {one.name: position for position, one in enumerate(self._of_instance)}
+        if stray := [name for name in self.layout.features if name not in of_instance]:
             raise ValueError(
-                f"{source}: {min(stray)!r} is outside the bag. Name it in labels=, or leave it out of features=."
+                f"{source}: {stray[0]!r} is outside the bag. Name it in {option('labels')}, or leave it out of "
+                f"{option('features')}."
             )
-        features = {name: place for place, name in enumerate(self._inner)} or places
-        self._features = {features[name]: column for column, name in enumerate(self.layout.features)}
-        self._labels, self._ids, self._keys = ([places[name] for name in role] for role in self.layout[1:])
-        self._defaults = {
-            place: attribute.default for place, attribute in enumerate(attributes) if attribute.default != "0"
-        }
+        if stray := [name for name in self.layout.labels + self.layout.ids + self.layout.bag if name not in outer]:
+            raise ValueError(
+                f"{source}: {stray[0]!r} is inside the bag, so it can only be one of {option('features')}."
+            )
+        self._feature_columns = {of_instance[name]: column for column, name in enumerate(self.layout.features)}
+        self._labels = [outer[name] for name in self.layout.labels]
+        self._classes = {position: _two_classes(attributes[position], self.has_bags) for position in self._labels}
+        self._id = outer[self.layout.ids[0]] if self.layout.ids else None
+        self._bag = outer[self.layout.bag[0]] if self.layout.bag else None
+        self._rows = _Splitter(attributes, "")
+        self._instances = _Splitter(self._of_instance, ": an instance of the bag")
 
-    def _values(self, line: str) -> dict[int, str]:
-        if not line.startswith("{"):
-            cells = _cells(line)
-            if len(cells) != len(self._attributes):
-                raise ValueError(f" has {len(cells)} values, but there are {len(self._attributes)} attributes.")
-            return dict(enumerate(cells))
-        pairs = [cell.split(None, 1) for cell in _cells(line[1:-1]) if cell.strip()]
-        if not line.endswith("}") or not all(
-            len(pair) == 2 and pair[0].isdecimal() and int(pair[0]) < len(self._attributes) for pair in pairs
-        ):
-            raise ValueError(f" is not a sparse row, {{index value, …}}, with indices below {len(self._attributes)}.")
-        return self._defaults | {int(place): value for place, value in pairs}
-
-    def _row(self, number: int, line: str) -> tuple[Any, ...]:
-        """The columns and values of each instance, then the labels, the id and the bag."""
-        values = self._values(line)
-        instances = [values]
-        names = [attribute.name for attribute in self._attributes] if self._bag is None else self._inner
-        if self._bag is not None:
-            rows = [_cells(row) for row in _unquoted(values.get(self._bag, "").strip()).strip().split("\n")]
-            if wrong := [len(row) for row in rows if len(row) != len(self._inner)]:
-                raise ValueError(
-                    f" has an instance of {wrong[0]} values, but the bag has {len(self._inner)} attributes."
-                )
-            instances = [dict(enumerate(row)) for row in rows]
-        features = [
-            {
-                self._features[place]: _number(cell, names[place])
-                for place, cell in instance.items()
-                if place in self._features and cell != "0"
-            }
-            for instance in instances
-        ]
-        labels = [_number(values.get(place, "0"), self._attributes[place].name) for place in self._labels]
-        ids, key = (_unquoted(values.get(role[0], "0").strip()) if role else None for role in (self._ids, self._keys))
-        return features, labels, ids, f"{self._where} {number}" if self._bag is not None else key
-
-    def pieces(self, lines: Lines) -> Iterator[CheckedBlock]:
+    def blocks(self, lines: Lines) -> Iterator[CheckedBlock]:
+        """Yield the rows. The features are sparse if the first row is."""
         first = list(islice(lines, 1))
-        sparse = any(line.startswith("{") for _, line in first)
-        rows, size, bad = [], 0, {}
+        is_sparse = any(line.startswith("{") for _, line in first)
+        max_values = current_budget().block // _BYTES_PER_VALUE
+        rows: list[_Row] = []
+        problems: Problems = {}
+        n_values = 0
         for number, line in chain(first, lines):
             try:
-                rows.append(self._row(number, line))
-            except ValueError as fault:
-                bad[number] = str(fault)
-            if (size := size + len(line) // 2) > _PIECE_VALUES:
-                yield CheckedBlock(self._piece(rows, sparse), bad)
-                rows, size, bad = [], 0, {}
-        yield CheckedBlock(self._piece(rows, sparse), bad)
+                rows.append(row := self._parse_row(number, line))
+            except ValueError as problem:
+                problems[number] = str(problem)
+                n_values += len(line)
+            else:
+                n_stored = (
+                    sum(map(len, row.instances)) if is_sparse else len(row.instances) * len(self._feature_columns)
+                )
+                n_values += 1 + n_stored + len(row.labels)
+            if n_values > max_values:
+                yield self._to_block(rows, problems, is_sparse)
+                rows, problems, n_values = [], {}, 0
+        yield self._to_block(rows, problems, is_sparse)
+        if self._rows.has_weights or self._instances.has_weights:
+            warn(f"{self._source} gives weights to its rows. They are not used: every row counts once.")
 
-    def _piece(self, rows: list[tuple[Any, ...]], keep_sparse: bool) -> TableBlock:
+    def _parse_row(self, number: int, line: str) -> _Row:
+        """Parse a line, or raise a `ValueError` that holds its problem."""
+        cells = self._rows.split(line)
+        if self._relational is None:
+            instances = [cells]
+            bag = None if self._bag is None else unquoted(cells.get(self._bag, "0"))
+        else:
+            text = unquoted(cells.get(self._relational, "")).strip()
+            instances = [self._instances.split(instance.strip()) for instance in text.split("\n")]
+            bag = f"{self._source} line {number}"  # each line is a bag of its own, even if its id repeats
+        features = list(map(self._parse_features, instances))
+        labels = [self._parse_label(position, cells.get(position, "0")) for position in self._labels]
+        row_id = None if self._id is None else unquoted(cells.get(self._id, "0"))
+        return _Row(features, labels, row_id, bag)
+
+    def _parse_features(self, cells: Cells) -> dict[int, float]:
+        values = {}
+        for position, cell in cells.items():
+            if cell != "0" and position in self._feature_columns:
+                value = _number(cell)
+                if value is None:
+                    advice = f"Leave columns of text out of {option('features')}."
+                    raise _not_a_number(self._of_instance[position], cell, "value", advice)
+                values[self._feature_columns[position]] = value
+        return values
+
+    def _parse_label(self, position: int, cell: str) -> float:
+        attribute, classes = self._attributes[position], self._classes[position]
+        if classes:
+            value = classes.get(unquoted(cell))
+            advice = f"Nor is it one of the declared classes, {' and '.join(map(repr, classes))}."
+        else:
+            value = _number(cell)
+            advice = "A label is a number or one of two classes, so give each further class an attribute of its own."
+        if value is None:
+            raise _not_a_number(attribute, cell, "label", advice)
+        if self.has_bags and value not in (-1, 0, 1):
+            raise ValueError(f", column {attribute.name!r}: {value:g} is not 0/1 or −1/+1.")
+        return value
+
+    def _to_block(self, rows: list[_Row], problems: Problems, is_sparse: bool) -> CheckedBlock:
         from scipy import sparse
 
-        instances = [instance for row in rows for instance in row[0]]
-        sizes = np.array([len(row[0]) for row in rows], int)
-        values = np.fromiter(chain(*map(dict.values, instances)), float)
-        columns = np.fromiter(chain(*instances), np.int32)
-        features = sparse.csr_array(
-            (values, columns, offsets_of(list(map(len, instances)))), (len(instances), len(self._features))
-        )
-        labels = np.array([row[1] for row in rows], float).reshape(len(rows), len(self._labels))
-        ids, bags = (np.array([row[part] for row in rows], object).repeat(sizes) for part in (2, 3))
-        return TableBlock(
-            features if keep_sparse else features.toarray(),
+        instances = [instance for row in rows for instance in row.instances]
+        values = np.fromiter(chain.from_iterable(instance.values() for instance in instances), float)
+        columns = np.fromiter(chain.from_iterable(instances), np.int32)
+        shape = len(instances), len(self._feature_columns)
+        features = sparse.csr_array((values, columns, offsets_of(list(map(len, instances)))), shape)
+        sizes = np.array([len(row.instances) for row in rows], int)
+        labels = np.array([row.labels for row in rows], float).reshape(len(rows), len(self._labels))
+        block = TableBlock(
+            features if is_sparse else features.toarray(),
             labels.repeat(sizes, axis=0) if self._labels else None,
-            ids if self._ids else None,
-            bags if self.has_bags else None,
+            None if self._id is None else np.array([row.id for row in rows], object).repeat(sizes),
+            np.array([row.bag for row in rows], object).repeat(sizes) if self.has_bags else None,
         )
+        return CheckedBlock(block, problems)
 
 
-def _number(cell: str, name: str) -> float:
+def _two_classes(label: Attribute, of_bags: bool) -> dict[str, float] | None:
+    """Return 0 and 1 for the two classes of a nominal label, or None if its values are to be read as numbers.
+
+    The positive class is the second, as in Weka, unless the first is a word such as "yes".
+    """
+    if not label.values or len(set(label.values)) != 2 or len(label.values) != 2:
+        return None
+    numbers = set(map(_number, label.values))
+    if numbers in ({0, 1}, {-1, 1}) or (None not in numbers and not of_bags):
+        return None
+    negative, positive = label.values
+    if negative.lower() in _POSITIVE_WORDS:
+        negative, positive = positive, negative
+    return {negative: 0.0, positive: 1.0}
+
+
+def _number(cell: str) -> float | None:
+    """Return the finite number in a cell, or None."""
     try:
-        if "_" not in cell and abs(value := float(cell.strip(" '\""))) < np.inf:
-            return value
+        value = float(cell.strip(" '\""))
     except ValueError:
-        pass
-    raise ValueError(
-        f", column {name!r}: {cell.strip()[:60]!r} is not a number. Leave columns of text out of features=."
-    )
+        return None
+    return value if math.isfinite(value) and "_" not in cell else None
+
+
+def _not_a_number(attribute: Attribute, cell: str, what: str, advice: str) -> ValueError:
+    cell = cell.strip()
+    if cell == "?":
+        return ValueError(f", column {attribute.name!r}: '?' is a missing {what}.")
+    return ValueError(f", column {attribute.name!r}: {cell[:60]!r} is not a number. {advice}")

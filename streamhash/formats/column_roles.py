@@ -9,14 +9,13 @@ from typing import NamedTuple
 from streamhash.arrays.names import folded
 from streamhash.errors import warn
 from streamhash.formats.limits import MAX_COLUMNS
-from streamhash.formats.names import DEFAULT_NAMES, join_names, match_names, names_outside
+from streamhash.formats.names import DEFAULT_NAMES, is_label_column, join_names, match_names, names_outside
 from streamhash.formats.request import ROLES, Expected, Request
 from streamhash.settings import option
 
 # The names under which pandas and Dask write an index that has none.
 _UNNAMED_INDEX = re.compile(r"|unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 _ID_LIKE = re.compile(r"(?i:[\W_]id)$|[a-z]I[Dd]$")
-_LABEL_LIKE = re.compile(r"labels?([\W_\d].*)?")
 
 
 class Layout(NamedTuple):
@@ -61,10 +60,6 @@ def choose_columns(
     return layout
 
 
-def _is_label_like(name: str) -> bool:
-    return bool(_LABEL_LIKE.fullmatch(folded(name)))
-
-
 class _Chooser:
     """Settles one role after another. Each step chooses among the columns that are still free."""
 
@@ -104,7 +99,7 @@ class _Chooser:
         ]
 
     def _has_default_role(self, name: str) -> bool:
-        if _is_label_like(name):
+        if is_label_column(name):
             return self._request.labels is None
         return any(folded(name) in DEFAULT_NAMES[role] and role not in self.chosen for role in ("ids", "bag"))
 
@@ -147,7 +142,7 @@ class _Chooser:
             self._set_aside.update(self.chosen["ids"])
             self.chosen["ids"] = []
         if "labels" not in self.chosen:
-            self.chosen["labels"] = self._label_lists(self._free()) or list(filter(_is_label_like, self._free()))
+            self.chosen["labels"] = self._label_lists(self._free()) or list(filter(is_label_column, self._free()))
         self._set_aside |= self._index
         if "features" not in self.chosen and "features" in self._request.roles:
             self.chosen["features"] = self._default_features()
@@ -175,8 +170,8 @@ class _Chooser:
             return
         unused = self._free()
         if expected.label_names and self._request.labels is None:
-            if all(map(_is_label_like, expected.label_names)):
-                expected.check_new_columns(None, list(filter(_is_label_like, unused)), self._where)
+            if all(map(is_label_column, expected.label_names)):
+                expected.check_new_columns(None, list(filter(is_label_column, unused)), self._where)
             elif alike := _with_prefix_of(expected.label_names, unused):
                 unused = names_outside(unused, alike)
                 warn(

@@ -1,21 +1,21 @@
 """Work out how a delimited file was saved, from its first lines, or say what would settle it."""
 
-import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from streamhash.arrays.names import folded
-from streamhash.formats.limits import MAX_COLUMNS, MAX_LINE_BYTES
-from streamhash.formats.names import DEFAULT_NAMES
-from streamhash.formats.request import Request
+from streamhash.formats.csv_records import Record, open_quote_error, records_of
+from streamhash.formats.limits import MAX_COLUMNS
+from streamhash.formats.names import DEFAULT_NAMES, has_default_role
+from streamhash.formats.request import ROLES, Request
 from streamhash.formats.tables import EmptyFileError
+from streamhash.settings import option
 
-_SEPARATORS = "\t;|,"  # a comma comes last, since numbers may hold one
-_SAMPLE_ROWS, _SAMPLE_CELLS = 200, 100_000
+_SEPARATORS = "\t;|,"  # the first wins a tie; a comma comes last, since numbers may hold one
+_MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS, _MAX_SAMPLE_CELLS = 11, 200, 100_000
+
+# What may stand in a column of numbers: a number in any country's style, a truth value, or a mark for a gap.
 _NUMBER_LIKE = re.compile(
     r"[-+−(]?[\d.,][\d.,' \xa0\u202f]*(e[-+]?\d+)?[%)]?|[-+]?inf(inity)?|true|false|nan?|n/a|null|none|\?|-|", re.I
 )
@@ -23,99 +23,176 @@ _DOTTED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 class Dialect(NamedTuple):
+    """How a file is laid out.
+
+    Attributes
+    ----------
+    columns
+        A name for each cell of a row, or "" where the header has none.
+    first_line
+        The line on which the rows start.
+    titles
+        The cells of the records above the header.
+    sample
+        The cells of the first rows, leaving out those that have too few.
+    """
+
     separator: str
-    columns: list[str]  # one for each cell of a row; "" where the header has no name
-    first_line: int  # of the rows
+    columns: list[str]
+    first_line: int
     titles: list[list[str]]
-    sample: list[list[str]]  # the first rows
-
-
-def records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, the last line and the trimmed cells of each record that is not empty. Lines count from 0."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
-    start = 0
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        if any(cells):
-            yield start, reader.line_num - 1, cells
-        start = reader.line_num
-
-
-def _sample(text: str, separator: str, where: str) -> list[tuple[int, int, list[str]]]:
-    rows, cells = [], 0
-    for row in islice(records(text, separator), _SAMPLE_ROWS):
-        if len(row[2]) > MAX_COLUMNS:
-            raise ValueError(f"{where} has {len(row[2]):,} columns, and the limit is {MAX_COLUMNS:,}.")
-        rows.append(row)
-        if (cells := cells + len(row[2])) > _SAMPLE_CELLS and len(rows) > 10:
-            break
-    return rows
-
-
-def _width(rows: list[tuple[int, int, list[str]]]) -> tuple[int, int]:
-    """The usual number of cells, the later one on a tie, and how many rows have it give or take a last empty cell."""
-    lengths = Counter(len(cells) for _, _, cells in reversed(rows))
-    width = max((length for length in lengths if length > 1), key=lengths.__getitem__, default=1)
-    agreeing = sum(len(cells) == width or (len(cells) == width + 1 and not cells[-1]) for _, _, cells in rows)
-    return (width, agreeing) if width > 1 and len(rows[-1][2]) + len(rows[len(rows) // 2][2]) > 2 else (1, 0)
-
-
-def _is_header(cells: list[str], later: list[list[str]]) -> bool:
-    if any(folded(cell) in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"] for cell in cells):
-        return True
-    if not cells[0] and all(cells[1:]) and later and [row[0] for row in later] == list(map(str, range(len(later)))):
-        return True  # above the index that pandas writes
-    numbers = [bool(_NUMBER_LIKE.fullmatch(cell)) for cell in cells]
-    return not any(numbers) or any(
-        not number
-        and 2 * sum(bool(_NUMBER_LIKE.fullmatch(row[column])) for row in later if column < len(row)) > len(later)
-        for column, number in enumerate(numbers)
-    )
+    sample: list[list[str]]
 
 
 def sniff(text: str, request: Request, where: str) -> Dialect:
+    """Find the separator and the header in the start of a file."""
     samples = {separator: _sample(text, separator, where) for separator in request.separator or _SEPARATORS}
     if not all(samples.values()):
         raise EmptyFileError(f"{where} has no rows.")
-    separator = max(samples, key=lambda one: _width(samples[one])[1] / len(samples[one]))
-    rows, (width, _) = samples[separator], _width(samples[separator])
+    separator = max(samples, key=lambda candidate: _agreement(samples[candidate]))
+    records = samples[separator]
+    width = _usual_width(records)
     if request.header is False:
-        return Dialect(separator, list(map(str, range(width))), 1, [], [cells for _, _, cells in rows])
-    filled = sorted(sum(map(bool, cells)) for _, _, cells in rows)[len(rows) // 2]
-    top = next(row for row, (_, _, cells) in enumerate(rows) if sum(map(bool, cells)) > filled / 2)
-    if (
-        top
-        and sum(map(bool, rows[top - 1][2])) > 1
-        and not _is_header(rows[top][2], [row[2] for row in rows[top + 1 :]])
-    ):
-        top -= 1  # not a title, but a header with too few names
-    (start, end, header), later = rows[top], [cells for _, _, cells in rows[top + 1 :]]
-    titles = [cells for _, _, cells in rows[:top]]
-    if not request.header and not _is_header(header, later):
+        return Dialect(separator, list(map(str, range(width))), 1, [], _whole_rows(records, width))
+
+    top = _find_header(records)
+    header, rows = records[top], records[top + 1 :]
+    for record in records[: top + 1]:
+        if record.has_open_quote(separator):
+            raise open_quote_error(where, record.first_line + 1)
+    place = f"{where} line {header.first_line + 1}"
+    if not request.header and not _is_header(header, rows):
         raise ValueError(
-            f"{where} line {start + 1} looks like data, not column names: {separator.join(header)[:60]!r}. Pass "
-            "header=False to read it as a row, with columns named 0, 1, 2…, or header=True to take it as names."
+            f"{place} looks like data, not column names: {separator.join(header.cells)[:60]!r}. Pass "
+            f"{option('header', False)} to read it as a row, with columns named 0, 1, 2…, or "
+            f"{option('header', True)} to take it as names."
         )
-    if sum(map(bool, header)) > width:
-        width = len(header)
-    columns = (header + [""] * width)[:width]
+    names = _without_comment_mark(header.cells, separator, width, request)
+    if _has_row_names(header, rows):
+        names = ["", *names]
+    if sum(map(bool, names)) > width:
+        width = len(names)
+    columns = (names + [""] * width)[:width]
+    _require_names(columns, rows, place)
+    titles = [record.cells for record in records[:top]]
+    return Dialect(separator, columns, header.last_line + 2, titles, _whole_rows(rows, width))
+
+
+def _sample(text: str, separator: str, where: str) -> list[Record]:
+    sample: list[Record] = []
+    n_cells = 0
+    with records_of(text, separator) as records:
+        for record in records:
+            if len(record.cells) > MAX_COLUMNS:
+                raise ValueError(f"{where} has {len(record.cells):,} columns, and the limit is {MAX_COLUMNS:,}.")
+            sample.append(record)
+            n_cells += len(record.cells)
+            if len(sample) == _MAX_SAMPLE_ROWS or (n_cells > _MAX_SAMPLE_CELLS and len(sample) >= _MIN_SAMPLE_ROWS):
+                break
+    return sample
+
+
+def _whole_rows(records: list[Record], width: int) -> list[list[str]]:
+    return [record.cells for record in records if len(record.cells) >= width]
+
+
+def _usual_width(records: list[Record]) -> int:
+    """Return the commonest number of cells above one, or 1 if only a title is split. A tie goes to the later rows."""
+    if len(records[-1].cells) == len(records[len(records) // 2].cells) == 1:
+        return 1
+    widths = Counter(len(record.cells) for record in reversed(records) if len(record.cells) > 1)
+    return widths.most_common(1)[0][0]
+
+
+def _agreement(records: list[Record]) -> float:
+    """Return the share of records that a separator splits alike, give or take an empty cell at the end."""
+    width = _usual_width(records)
+    if width == 1:
+        return 0
+    return sum(len(record.cells) >= width and record.cells[width:] in ([], [""]) for record in records) / len(records)
+
+
+def _find_header(records: list[Record]) -> int:
+    """Return the first record that is at least half as full as the usual one. Those above it are titles."""
+    usual = sorted(record.n_filled for record in records)[len(records) // 2]
+    top = next(number for number, record in enumerate(records) if record.n_filled > usual / 2)
+    if top and records[top - 1].n_filled > 1 and not _is_header(records[top], records[top + 1 :]):
+        return top - 1  # not a title, but a header with too few names
+    return top
+
+
+def _is_header(record: Record, rows: list[Record]) -> bool:
+    """Say whether a record holds names: it has no number at all, or has text above a column of numbers."""
+    cells = record.cells
+    if any(folded(cell) in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"] for cell in cells):
+        return True
+    counts_from_zero = all(row.cells[0] == str(number) for number, row in enumerate(rows))
+    if not cells[0] and all(cells[1:]) and rows and counts_from_zero:  # above the index that pandas writes
+        return True
+    text_columns = [column for column, cell in enumerate(cells) if not _NUMBER_LIKE.fullmatch(cell)]
+    return len(text_columns) == len(cells) or any(_is_mostly_numbers(column, rows) for column in text_columns)
+
+
+def _is_mostly_numbers(column: int, rows: list[Record]) -> bool:
+    cells = [row.cells[column] for row in rows if column < len(row.cells)]
+    return sum(bool(_NUMBER_LIKE.fullmatch(cell)) for cell in cells) > len(rows) / 2
+
+
+def _without_comment_mark(names: list[str], separator: str, width: int, request: Request) -> list[str]:
+    """Take off the "# " that `np.savetxt` puts before a header. A name such as "# of votes" keeps it."""
+    first, others = names[0], names[1:]
+    if not first.startswith("#") or any(name.startswith("#") for name in others) or _asks_for_mark(request):
+        return names
+    if first == "#" and separator == " " and len(names) > width:
+        return others
+    bare = first[1:].strip()
+    if has_default_role(bare) or re.fullmatch(r"# \S+", first):
+        return [bare, *others]
+    return names
+
+
+def _asks_for_mark(request: Request) -> bool:
+    """Say whether the user, a model or an earlier file knows a column by a name that starts with "#"."""
+    wanted = [getattr(request, role) for role in ROLES]
+    if request.expected:
+        wanted += [request.expected.feature_names, request.expected.label_names, request.expected.id_name]
+    names = [name for some in wanted for name in (some if isinstance(some, list | tuple) else [some])]
+    return any(re.search(r"(^|,)#", str(name)) for name in names)
+
+
+def _has_row_names(header: Record, rows: list[Record]) -> bool:
+    """Recognise R's `write.table`, which starts each row with a quoted name that has no cell in the header."""
+    if not header.text.startswith('"') or not all(header.cells) or not any(row.cells[-1] for row in rows):
+        return False
+    return all(
+        len(row.cells) == len(header.cells) + 1
+        and row.text.startswith('"')
+        and row.text.count('"') < 2 * len(row.cells)
+        for row in rows
+    )
+
+
+def _require_names(columns: list[str], rows: list[Record], place: str) -> None:
+    """Raise if a column has values but no name. Only those before the first name may, as an index does."""
+    if not any(columns):
+        raise ValueError(f"{place} names none of the {len(columns)} columns that the rows have.")
     first_named = next(column for column, name in enumerate(columns) if name)
-    for column in range(first_named, width):
-        if not columns[column] and any(row[column] for row in later if column < len(row)):
+    for column in range(first_named, len(columns)):
+        if not columns[column] and any(row.cells[column] for row in rows if column < len(row.cells)):
             raise ValueError(
-                f"{where} line {start + 1} names no column {column + 1}, but the rows have {width} cells. Name every "
-                "column. If numbers hold decimal commas, save the file with semicolons between the cells."
+                f"{place} names no column {column + 1}, but the rows have {len(columns)} cells. Name every column, "
+                "also one of row names. If numbers hold decimal commas, save the file with semicolons between cells."
             )
-    return Dialect(separator, columns, end + 2, titles, [row for row in later if len(row) >= width])
 
 
 def require_clear_points(dialect: Dialect, columns: list[int], request: Request, where: str) -> None:
     """Refuse a column such as 950, 1.200, 66.715, in which the point may well mark thousands."""
-    for column in columns if dialect.separator != "," and not (request.decimal or request.thousands) else ():
+    if dialect.separator == "," or request.decimal or request.thousands:
+        return
+    for column in columns:
         dotted = [row[column] for row in dialect.sample if "." in row[column]]
         if 1 < len(dotted) < len(dialect.sample) and all(map(_DOTTED_THOUSANDS.fullmatch, dotted)):
             raise ValueError(
                 f"{where}, column {dialect.columns[column]!r}: the point in {dotted[0]!r} could mark thousands or "
-                "decimals. Pass thousands='.' or decimal='.'."
+                f"decimals. Pass {option('thousands', '.')} or {option('decimal', '.')}."
             )

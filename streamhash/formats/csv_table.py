@@ -1,5 +1,6 @@
 """A delimited file as a table: what stands above its rows, the rows, and a closing row of totals."""
 
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +9,6 @@ from itertools import chain
 import numpy as np
 
 from streamhash.arrays.names import folded
-from streamhash.formats import text
 from streamhash.formats.bad_rows import BadRowLog
 from streamhash.formats.csv_dialect import Dialect, sniff
 from streamhash.formats.csv_rows import RowParser
@@ -16,62 +16,81 @@ from streamhash.formats.names import DEFAULT_NAMES
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import Table, TableBlock
-from streamhash.runtime.budget import current_budget
+from streamhash.formats.text import TextBlock, record_end, text_block, text_blocks
 
-_LEAST_READ, _SNIFFED = 1 << 20, 1 << 18
+logger = logging.getLogger(__name__)
+
+# The dialect is found in the first 256 kB, or in more if that is needed for some titles, a header and some rows.
+_SNIFFED_BYTES, _MIN_SNIFFED_LINES, _MAX_SNIFFED_BYTES = 1 << 18, 12, 32 << 20
+
+# A row of totals is looked for in the first columns of the features and of the labels. Only those with a few
+# values other than 0 count, since in a truth table or in three rows the last is often the sum by chance.
+_SUMMED_COLUMNS, _MIN_SUMMED_VALUES = 4, 4
 
 
 def csv_table(source: Source, request: Request) -> Table:
-    blocks = text.blocks(source, request.encoding, max(_LEAST_READ, current_budget().block // 2))
-    head: list[tuple[int, int, bytes]] = []
-    while sum(lines for _, lines, _ in head) < 12 and len(head) < 32 and (block := next(blocks, None)):
-        head.append(block)
-    start = b"".join(data for _, _, data in head)
-    end = text.record_end(start, _SNIFFED)
-    sniffed = start[:end] if start.count(b"\n", 0, end) > 12 else start
+    """Read a file's header now, and its rows as the table's blocks are asked for."""
+    texts = text_blocks(source, request.encoding)
+    dialect, first_rows = _read_head(texts, source, request)
+    logger.debug("%s has the separator %r, and rows from line %d", source, dialect.separator, dialect.first_line)
+    parser = RowParser(source, dialect, _with_label_count(dialect, request))
+    layout = parser.layout
+    checked = chain.from_iterable(map(parser.parse, chain([first_rows], texts)))
+    blocks = request.bad_rows.good_rows(checked, str(source), "line")
+    if layout.features and not layout.bag:
+        blocks = _without_totals(blocks, request.bad_rows, str(source))
+    if request.header is False:
+        return Table(str(source), None, None, bool(layout.bag), blocks, layout.id_name)
+    return Table(str(source), layout.features or None, layout.labels or None, bool(layout.bag), blocks, layout.id_name)
+
+
+def _read_head(texts: Iterator[TextBlock], source: Source, request: Request) -> tuple[Dialect, TextBlock]:
+    """Return the dialect, and the rows that were read to find it."""
+    head, n_lines = b"", 0
+    for text in texts:
+        head += text.data
+        n_lines += text.n_lines
+        if n_lines >= _MIN_SNIFFED_LINES or len(head) > _MAX_SNIFFED_BYTES:
+            break
+    sniffed = head[: record_end(head, _SNIFFED_BYTES)]
+    if sniffed.count(b"\n") <= _MIN_SNIFFED_LINES:
+        sniffed = head
     dialect = sniff(sniffed.decode(errors="surrogateescape"), request, str(source))
     above = b"".join(sniffed.splitlines(keepends=True)[: dialect.first_line - 1])  # a bare CR ends a line too
-    text.decoded(above, source, 1)
-    rest = start[len(above) :]
-    parser = RowParser(source, dialect, _with_label_count(dialect, request))
-    first = (dialect.first_line, text.count(rest, "\n"), rest)
-    checked = (piece for block in chain([first], blocks) for piece in parser.parse(*block))
-    pieces = request.bad_rows.good_rows(checked, str(source), "line")
-    if parser.layout.features and not parser.layout.bag:
-        pieces = _without_totals(pieces, request.bad_rows, str(source))
-    names = [None if request.header is False else found or None for found in parser.layout[:2]]
-    return Table(str(source), names[0], names[1], bool(parser.layout.bag), pieces, parser.layout.id_name)
+    text_block(1, above).decode(source)  # raises if the names are in another encoding
+    return dialect, text_block(dialect.first_line, head[len(above) :])
 
 
-def _without_totals(pieces: Iterator[TableBlock], bad_rows: BadRowLog, where: str) -> Iterator[TableBlock]:
-    """A spreadsheet often ends in a row of sums, which would pass for data."""
-    last, sums, filled, n = None, np.zeros(1), np.zeros(1), 0
-    for piece in pieces:
-        if last is not None and len(piece.features):
+def _with_label_count(dialect: Dialect, request: Request) -> Request:
+    """Recognise a common layout for bags: the number of labels on line 1, the bag first and the labels last."""
+    title = [cell for cells in dialect.titles for cell in cells if cell]
+    if len(title) != 1 or not re.fullmatch("[0-9]{1,6}", title[0]):
+        return request
+    n_labels, columns = int(title[0]), [name for name in dialect.columns if name]
+    if not 0 < n_labels < len(columns) - 1 or folded(columns[0]) not in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"]:
+        return request
+    if dialect.sample and not set(dialect.sample[0][: len(columns)][-n_labels:]) <= {"0", "1", "-1"}:
+        return request
+    return replace(request, labels=request.labels or columns[-n_labels:], bag=request.bag or columns[0])
+
+
+def _without_totals(blocks: Iterator[TableBlock], bad_rows: BadRowLog, where: str) -> Iterator[TableBlock]:
+    """Treat a last row that is the sum of the others as a bad row. Spreadsheets often end in one."""
+    last = next(blocks)
+    sums, n_values, n_rows = _summed(last).sum(axis=0), np.count_nonzero(_summed(last), axis=0), last.n_rows
+    for block in blocks:
+        if block.n_rows:
             yield last
-        if last is None or len(piece.features):
-            last, numbers = piece, _some_numbers(piece)
-            sums = sums + numbers.sum(axis=0)
-            filled = filled + np.count_nonzero(numbers, axis=0)
-            n = n + len(numbers)
-    assert last is not None
-    if np.count_nonzero(filled > 3) > 1 and np.allclose(2 * _some_numbers(last)[-1], sums, rtol=1e-6, atol=0):
-        bad_rows.drop(f"{where} data row", n, ", the last, holds the totals of the rows above it.")
+            last, values = block, _summed(block)
+            sums += values.sum(axis=0)
+            n_values += np.count_nonzero(values, axis=0)
+            n_rows += block.n_rows
+    has_evidence = np.count_nonzero(n_values >= _MIN_SUMMED_VALUES) > 1
+    if has_evidence and np.allclose(2 * _summed(last)[-1], sums, rtol=1e-6, atol=0):
+        bad_rows.drop(f"{where} data row", n_rows, ", the last, holds the totals of the rows above it.")
         last = last.take(slice(-1))
     yield last
 
 
-def _some_numbers(piece: TableBlock) -> np.ndarray:
-    return np.hstack([values[:, :4] for values in piece[:2] if values is not None])
-
-
-def _with_label_count(dialect: Dialect, request: Request) -> Request:
-    """A common layout for bags has the number of labels on line 1, the bag first and the labels last."""
-    title = [cell for cells in dialect.titles for cell in cells if cell]
-    columns = [name for name in dialect.columns if name]
-    count = int(title[0]) if len(title) == 1 and re.fullmatch("[0-9]{1,6}", title[0]) else 0
-    if not 0 < count < len(columns) - 1 or folded(columns[0]) not in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"]:
-        return request
-    if any(cell not in ("0", "1", "-1") for row in dialect.sample[:1] for cell in row[: len(columns)][-count:]):
-        return request
-    return replace(request, labels=request.labels or columns[-count:], bag=request.bag or columns[0])
+def _summed(block: TableBlock) -> np.ndarray:
+    return np.hstack([values[:, :_SUMMED_COLUMNS] for values in (block.features, block.labels) if values is not None])

@@ -1,91 +1,74 @@
-"""The arrays in a Zarr hierarchy or an HDF5 file, read in place."""
+"""List the arrays in a tree of groups, which Zarr and HDF5 lay out alike."""
 
-from collections.abc import Callable
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from streamhash.arrays.readers import ChunkedReader, HDF5Reader, Reader
+import numpy as np
+
+from streamhash.arrays.packing import packing_of
+from streamhash.arrays.readers import Reader
 from streamhash.arrays.values import CSR_PARTS
-from streamhash.arrays.views import CSRReader, transposed
-from streamhash.formats.limits import MAX_DEPTH
+from streamhash.arrays.views import transposed
+from streamhash.formats.damage import Guarded, parsing
+from streamhash.formats.limits import require_depth, require_fits
 from streamhash.formats.sources import Source
-from streamhash.storage.remote import RemoteFiles
+from streamhash.formats.sparse_matrices import StoredCSRReader
+from streamhash.formats.stored_arrays import StoredArray, StoredArrays
 
-NamedReaders = dict[str, Reader]
-
-
-def require_depth(name: str, source: Source) -> None:
-    if name.count("/") + name.count(".") > MAX_DEPTH:
-        raise ValueError(f"{source} nests its arrays more than {MAX_DEPTH} deep.")
+Node = Any  # a group or an array, of h5py or of Zarr
 
 
-def _collect(node: Any, name: str, source: Source, reader: Callable[[Any], Reader]) -> NamedReaders:
-    """Every array under a node. A group of `data`, `indices` and `indptr` with a shape is one sparse array."""
-    require_depth(name, source)
-    if hasattr(node, "dtype"):
-        return {name or source.stem: reader(node)} if getattr(node, "shape", None) else {}
-    members = dict(node.members() if hasattr(node, "members") else node.items())
-    if set(CSR_PARTS) <= set(members) and "shape" in node.attrs:
-        data, indices, indptr = (reader(members[part]) for part in CSR_PARTS)
-        shape = list(node.attrs["shape"])
-        by_columns = "csc" in str(node.attrs.get("encoding-type", node.attrs.get("format")))
-        matrix = CSRReader(data, indices, indptr, shape[::-1] if by_columns else shape)
-        return {name or source.stem: transposed(matrix) if by_columns else matrix}
-    arrays: NamedReaders = {}
-    for key, member in sorted(members.items()):
-        if member is not None:  # a broken link
-            arrays |= _collect(member, f"{name}/{key}".lstrip("/"), source, reader)
-    return arrays
+class Hierarchy(ABC):
+    """Walks the groups of one source. A subclass supplies what differs between the libraries."""
 
+    kind: str  # the format's name in messages
 
-class _RemoteZarrReader(ChunkedReader):
-    """It pickles as a URL, where a Zarr array would take the credentials along."""
+    def __init__(self, source: Source) -> None:
+        self.source = source
 
-    def __init__(self, array: Any, files: RemoteFiles) -> None:
-        super().__init__(array)
-        self._files, self._path = files, array.path
+    @abstractmethod
+    def members(self, group: Node) -> Mapping[str, Node]:
+        """Return the groups and arrays in a group."""
 
-    def __getstate__(self) -> dict:
-        return {name: value for name, value in self.__dict__.items() if name != "array"}
+    @abstractmethod
+    def reader(self, array: Node, where: str) -> Reader:
+        """Check that an array is whole, and return its reader."""
 
-    @cached_property
-    def array(self) -> Any:
-        return _open_remote(self._files, self._path)
+    def arrays(self, node: Node, path: str = "") -> StoredArrays:
+        """List every array under a node. A group of `data`, `indices` and `indptr` with a shape is a sparse one."""
+        require_depth(path, str(self.source))
+        name = path or self.source.stem
+        if hasattr(node, "dtype"):
+            return {name: self.dense(node, name)} if getattr(node, "shape", None) else {}
+        members = self.members(node)
+        if set(CSR_PARTS) <= set(members) and "shape" in node.attrs:
+            shape = tuple(map(int, node.attrs["shape"]))
+            return {name: StoredArray(shape, members["data"].dtype, partial(self._open_sparse, node, name, shape))}
+        arrays: StoredArrays = {}
+        for key in sorted(members):
+            arrays |= self.arrays(members[key], f"{path}/{key}".lstrip("/"))
+        return arrays
 
-    def take(self, index: Any) -> Any:
-        with self._files.errors(self._path):
-            return self.array[index]
+    def dense(self, array: Node, name: str) -> StoredArray:
+        """List one array of the library's own."""
+        where = f"{name} in {self.source}"
 
+        def open_array() -> Reader:
+            return Guarded(self.reader(array, where), self.source.location, self.kind)
 
-def _open_remote(files: RemoteFiles, path: str = "") -> Any:
-    import zarr
+        guarded = parsing(self.source.location, self.kind)
+        return StoredArray(
+            array.shape, np.dtype(array.dtype), guarded(open_array), guarded(partial(packing_of, array, where))
+        )
 
-    store = zarr.storage.ObjectStore(files.client, read_only=True)
-    with files.errors(path):
-        return zarr.open(store, mode="r", path=path)
-
-
-def zarr_arrays(source: Source) -> NamedReaders:
-    import zarr
-
-    if not source.is_remote:
-        return _collect(zarr.open(source.location, mode="r"), "", source, ChunkedReader)
-    files = RemoteFiles(source.location, source.options)
-    return _collect(_open_remote(files), "", source, lambda array: _RemoteZarrReader(array, files))
-
-
-def by_path(dataset: Any) -> Reader:
-    reader = HDF5Reader(dataset)
-    reader.array = None  # so that the file is open only while it is being read
-    return reader
-
-
-def hdf5_arrays(source: Source) -> NamedReaders:
-    import h5py
-
-    if source.is_remote:
-        return _collect(h5py.File(source.open(), "r"), "", source, HDF5Reader)
-    if not h5py.is_hdf5(source.location):
-        raise ValueError(f"{source} is not an HDF5 file.")
-    with h5py.File(source.location, "r") as file:
-        return _collect(file, "", source, by_path)
+    def _open_sparse(self, group: Node, name: str, shape: tuple[int, ...]) -> Reader:
+        with parsing(self.source.location, self.kind):
+            data, indices, indptr = (self.reader(group[part], f"{name}/{part} in {self.source}") for part in CSR_PARTS)
+            if packing_of(group["data"], f"{name}/data in {self.source}"):
+                raise ValueError(f"{name} in {self.source} is sparse and also packed. Save its values unpacked.")
+            if "csc" in str(group.attrs.get("encoding-type", group.attrs.get("format"))):
+                require_fits(32 * data.shape[0] + 8 * sum(shape), f"{name} in {self.source}")
+                return transposed(StoredCSRReader(data, indices, indptr, shape[::-1]))
+            return Guarded(StoredCSRReader(data, indices, indptr, shape), self.source.location, self.kind)

@@ -1,4 +1,4 @@
-"""What a file may declare before it is refused."""
+"""What a file may declare before it is refused. The limits lie far beyond real data, and stop damaged files."""
 
 import psutil
 
@@ -9,10 +9,17 @@ MAX_ROWS = 1 << 37
 MAX_DEPTH = 32  # of groups or structs
 
 
-def require_fits(size: float, name: str) -> None:
-    """For formats that can only be read whole."""
-    if size > (memory := psutil.virtual_memory().total):
+def require_fits(n_bytes: float, where: str) -> None:
+    """Refuse an array that can only be read whole, if the machine could never hold it."""
+    memory = psutil.virtual_memory().total
+    if n_bytes > memory:
         raise ValueError(
-            f"{name} must be read whole, and declares {size / 1e9:,.1f} GB, more than the machine's "
+            f"{where} must be read whole, and declares {n_bytes / 1e9:,.1f} GB, more than the machine's "
             f"{memory / 1e9:.1f} GB. It is damaged, or needs a format that is read in place, such as Zarr."
         )
+
+
+def require_depth(name: str, where: str) -> None:
+    """Refuse an array's name that has too many levels, as links that form a loop would give it."""
+    if name.count("/") + name.count(".") > MAX_DEPTH:
+        raise ValueError(f"{where} nests its arrays more than {MAX_DEPTH} deep.")

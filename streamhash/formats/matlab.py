@@ -1,129 +1,176 @@
 """The arrays in a MATLAB file. Fields of structs go by dotted names, and a cell array of matrices is bags."""
 
 import math
-import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from streamhash.arrays.bags import as_bag_reader
-from streamhash.arrays.readers import ArrayReader, HDF5Reader, Reader
-from streamhash.arrays.types import is_sparse
+from streamhash.arrays.readers import ArrayReader, Reader
+from streamhash.arrays.types import Matrix, is_sparse
 from streamhash.arrays.views import transposed
-from streamhash.formats.hierarchies import NamedReaders, by_path, require_depth
-from streamhash.formats.limits import require_fits
-from streamhash.formats.numpy_files import Unusable
+from streamhash.formats.damage import parsing
+from streamhash.formats.hdf5_files import HDF5Hierarchy
+from streamhash.formats.hierarchies import Node
+from streamhash.formats.limits import require_depth, require_fits
 from streamhash.formats.sources import Source
+from streamhash.formats.sparse_matrices import checked_csr
+from streamhash.formats.stored_arrays import StoredArray, StoredArrays, already_read, unreadable
 
-_NUMERIC = {"double", "single", "logical", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+if TYPE_CHECKING:
+    from scipy import sparse
+
+_KIND = "MATLAB"
+_NUMERIC_CLASSES = {"double", "single", "logical"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_HEADER_BYTES = 512  # in version 7.3, HDF5 follows this
+
+CellItem: TypeAlias = "Matrix | str | None"
 
 
-def mat_arrays(source: Source) -> NamedReaders:
+@contextmanager
+def mat_arrays(source: Source) -> Iterator[StoredArrays]:
+    """List the arrays of a MATLAB file of any version."""
+    with source.open() as file, parsing(source.location, _KIND):
+        arrays = None if _is_hdf5(file, source) else _load_with_scipy(file, source)
+    if arrays is not None:
+        yield arrays
+        return
+    hierarchy = _Version73(source)
+    with hierarchy.open() as root:
+        with parsing(source.location, _KIND):
+            arrays = hierarchy.arrays(root)
+        yield arrays
+
+
+def _is_hdf5(file: IO[bytes], source: Source) -> bool:
+    """Go by the content, since some HDF5 files claim an older version in their header, or have none."""
     import h5py
 
-    with source.open() as file:
-        file.seek(512)  # version 7.3 is HDF5 behind a header, whatever version the header claims
-        if file.read(4) != b"\x89HDF" and (source.is_remote or not h5py.is_hdf5(source.location)):
-            file.seek(0)
-            return _classic_file(file, source)
-    if source.is_remote:
-        return _modern(h5py.File(source.open(), "r"), "", source, HDF5Reader)
-    with h5py.File(source.location, "r") as file:
-        return _modern(file, "", source, by_path)
+    file.seek(_HEADER_BYTES)
+    return file.read(4) == b"\x89HDF" or (not source.is_remote and h5py.is_hdf5(source.location))
 
 
-def _classic_file(file: Any, source: Source) -> NamedReaders:
-    from scipy.io import matlab
-
-    def guarded(read: Callable[[Any], Any]) -> Any:
-        file.seek(0)
-        try:
-            return read(file)
-        except (matlab.MatReadError, ValueError, OSError, TypeError, IndexError, MemoryError, zlib.error) as error:
-            raise ValueError(f"{source} is not a whole MATLAB file: {error}") from None
-
-    listed = guarded(matlab.whosmat)
-    require_fits(
-        sum(8 * (sum(shape) if kind == "sparse" else math.prod(shape)) for _, shape, kind in listed), str(source)
-    )
-    variables = guarded(matlab.loadmat)
-    return {key: reader for name, _, _ in listed for key, reader in _classic(variables.get(name), name, source).items()}
-
-
-def _cell(items: list[Any], name: str, source: Source) -> NamedReaders:
+def _cell_array(items: list[CellItem], name: str, source: Source) -> StoredArrays:
+    """List a cell array of strings as one array, and one of matrices as bags. Any other is passed over."""
     if all(isinstance(item, str) for item in items):
-        return {name: ArrayReader(np.array(items, object))}
-    if not all(getattr(item, "ndim", 0) == 2 and item.dtype.kind in "biuf" for item in items):
+        return {name: already_read(ArrayReader(np.array(items, object)))}
+    if not all(map(_is_matrix, items)):
         return {}
     try:
-        return {name: as_bag_reader(items)}
+        return {name: already_read(as_bag_reader(items))}
     except ValueError as error:
-        return {name: Unusable((len(items),), f"{name} in {source}: {error}")}
+        return {name: unreadable((len(items),), f"{name} in {source}: {error}")}
 
 
-def _classic(value: Any, name: str, source: Source) -> NamedReaders:
-    require_depth(name, source)
+def _is_matrix(item: CellItem) -> bool:
+    return item is not None and not isinstance(item, str) and item.ndim == 2 and item.dtype.kind in "biuf"
+
+
+def _load_with_scipy(file: IO[bytes], source: Source) -> StoredArrays:
+    """Read a file of a version before 7.3, which has to be done whole."""
+    from scipy.io import matlab
+
+    file.seek(0)
+    declared = matlab.whosmat(file)
+    n_values = sum(sum(shape) if kind == "sparse" else math.prod(shape) for _, shape, kind in declared)
+    require_fits(8 * n_values, str(source))
+    file.seek(0)
+    variables = matlab.loadmat(file)
+    arrays: StoredArrays = {}
+    for name, _, _ in declared:
+        arrays |= _loaded_arrays(variables.get(name), name, source)
+    return arrays
+
+
+def _loaded_arrays(value: "Matrix | None", name: str, source: Source) -> StoredArrays:
+    require_depth(name, str(source))
     if is_sparse(value):
-        return {name: ArrayReader(value.tocsr())}
+        return {name: already_read(ArrayReader(checked_csr(value)))}
     if not isinstance(value, np.ndarray):
         return {}
     if value.dtype.names:
-        fields = value.dtype.names if value.size == 1 else ()
-        return {
-            key: reader
-            for field in fields
-            for key, reader in _classic(value.flat[0][field], f"{name}.{field}", source).items()
-        }
+        arrays: StoredArrays = {}
+        if value.size == 1:  # a struct, and not an array of them
+            for field in value.dtype.names:
+                arrays |= _loaded_arrays(value.flat[0][field], f"{name}.{field}", source)
+        return arrays
     if value.dtype == object:
-        return _cell(["".join(item) if item.dtype.kind == "U" else item for item in value.flatten("F")], name, source)
-    return {name: ArrayReader(np.char.rstrip(value) if value.dtype.kind == "U" else value)}
+        return _cell_array(list(map(_loaded_item, value.flatten("F"))), name, source)
+    if value.dtype.kind == "U":  # the rows of a character matrix are padded with spaces
+        value = np.char.rstrip(value)
+    return {name: already_read(ArrayReader(value))}
 
 
-def _class_of(node: Any) -> str:
+def _loaded_item(item: "Matrix | None") -> CellItem:
+    if is_sparse(item):
+        return checked_csr(item)
+    if not isinstance(item, np.ndarray):
+        return None
+    return "".join(item) if item.dtype.kind == "U" else item
+
+
+class _Version73(HDF5Hierarchy):
+    """MATLAB's layout in HDF5, where each node has a class and each array has its axes reversed."""
+
+    kind = _KIND
+
+    def arrays(self, node: Node, path: str = "") -> StoredArrays:
+        require_depth(path, str(self.source))
+        where = f"{path} in {self.source}"
+        if not path or _class_of(node) == "struct":
+            arrays: StoredArrays = {}
+            if not hasattr(node, "dtype"):  # an empty struct is saved as a dataset
+                for field in node:
+                    if not field.startswith("#"):  # such groups hold what cells and objects refer to
+                        arrays |= self.arrays(node[field], f"{path}.{field}".lstrip("."))
+            return arrays
+        if node.attrs.get("MATLAB_empty"):
+            return {}
+        if _class_of(node) == "cell":
+            require_fits(node.nbytes, where)
+            return _cell_array([_read_item(node.file[link], where) for link in node[:].flat], path, self.source)
+        if "MATLAB_sparse" in node.attrs:
+            matrix = _read_sparse(node, where)
+            return {} if matrix is None else {path: already_read(ArrayReader(matrix))}
+        if _class_of(node) not in _NUMERIC_CLASSES:
+            return {}
+        stored = self.dense(node, path)
+        return {path: StoredArray(stored.shape[::-1], stored.dtype, partial(_open_transposed, stored))}
+
+
+def _open_transposed(stored: StoredArray) -> Reader:
+    return transposed(stored.open())
+
+
+def _class_of(node: Node) -> str:
     return np.asarray(node.attrs.get("MATLAB_class", "")).astype(str).item()
 
 
-def _in_memory(node: Any, where: str) -> Any:
-    """A matrix or a string of version 7.3, or None for anything else."""
+def _read_sparse(group: Node, where: str) -> "sparse.csr_array | None":
+    """Read a sparse matrix, or return None if it is complex. One that is all zeros has no `data` and no `ir`."""
     from scipy import sparse
 
-    kind = _class_of(node)
+    shape = int(group.attrs["MATLAB_sparse"]), len(group["jc"]) - 1
+    require_fits(8 * sum(shape) + 32 * len(group.get("ir", ())), where)
+    values, rows = (group[part][:] if part in group else np.empty(0) for part in ("data", "ir"))
+    if values.dtype.names:
+        return None
+    return checked_csr(sparse.csc_array((values, rows.astype(np.int64), group["jc"][:].astype(np.int64)), shape))
+
+
+def _read_item(node: Node, where: str) -> CellItem:
+    """Read a matrix or a string in a cell, or return None for anything else."""
     if "MATLAB_sparse" in node.attrs:
-        shape = int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1
-        require_fits(8 * sum(shape) + 32 * len(node.get("ir", ())), where)
-        data, rows = (node[part][:] if part in node else np.empty(0) for part in ("data", "ir"))
-        if data.dtype.names:  # complex
-            return None
-        matrix = sparse.csc_array((data, rows.astype(np.int64), node["jc"][:].astype(np.int64)), shape)
-        matrix.check_format()
-        return matrix.tocsr()
-    if kind not in {*_NUMERIC, "char", "canonical empty"}:
+        return _read_sparse(node, where)
+    kind = _class_of(node)
+    if kind not in {*_NUMERIC_CLASSES, "char", "canonical empty"}:
         return None
     if node.attrs.get("MATLAB_empty"):
         return "" if kind == "char" else np.empty((0, 0))
     require_fits(node.nbytes, where)
     return node[:].astype("<u2").tobytes().decode("utf-16-le") if kind == "char" else node[:].T
-
-
-def _modern(node: Any, name: str, source: Source, in_place: Callable[[Any], Reader]) -> NamedReaders:
-    """HDF5 holds MATLAB's arrays with their axes reversed."""
-    require_depth(name, source)
-    kind, where = _class_of(node), f"{name} in {source}"
-    if kind == "struct" or not name:
-        fields = {
-            f"{name}.{field}".lstrip("."): value for field, value in getattr(node, "items", list)() if field[0] != "#"
-        }
-        return {
-            key: reader
-            for path, value in fields.items()
-            for key, reader in _modern(value, path, source, in_place).items()
-        }
-    if node.attrs.get("MATLAB_empty"):
-        return {}
-    if kind == "cell":
-        require_fits(node.nbytes, where)
-        return _cell([_in_memory(node.file[reference], where) for reference in node[:].flat], name, source)
-    if "MATLAB_sparse" in node.attrs:
-        return {} if (matrix := _in_memory(node, where)) is None else {name: ArrayReader(matrix)}
-    return {name: transposed(in_place(node))} if kind in _NUMERIC else {}

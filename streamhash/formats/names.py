@@ -1,5 +1,6 @@
 """Match the names that users give against those that a file has."""
 
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -18,7 +19,18 @@ DEFAULT_NAMES = {
 # These count only where none of the above is found, and only for a matrix: `label` is often a vector of classes.
 SINGULAR_NAMES = {"features": "feature", "labels": "label"}
 
+_LABEL_COLUMN = re.compile(r"labels?([\W_\d].*)?")
 _MAX_LISTED, _MAX_NAME_LENGTH = 30, 80
+
+
+def is_label_column(name: str) -> bool:
+    """Say whether a column holds a label by default, as `label`, `label1` and `label_joy` do."""
+    return bool(_LABEL_COLUMN.fullmatch(folded(name)))
+
+
+def has_default_role(name: str) -> bool:
+    """Say whether a column is by default something other than a feature."""
+    return is_label_column(name) or folded(name) in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"]
 
 
 def join_names(names: Sequence[str]) -> str:

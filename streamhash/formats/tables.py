@@ -1,6 +1,5 @@
 """A table: rows that are parsed as a stream of blocks, as CSV, ARFF and Parquet files give them."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,8 +8,6 @@ import numpy as np
 from streamhash.arrays.names import positions
 from streamhash.arrays.types import Block
 from streamhash.formats.request import Expected
-
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class EmptyFileError(ValueError):
@@ -60,8 +57,3 @@ class Table(NamedTuple):
             return blocks, names
         columns = positions(names, wanted, self.where)
         return (block._replace(**{role: getattr(block, role)[:, columns]}) for block in blocks), wanted
-
-
-def is_integer_id(text: str) -> bool:
-    """Say whether int64 holds the text without loss, which it would not for "007"."""
-    return bool(_INTEGER.fullmatch(text)) and -(2**63) <= int(text) < 2**63

@@ -6,90 +6,134 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import PurePosixPath
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from streamhash.formats.limits import MAX_LINE_BYTES
 from streamhash.formats.sources import Source
+from streamhash.runtime.budget import current_budget
+from streamhash.settings import option
 
-_MOST_LINES_IN_CELL = 200
+_MAX_LINES_IN_CELL = 200
 
 
-def _zstandard(file: Any) -> Any:
+class TextBlock(NamedTuple):
+    """Whole lines, each with its line break. Lines are numbered from 1."""
+
+    first_line: int
+    n_lines: int
+    data: bytes
+
+    def split(self, at: int) -> tuple["TextBlock", "TextBlock"]:
+        """Cut the block in two, at the end of a line."""
+        n_above = _count(self.data[:at], "\n")
+        return (
+            TextBlock(self.first_line, n_above, self.data[:at]),
+            TextBlock(self.first_line + n_above, self.n_lines - n_above, self.data[at:]),
+        )
+
+    def decode(self, source: Source) -> str:
+        try:
+            return self.data.decode()
+        except UnicodeDecodeError as error:
+            line = self.first_line + self.data.count(b"\n", 0, error.start)
+            raise _undecodable(f"{source} line {line}", "UTF-8") from None
+
+
+def text_block(first_line: int, data: bytes) -> TextBlock:
+    """Make a block, counting its lines."""
+    return TextBlock(first_line, _count(data, "\n"), data)
+
+
+def _count(data: bytes, character: str) -> int:
+    """Do `bytes.count`, several times faster."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(character)))
+
+
+def record_end(data: bytes, stop: int) -> int:
+    """Return where the last whole record before `stop` ends, or 0. A line that ends inside quotes ends no record."""
+    last_line_end = end = data.rfind(b"\n", 0, stop) + 1
+    n_quotes = _count(data[:end], '"') if b'"' in data else 0
+    for _ in range(_MAX_LINES_IN_CELL):
+        if n_quotes % 2 == 0:
+            return end
+        earlier = data.rfind(b"\n", 0, end - 1) + 1
+        n_quotes -= data.count(b'"', earlier, end)
+        end = earlier
+    return last_line_end  # the odd quote is part of some cell's text
+
+
+def _undecodable(where: str, encoding: str) -> ValueError:
+    return ValueError(
+        f"{where} is not {encoding} text. Pass the file's encoding, such as {option('encoding', 'cp1252')} or "
+        f"{option('encoding', 'utf-16')}."
+    )
+
+
+def _open_zstandard(file: IO[bytes]) -> IO[bytes]:
     import pyarrow as pa
 
     return pa.CompressedInputStream(file, "zstd")
 
 
-_DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstandard}
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstandard,
+}
 
 
-def count(data: bytes, character: str) -> int:
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(character)))
-
-
-def record_end(data: bytes, stop: int) -> int:
-    """Where the last whole record before `stop` ends, or 0. A line that ends inside quotes ends no record."""
-    last = end = data.rfind(b"\n", 0, stop) + 1
-    quotes = count(data[:end], '"') if b'"' in data else 0
-    for _ in range(_MOST_LINES_IN_CELL):
-        if quotes % 2 == 0:
-            return end
-        earlier = data.rfind(b"\n", 0, end - 1) + 1
-        quotes, end = quotes - data.count(b'"', earlier, end), earlier
-    return last  # the odd quote is part of some cell's text
-
-
-def undecodable(where: str, encoding: str) -> ValueError:
-    return ValueError(
-        f"{where} is not {encoding} text. Pass the file's encoding, such as encoding='cp1252' or encoding='utf-16'."
-    )
-
-
-def decoded(data: bytes, source: Source, first_line: int) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        line = first_line + data.count(b"\n", 0, error.start)
-        raise undecodable(f"{source} line {line}", "UTF-8") from None
-
-
-def _reads(source: Source, encoding: str, size: int) -> Iterator[bytes]:
+def _read_utf8(source: Source, encoding: str) -> Iterator[bytes]:
+    size = current_budget().batch
     with ExitStack() as stack:
         file = stack.enter_context(source.open())
         if decompress := _DECOMPRESSORS.get(PurePosixPath(source.location.lower()).suffix):
             file = stack.enter_context(decompress(file))
-        recoded = codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig")
-        stream: Any = io.TextIOWrapper(file, encoding, newline="") if recoded else file
         try:
-            while data := stream.read(size):
-                yield data.encode() if recoded else data
+            if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
+                while data := file.read(size):
+                    yield data
+            else:
+                stream = io.TextIOWrapper(file, encoding, newline="")
+                while text := stream.read(size):
+                    yield text.encode()
         except UnicodeError:
-            raise undecodable(str(source), encoding) from None
+            raise _undecodable(str(source), encoding) from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise ValueError(f"{source} is cut short or damaged: {error}") from None
 
 
-def blocks(source: Source, encoding: str, size: int) -> Iterator[tuple[int, int, bytes]]:
-    """Each block, after the number of its first line and its count of lines."""
-    line, rest, bare_returns = 1, b"", None
-    for data in _reads(source, encoding, size):
-        if bare_returns is None:
-            data, bare_returns = data.removeprefix(codecs.BOM_UTF8), b"\n" not in data and b"\r" in data[:-1]
-            if b"\0" in data[:4096]:
-                raise undecodable(str(source), encoding)
-            data = data.replace(b"\r\r\n", b"\n")  # so that the header's lines are counted alike everywhere
-        data = rest + (data.replace(b"\r", b"\n") if bare_returns else data)
+def _with_line_feeds(source: Source, encoding: str) -> Iterator[bytes]:
+    """Yield the text with no byte order mark, and with a line feed at the end of each line."""
+    reads = _read_utf8(source, encoding)
+    start = next(reads, b"").removeprefix(codecs.BOM_UTF8)
+    if b"\0" in start[:4096]:  # as in UTF-16
+        raise _undecodable(str(source), encoding)
+    if b"\n" not in start and b"\r" in start[:-1]:
+        yield start.replace(b"\r", b"\n")
+        yield from (data.replace(b"\r", b"\n") for data in reads)
+    else:
+        yield start.replace(b"\r\r\n", b"\n")  # so that the header's lines are counted alike everywhere
+        yield from reads
+
+
+def text_blocks(source: Source, encoding: str) -> Iterator[TextBlock]:
+    """Yield a file's lines in blocks. No block ends inside a quoted cell."""
+    line, rest = 1, b""
+    for data in _with_line_feeds(source, encoding):
+        data = rest + data
         end = record_end(data, len(data))
         if (data.find(b"\n") if end else len(data)) > MAX_LINE_BYTES:
             raise ValueError(f"{source} line {line} is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
-        data, rest = data[:end], data[end:]
-        if data:
-            yield line, (lines := count(data, "\n")), data
-            line += lines
+        rest = data[end:]
+        if end:
+            block = text_block(line, data[:end])
+            line += block.n_lines
+            yield block
     if rest:
-        yield line, count(rest, "\n") + 1, rest + b"\n"
+        yield text_block(line, rest + b"\n")

@@ -2,22 +2,25 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import PurePosixPath
 
 from streamhash.arrays.names import folded
-from streamhash.formats.array_roles import choose_arrays
+from streamhash.formats.array_contents import array_contents
 from streamhash.formats.contents import Contents
-from streamhash.formats.hierarchies import NamedReaders, hdf5_arrays, zarr_arrays
+from streamhash.formats.hdf5_files import hdf5_arrays
 from streamhash.formats.matlab import mat_arrays
 from streamhash.formats.names import DEFAULT_NAMES, SINGULAR_NAMES
 from streamhash.formats.numpy_files import npy_arrays, npz_arrays
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
+from streamhash.formats.stored_arrays import StoredArrays
 from streamhash.formats.tables import Table
+from streamhash.formats.zarr_files import zarr_arrays
 
 Unit = Sequence[Source]  # one source, or .npy files such as X.npy and y.npy that describe the same rows
 
-_ARRAY_FORMATS: dict[str, Callable[[Source], NamedReaders]] = {
+_ARRAY_FORMATS: dict[str, Callable[[Source], AbstractContextManager[StoredArrays]]] = {
     "zarr": zarr_arrays,
     "hdf5": hdf5_arrays,
     "npy": npy_arrays,
@@ -62,10 +65,11 @@ def parse_unit(unit: Unit, request: Request, stream: bool) -> Contents | Table:
     """Open a unit as readers, or as a table if it must be parsed. `stream` asks for a table where both would do."""
     source = unit[0]
     if source.format in _ARRAY_FORMATS:
-        arrays: NamedReaders = {}
-        for member in unit:
-            arrays |= _ARRAY_FORMATS[source.format](member)
-        return choose_arrays(arrays, request, " and ".join(map(str, unit)))
+        with ExitStack() as open_files:
+            arrays: StoredArrays = {}
+            for member in unit:
+                arrays |= open_files.enter_context(_ARRAY_FORMATS[source.format](member))
+            return array_contents(arrays, request, " and ".join(map(str, unit)))
     # Arrow is slow to import, so the parsers of tables are imported when they are needed.
     if source.format == "parquet":
         from streamhash.formats.parquet import ParquetSource

@@ -15,8 +15,6 @@ from oracles import make_bags, make_data
 from scipy import sparse
 
 import streamhash as sh
-from streamhash.formats import matlab
-from streamhash.formats.sources import find_sources
 
 CLEAN = "film,length,year,stars_1,stars_2\n9007199254740993,1.5,1999,3,1\n7,-20,2004,0,2\n12,3e2,1970,5,5\n"
 FEATURES, LABELS, IDS = [[1.5, 1999], [-20, 2004], [300, 1970]], [[3, 1], [0, 2], [5, 5]], [2**53 + 1, 7, 12]
@@ -401,7 +399,7 @@ def test_real_matlab_73_files(shared):
     assert np.asarray(sh.read(path, features="data.arr_two_three").features).tolist() == [[1, 2], [3, 4], [5, 6]]
     matrix = sh.read(path, features="data.sparse_").features.compute()
     assert (matrix.shape, matrix.nnz) == ((10, 8), 2)
-    assert matlab.mat_arrays(*find_sources(path))["data.struct_.test"].shape == (1, 4)
+    assert sh.read(path, features="data.struct_.test").features.shape == (1, 4)
     assert sh.read(path.with_stem("mat73_testfile13")).features.compute().toarray().tolist() == [[0] * 3] * 2
     np.testing.assert_allclose(
         sh.read(path.with_stem("scipy_testhdf5_7.4_GLNX86")).features, [np.arange(9) * np.pi / 4]

@@ -1,0 +1,82 @@
+"""The arrays in a Zarr hierarchy, local or remote, read in place."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from streamhash.arrays.completeness import check_zarr_array
+from streamhash.arrays.readers import ChunkedReader, Reader
+from streamhash.formats.damage import parsing
+from streamhash.formats.hierarchies import Hierarchy, Node
+from streamhash.formats.sources import Source
+from streamhash.formats.stored_arrays import StoredArrays
+from streamhash.storage.remote import RemoteFiles
+
+if TYPE_CHECKING:
+    import zarr
+
+
+@contextmanager
+def zarr_arrays(source: Source) -> Iterator[StoredArrays]:
+    """List the arrays of a Zarr group, or the one array that the source is."""
+    hierarchy = _ZarrHierarchy(source)
+    with parsing(source.location, hierarchy.kind):
+        arrays = hierarchy.arrays(hierarchy.root())
+    yield arrays
+
+
+class _ZarrHierarchy(Hierarchy):
+    kind = "Zarr"
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._remote = RemoteFiles(source.location, source.options) if source.is_remote else None
+
+    def root(self) -> Node:
+        import zarr
+
+        return _open_remote(self._remote, "") if self._remote else zarr.open(self.source.location, mode="r")
+
+    def members(self, group: "zarr.Group") -> Mapping[str, Node]:
+        if not self._remote:
+            return dict(group.members())
+        with self._remote.errors(group.path):
+            return dict(group.members())
+
+    def reader(self, array: "zarr.Array", where: str) -> Reader:
+        if not self._remote:
+            check_zarr_array(array, where)
+            return ChunkedReader(array)
+        with self._remote.errors(array.path):
+            check_zarr_array(array, where)
+        return _RemoteZarrReader(array, self._remote)
+
+
+def _open_remote(files: RemoteFiles, path: str) -> Node:
+    import zarr
+
+    store = zarr.storage.ObjectStore(files.client, read_only=True)
+    with files.errors(path):
+        return zarr.open(store, mode="r", path=path)
+
+
+class _RemoteZarrReader(ChunkedReader):
+    """A remote array that pickles as its URL, where Zarr's own would take the credentials along."""
+
+    def __init__(self, array: "zarr.Array", files: RemoteFiles) -> None:
+        super().__init__(array)
+        self._files, self._path = files, array.path
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "array"}
+
+    @cached_property
+    def array(self) -> "zarr.Array":
+        return _open_remote(self._files, self._path)
+
+    def take(self, index: Any) -> np.ndarray:
+        with self._files.errors(self._path):
+            return np.asarray(self.array[index])

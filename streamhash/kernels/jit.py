@@ -1,22 +1,67 @@
-"""Numba's options, and the few LLVM helpers that the vector kernels share."""
+"""Numba's options and cache, and the few LLVM helpers that the vector kernels share."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba.extending
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.typing import Signature
 
 intrinsic: Any = numba.extending.intrinsic  # its own annotations count the typing context as an argument
 
+# Read at import, so that it describes the code that this process runs even if the package is upgraded meanwhile.
+_SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
+
+
+class _CacheFiles:
+    """The cached machine code of one kernel, in files named after everything that the code depends on.
+
+    Numba itself notices changes only in a function's own file, and not in the kernels that it calls. It also numbers
+    a function's files as they are saved, so two unlike processors that save at once can be handed each other's code.
+    """
+
+    def __init__(self, folder: str, name: str, source_stamp: object) -> None:
+        self._folder, self._name, self._source_stamp = folder, name, source_stamp
+
+    def _files_for(self, key: tuple) -> IndexDataCacheFile:
+        """Return the files for one of Numba's keys, which holds the signature and the processor with its features."""
+        digest = hashlib.sha256(f"{_SOURCE_DIGEST} {numba.__version__} {key}".encode()).hexdigest()
+        return IndexDataCacheFile(self._folder, f"{self._name}-{digest[:16]}", self._source_stamp)
+
+    def load(self, key: tuple) -> object:
+        return self._files_for(key).load(key)
+
+    def save(self, key: tuple, code: object) -> None:
+        self._files_for(key).save(key, code)
+
+    def flush(self) -> None:
+        """Do nothing. Numba calls this to discard stale code, but a file with this name cannot be stale."""
+
+
+class _KernelCache(FunctionCache):
+    """Numba's cache, in the folder that Numba chooses, but with our names for the files."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        source_stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CacheFiles(self.cache_path, self._impl.filename_base, source_stamp)
+
 
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Return a decorator that compiles a function at its first call, or loads it from the cache."""
+
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        try:
-            return numba.njit(nogil=True, error_model="numpy", cache=True, **options)(function)
-        except RuntimeError:  # no cache folder is writable
-            return numba.njit(nogil=True, error_model="numpy", **options)(function)
+        compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        with suppress(RuntimeError):  # no cache folder is writable, so each process compiles for itself
+            compiled._cache = _KernelCache(function)
+        return compiled
 
     return compile_lazily
 
@@ -31,56 +76,66 @@ inline_kernel = _compiler(_nrt=False, forceinline=True)
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
-    """A read-only view. Numba would compile a kernel twice if its input came both writable and not."""
+    """Return a read-only view. Numba would compile a kernel twice if its input came both writable and not."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
 
 
 @intrinsic
-def popcount(typing_context: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda context, builder, signature, args: builder.ctpop(args[0])
+def popcount(typing_context: object, word: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
+    """Count the set bits of a word."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.uint64), emit
 
 
 @intrinsic
-def lowest_bit(typing_context: Any, word: Any) -> Any:
-    """The position of the lowest set bit of a word that is not zero."""
+def lowest_bit(typing_context: object, word: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
+    """Return the position of the lowest set bit of a word that is not zero."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return builder.cttz(args[0], cgutils.true_bit)
 
     return types.int64(types.uint64), emit
 
 
-def call_llvm(builder: Any, name: str, *args: Any) -> Any:
+def call_llvm(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
     """Call an LLVM intrinsic whose result has the type of its first argument."""
     signature = ir.FunctionType(args[0].type, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Iterable[int]) -> ir.Value:
+    """Pick lanes from two vectors, which are numbered as if the second followed the first."""
     lanes = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
 
 
-def splat(builder: Any, value: Any, count: int) -> Any:
+def splat(builder: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
+    """Repeat a value in each of `count` lanes."""
     single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, ir.IntType(32)(0))
     return shuffle(builder, single, single, [0] * count)
 
 
-def address(builder: Any, pointer: Any, *terms: Any) -> Any:
-    """`pointer` moved on by the sum of `terms`, each an int or an LLVM value."""
+def address(builder: ir.IRBuilder, pointer: ir.Value, *terms: int | ir.Value) -> ir.Value:
+    """Move a pointer on by the sum of `terms`."""
     for term in terms:
         pointer = builder.gep(pointer, [ir.IntType(64)(term) if isinstance(term, int) else term])
     return pointer
 
 
-def load_vector(builder: Any, pointer: Any, vector_type: Any) -> Any:
+def load_vector(builder: ir.IRBuilder, pointer: ir.Value, vector_type: ir.VectorType) -> ir.Value:
+    """Load a vector from an address that need not be aligned."""
     return builder.load(builder.bitcast(pointer, vector_type.as_pointer()), align=1)
 
 
-def unpack_arrays(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
-    """An intrinsic's arguments, with each array opened to give its `data` and `shape`."""
+def unpack_arrays(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+) -> list[Any]:
+    """Return an intrinsic's arguments, with each array opened to give its `data` and `shape`."""
     return [
         context.make_array(kind)(context, builder, arg) if isinstance(kind, types.Array) else arg
         for kind, arg in zip(signature.args, args, strict=True)

@@ -1,0 +1,59 @@
+"""Numba's cache, tried on a package of two tiny kernels beside a copy of jit.py."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+JIT = Path(__file__).parents[2] / "streamhash" / "kernels" / "jit.py"
+INNER = "from toy.jit import kernel\n@kernel\ndef inner(x):\n    return x + {}\n"
+OUTER = "from toy.jit import kernel\nfrom toy.inner import inner\n@kernel\ndef outer(x):\n    return 2 * inner(x)\n"
+CALL = "from toy.outer import outer; print(outer(1), len(outer.stats.cache_hits))"
+
+
+@pytest.fixture
+def package(tmp_path):
+    folder = tmp_path / "toy"
+    folder.mkdir()
+    shutil.copy(JIT, folder)
+    (folder / "inner.py").write_text(INNER.format(1))
+    (folder / "outer.py").write_text(OUTER)
+    return folder
+
+
+def run(package, **variables):
+    """Return the outer kernel's answer in a new process, and whether it came from the cache."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")} | variables
+    output = subprocess.check_output([sys.executable, "-B", "-c", CALL], cwd=package.parent, env=environment)
+    answer, hits = map(int, output.split())
+    return answer, hits > 0
+
+
+def test_a_change_in_a_called_kernel_is_noticed(package):
+    assert run(package) == (4, False)
+    assert run(package) == (4, True)
+    (package / "inner.py").write_text(INNER.format(2))
+    assert run(package) == (6, False)
+
+
+def test_unlike_processors_share_no_file(package):
+    def cached():
+        return {path: path.read_bytes() for path in (package / "__pycache__").iterdir()}
+
+    run(package)
+    native = cached()
+    assert run(package, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == (4, False)
+    assert native.items() < cached().items()
+    assert run(package) == (4, True)
+
+
+def test_kernels_run_where_no_folder_is_writable(package):
+    blocked = package / "__pycache__"
+    blocked.touch()  # a file in the way stops root too
+    assert run(package, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)) == (4, False)
+    assert not list(package.parent.rglob("*.nbi"))

@@ -1,4 +1,6 @@
+import atexit
 import os
+import socket
 import uuid
 from pathlib import Path
 
@@ -10,14 +12,24 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-# No test, and no process that one starts, may look for real credentials or a real service.
-for name in [name for name in os.environ if name.startswith("AWS_")]:
+# No test, and no process that one starts, may look for real credentials or a real service. What is not sent to a
+# test's server goes to a port that is reserved here and accepts nothing.
+_dead_end = socket.socket()
+_dead_end.bind(("127.0.0.1", 0))
+atexit.register(_dead_end.close)
+_DEAD_END = f"http://127.0.0.1:{_dead_end.getsockname()[1]}"
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="dummy-access-key",
     AWS_SECRET_ACCESS_KEY="dummy-secret-key",
     AWS_REGION="us-east-1",
-    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_ENDPOINT_URL=_DEAD_END,
+    AWS_EC2_METADATA_DISABLED="true",  # for boto3
+    AWS_METADATA_ENDPOINT=_DEAD_END,  # for obstore, which has no such switch
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    BOTO_CONFIG=os.devnull,
     NO_PROXY="127.0.0.1",
 )
 
@@ -32,9 +44,11 @@ def shared():
 
 @pytest.fixture(scope="session")
 def s3_server():
-    from s3_server import S3Server
+    """Moto, or the server on this machine that STREAMHASH_S3_ENDPOINT names."""
+    from s3_server import ExternalS3, S3Server
 
-    with S3Server() as server:
+    endpoint = os.environ.get("STREAMHASH_S3_ENDPOINT")
+    with ExternalS3(endpoint) if endpoint else S3Server() as server:
         yield server
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def _panels(count: int, **options: Any) -> tuple[Any, list[Any]]:
 def _finish(figure: Any, path: Location | None) -> Any:
     if path is not None:
         with whole_file(path, overwrite=True) as temporary:
-            figure.savefig(temporary)
+            figure.savefig(temporary, format=Path(path).suffix[1:] or None)
     return figure
 
 

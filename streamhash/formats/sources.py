@@ -1,18 +1,21 @@
-"""From a path, URL, folder, glob or list to the single files that it stands for."""
+"""Find the single files that a path, URL, folder, glob or list stands for."""
 
 import glob
 import os
 import re
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
-from typing import Any
+from typing import IO
 
+from streamhash.errors import warn
+from streamhash.formats.downloads import download
+from streamhash.formats.listing import Entry, Listings, folders_above, is_url
+from streamhash.formats.managed_tables import require_unmanaged
 from streamhash.storage import log
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.remote import RemoteFiles
+from streamhash.storage.urls import file_key, folder_key, split_url
 
 FORMATS = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".h5ad"), "hdf5"),
@@ -20,13 +23,31 @@ FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "csv"),
     ".pq": "parquet",
 }
+_COMPRESSED_TEXT = re.compile(r"(\.(csv|tsv|tab|txt|arff))\.(gz|bz2|xz|zst)$")
 _ZARR_MARKS = {"zarr.json", ".zgroup", ".zarray"}
+# Files that often lie beside data and hold no rows, so that passing them over needs no warning.
+_NO_DATA = re.compile(
+    r"^(readme|licen[cs]e|notes?|changelog|citation|manifest|thumbs)(\.\w+)?$|_\$folder\$$"
+    r"|\.(md|rst|pdf|html?|ya?ml|toml|ini|log|crc|md5|sha\d*|png|jpe?g|svg|py|ipynb|sh)$",
+    re.IGNORECASE,
+)
+_MAX_NAMES_SHOWN = 3
 Paths = Location | Sequence[Location]
 
 
 @dataclass(frozen=True)
 class Source:
-    """One file, or one Zarr hierarchy."""
+    """One file, or one Zarr hierarchy.
+
+    Attributes
+    ----------
+    location
+        An absolute path, or a URL as `storage.urls` spells it.
+    format
+        A value of `FORMATS`, or "store" for a store of ours.
+    options
+        The `storage_options` that open it.
+    """
 
     location: str
     format: str
@@ -41,97 +62,143 @@ class Source:
 
     @property
     def is_remote(self) -> bool:
-        return "://" in self.location
+        return is_url(self.location)
+
+    @property
+    def is_folder(self) -> bool:
+        return self.format in ("zarr", "store")
 
     def remote(self) -> tuple[RemoteFiles, str]:
-        folder, name = self.location.rsplit("/", 1)
-        return RemoteFiles(folder, self.options), name
+        """Return the source's bucket and its key there. All sources in a bucket share one client."""
+        key = folder_key(self.location) if self.is_folder else file_key(self.location)
+        return RemoteFiles(split_url(self.location)[0], self.options), key
 
-    def open(self) -> Any:
-        """The file, or for a remote one a temporary copy."""
-        if not self.is_remote:
-            return open(self.location, "rb")
-        files, name = self.remote()
-        copy = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the arrays in it)
-        with files.errors(name):
-            copy.writelines(files.client.get(name).stream())
-        copy.seek(0)
-        return copy
-
-
-def _format(name: str) -> str | None:
-    plain = re.sub(r"(\.(csv|tsv|tab|txt|arff))\.(gz|bz2|xz|zst)$", r"\1", name.lower())
-    return FORMATS.get(PurePosixPath(plain).suffix)
-
-
-def _in_order(names: list[str]) -> list[str]:
-    """Sorted as people count, so that part-2 comes before part-10."""
-    return sorted(
-        names,
-        key=lambda name: [int(run) if index % 2 else run for index, run in enumerate(re.split(r"(\d+)", name))],
-    )
-
-
-def _walk(location: str, options: Options) -> list[Source]:
-    """The sources at a location that has no wildcard. There are none if nothing is there."""
-    files = open_files(location, options)
-    location = files.location
-    remote = isinstance(files, RemoteFiles)
-    names = files.names("") if remote or os.path.isdir(location) else []
-    if _ZARR_MARKS.intersection(names):
-        return [Source(location, "store" if "segments" in names and log.is_store(files) else "zarr", options)]
-    if names:
-        # In a folder, .txt files are notes.
-        inside = [name for name in names if not name.startswith((".", "_")) and not name.lower().endswith(".txt")]
-        return [found for name in _in_order(inside) for found in _walk_inside(f"{location}/{name}", options)]
-    source = Source(location, _format(location) or "", options)
-    if remote and location.count("/") > 2:
-        folder, name = source.remote()
-        return [source] if folder.exists(name) else []
-    return [source] if os.path.isfile(location) else []
-
-
-def _walk_inside(location: str, options: Options) -> list[Source]:
-    return [source for source in _walk(location, options) if source.format]
-
-
-def _matches(pattern: str, options: Options) -> list[str]:
-    if "://" not in pattern or pattern.startswith("file://"):
-        return glob.glob(os.path.expanduser(pattern.removeprefix("file://")), recursive=True)
-    scheme, _, bucket, *parts = pattern.split("/")
-    found = [f"{scheme}//{bucket}"]
-    for part in parts:
-        if glob.has_magic(part):
-            found = [
-                f"{url}/{name}"
-                for url in found
-                for name in open_files(url, options).names("")
-                if fnmatchcase(name, part)
-            ]
-        else:
-            found = [f"{url}/{part}" for url in found]
-    return found
+    def open(self) -> IO[bytes]:
+        """Open the file, or for a remote one a copy in a scratch file."""
+        return download(*self.remote()) if self.is_remote else open(self.location, "rb")
 
 
 def find_sources(paths: Paths, options: Options = None) -> list[Source]:
-    """The sources in the order given, each once. Those in a folder or a glob are sorted by name."""
-    sources: dict[str, Source] = {}
+    """Return the sources in the order given, each once. Those in a folder or a glob are in counting order."""
+    search = _Search(options)
+    sources: dict[str | tuple[str, str], Source] = {}
     for path in paths if isinstance(paths, list | tuple) else [paths]:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"Expected a path, a URL or a list of them, not {type(path).__name__}.")
-        text = os.fspath(path)
-        if glob.has_magic(text) and not os.path.exists(text):
-            found = [source for match in _in_order(_matches(text, options)) for source in _walk_inside(match, options)]
+        for source in search.sources_at(os.fspath(path)):
+            sources.setdefault(_identity(source), source)
+    if not sources:
+        raise ValueError("The list of files is empty.")
+    taken = {source.location for source in sources.values()}
+    if missed := [file for file in search.passed_over if taken.isdisjoint([file, *folders_above(file)])]:
+        warn(_passed_over_message(missed))
+    return list(sources.values())
+
+
+def _identity(source: Source) -> str | tuple[str, str]:
+    """Return what is the same for a link and its target, and for two spellings of a URL."""
+    if not source.is_remote:
+        return os.path.realpath(source.location)
+    bucket, key = source.remote()
+    return bucket.location, key
+
+
+def _format_of(name: str) -> str | None:
+    return FORMATS.get(PurePosixPath(_COMPRESSED_TEXT.sub(r"\1", name.lower())).suffix)
+
+
+def _passed_over_message(files: list[str]) -> str:
+    shown = ", ".join(files[:_MAX_NAMES_SHOWN])
+    if len(files) > _MAX_NAMES_SHOWN:
+        shown += f" and {len(files) - _MAX_NAMES_SHOWN} more"
+    return (
+        f"Passed over {shown}. If rows are there, use an ending such as .parquet or .csv, and no underscore at the "
+        "start. To choose the files yourself, pass a glob or a list."
+    )
+
+
+class _Search:
+    """The state of one call of `find_sources`. `passed_over` gathers what was left out though it may hold rows."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._listings = options, Listings(options)
+        self.passed_over: dict[str, None] = {}
+
+    def sources_at(self, text: str) -> list[Source]:
+        """Return the sources at one path, URL or glob. A name that exists is never taken for a glob."""
+        if not text:
+            raise ValueError("The path is empty.")
+        if entry := self._entry_at(text):
+            if not entry.is_folder:
+                return [self._named_file(entry, text)]
+            entries = [entry]
         else:
-            found = _walk(text, options)
-        if not found:
+            entries = self._listings.matches(text) if glob.has_magic(text) else []
+        missed_before = len(self.passed_over)
+        sources = [source for entry in entries for source in self._walk(entry)]
+        if not sources:
+            open_files(text, self._options)  # this refuses a URL with credentials, which the message would show
+            missed = list(self.passed_over)[missed_before:]
+            raise FileNotFoundError(
+                f"There is no data file at {text}." + (f" {_passed_over_message(missed)}" if missed else "")
+            )
+        require_unmanaged((source.location for source in sources if source.format == "parquet"), self._listings)
+        return sources
+
+    def _entry_at(self, text: str) -> Entry | None:
+        """Return the file or folder of exactly this name, if there is one."""
+        try:
+            entries = self._listings.look_up(text, likely_file=_format_of(text) not in (None, "zarr"))
+        except PermissionError:
+            if glob.has_magic(text):  # S3 says this of an absent key where the right to list is limited
+                return None
+            raise
+        if len(entries) > 1:
+            warn(
+                f"{text} could mean more than one place, and was taken for the one with its escapes decoded. "
+                "Write a percent sign in a folder's name as %25."
+            )
+        return entries[0] if entries else None
+
+    def _named_file(self, file: Entry, text: str) -> Source:
+        if not is_url(file.location) and not os.path.isfile(file.location):
             raise FileNotFoundError(f"There is no data file at {text}.")
-        if not found[0].format:
+        if not (format := _format_of(file.name)):
             raise ValueError(
                 f"Cannot tell the format of {text} from its name. The known endings are {', '.join(FORMATS)}."
             )
-        for source in found:  # a link and its target are one file
-            sources.setdefault(source.location if source.is_remote else os.path.realpath(source.location), source)
-    if not sources:
-        raise ValueError("The list of files is empty.")
-    return list(sources.values())
+        return Source(file.location, format, self._options)
+
+    def _walk(self, entry: Entry) -> Iterator[Source]:
+        """Yield the sources in an entry that a folder or a glob has led to."""
+        if entry.is_folder:
+            yield from self._walk_folder(entry.location)
+        elif not (format := _format_of(entry.name)):
+            self._pass_over(entry)
+        elif is_url(entry.location) or os.path.isfile(entry.location):
+            yield Source(entry.location, format, self._options)
+        else:
+            raise FileNotFoundError(f"{entry.location} is a broken link or no ordinary file. Mend it or remove it.")
+
+    def _walk_folder(self, folder: str) -> Iterator[Source]:
+        children = self._listings.children(folder)
+        names = {child.name for child in children}
+        if names & _ZARR_MARKS:
+            is_store = "segments" in names and log.is_store(open_files(folder, self._options))
+            yield Source(folder, "store" if is_store else "zarr", self._options)
+            return
+        for child in children:
+            if child.name.startswith("."):
+                continue
+            if child.name.startswith("_"):  # Spark's bookkeeping, unless it is named like data or like a partition
+                if _format_of(child.name) or "=" in child.name:
+                    self._pass_over(child)
+            elif child.name.lower().endswith(".txt"):  # in a folder, these are mostly notes
+                self._pass_over(child)
+            else:
+                yield from self._walk(child)
+
+    def _pass_over(self, entry: Entry) -> None:
+        is_bookkeeping = entry.name.startswith("_") and not entry.is_folder and not _format_of(entry.name)
+        if not is_bookkeeping and not _NO_DATA.search(entry.name):
+            self.passed_over[entry.location] = None

@@ -1,27 +1,45 @@
 """The files of a store, on local disk or in memory. `remote` has those in an object store."""
 
+import errno
+import fcntl
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-Content = Sequence[Any]  # buffers, to be written one after another
-TEMPORARY = ".unfinished-"
+Content = Sequence[bytes | bytearray | memoryview]  # buffers, to be written one after another
+TEMPORARY = ".unfinished-"  # starts the name of a file that is no part of any store or result
+_LOST_AND_FOUND = "lost+found"  # formatting a volume leaves this folder at its root
+
+
+def temporary_name() -> str:
+    """Return a name that no other writer has, and that `Files.names` leaves out."""
+    return TEMPORARY + uuid.uuid4().hex
 
 
 class Files:
-    """Files named by paths with forward slashes. What has been written is durable when a call returns."""
+    """Files named by paths with forward slashes. What has been written is durable when a call returns.
+
+    Attributes
+    ----------
+    location
+        The path or URL of the folder that holds the files.
+    in_memory
+        Whether the files go with the process.
+    exclusive
+        Whether `create` has been seen to refuse a file that exists.
+    """
 
     location: str
     in_memory = False
-    exclusive = False  # whether `create` has been seen to refuse a file that exists
+    exclusive = False
 
     def read(self, path: str) -> np.ndarray:
-        """The file's bytes. Raises FileNotFoundError."""
+        """Return the file's bytes. Raises FileNotFoundError."""
         raise NotImplementedError
 
     def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
@@ -33,7 +51,7 @@ class Files:
         raise NotImplementedError
 
     def create(self, path: str, content: bytes) -> bool:
-        """Make a file appear whole, unless it exists. Returns whether this call made it."""
+        """Make a file appear whole, unless it exists. Return whether this call made it."""
         raise NotImplementedError
 
     def require_writable(self) -> None:
@@ -44,70 +62,75 @@ class Files:
         self.write({path: [content]})
 
     def names(self, folder: str, after: str = "") -> list[str]:
-        """The sorted names in a folder. With `after`, only the files whose names sort after it."""
+        """Return the sorted names in a folder. With `after`, return only the files whose names sort after it."""
         raise NotImplementedError
 
     def remove(self, folder: str) -> int:
-        """Remove a folder and all in it. Returns the bytes freed."""
+        """Remove a folder and all in it. Return the bytes freed."""
         raise NotImplementedError
 
     def pin(self, live: Iterable[str], dead: Iterable[str]) -> "Files":
-        """The files for readers of a new commit, which uses the folders `live` and has dropped `dead`."""
+        """Return the files for readers of a new commit, which uses the folders `live` and has dropped `dead`."""
         return self
 
     def address(self) -> tuple[str, dict[str, Any] | None]:
-        """The location and the options, less any secret, that open these files again."""
+        """Return the location and the options, less any secret, that open these files again."""
         return self.location, None
 
     def name_of(self, path: str) -> str:
-        return f"{self.location}/{path}"
+        """Return the full name of a file, for a message."""
+        return f"{self.location}/{path}" if path else self.location
 
 
 class LocalFiles(Files):
+    """The files in a folder on disk, which is made by the first write."""
+
     def __init__(self, root: str | os.PathLike) -> None:
         self._root = Path(root).expanduser().absolute()
         self.location = str(self._root)
 
-    def read(self, path: str) -> np.ndarray:
+    @contextmanager
+    def _finding(self, path: str) -> Iterator[Path]:
+        """Give the full path of a file to read. A folder in its place, or a file in its way, means it is missing."""
         try:
-            return np.fromfile(self._root / path, np.uint8)
+            yield self._root / path
         except (NotADirectoryError, IsADirectoryError):
             raise FileNotFoundError(self.name_of(path)) from None
 
+    def read(self, path: str) -> np.ndarray:
+        with self._finding(path) as file:
+            return np.fromfile(file, np.uint8)
+
     def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
-        return np.fromfile(self._root / path, np.uint8, stop - start, offset=start)
+        with self._finding(path) as file:
+            count = max(0, min(stop, file.stat().st_size) - start)
+            return np.fromfile(file, np.uint8, count, offset=start)
 
     def write(self, contents: Mapping[str, Content]) -> None:
-        changed: set[Path] = set()  # folders with a new entry
+        changed_folders: set[Path] = set()
         for path, content in contents.items():
             target = self._root / path
-            changed.update(self._make_folder(target.parent), [target.parent])
+            changed_folders.update(_make_folder(target.parent), [target.parent])
             _write_synced(target, content)
-        for folder in changed:
-            _sync(folder)
+        for folder in changed_folders:
+            _sync_folder(folder)
 
-    def _make_folder(self, folder: Path) -> list[Path]:
-        if folder.is_dir():
-            return []
-        changed = self._make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        return [*changed, folder.parent]
-
-    def _publish(self, path: str, content: bytes, move: Any) -> None:
+    def _publish(self, path: str, content: bytes, move: Callable[[Path, Path], None]) -> None:
+        """Write a file under a temporary name, and then give it its own."""
         target = self._root / path
-        temporary = target.with_name(f"{TEMPORARY}{uuid.uuid4().hex}")
-        changed = self._make_folder(target.parent)
+        temporary = target.with_name(temporary_name())
+        changed_folders = _make_folder(target.parent)
         try:
             _write_synced(temporary, [content])
             move(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
-        for folder in [target.parent, *changed]:
-            _sync(folder)
+        for folder in [target.parent, *changed_folders]:
+            _sync_folder(folder)
 
     def create(self, path: str, content: bytes) -> bool:
         try:
-            self._publish(path, content, os.link)
+            self._publish(path, content, os.link)  # unlike a rename, a link fails if the name is taken
         except FileExistsError:
             return False
         return True
@@ -115,14 +138,40 @@ class LocalFiles(Files):
     def replace(self, path: str, content: bytes) -> None:
         self._publish(path, content, os.replace)
 
+    def require_writable(self) -> None:
+        # No folder is made for the trial, since removing it again could pull it from under another first fit.
+        nearest = next(folder for folder in (self._root, *self._root.parents) if os.path.lexists(folder))
+        self._try_linking_in(nearest)
+        for name in ("commits", "segments"):  # in a store that exists, they may belong to another user
+            if (self._root / name).is_dir():
+                self._try_linking_in(self._root / name)
+
+    def _try_linking_in(self, folder: Path) -> None:
+        """Take the steps of `create` with temporary names."""
+        first, second = folder / temporary_name(), folder / temporary_name()
+        problem = f"no file can be written in {folder}"
+        try:
+            first.write_bytes(b"trial")
+            problem = "its file system gives no hard links, which commits need"
+            os.link(first, second)
+        except OSError as error:
+            message = f"Cannot write a store at {self.location}: {problem} ({error.strerror}). Use another path."
+            raise OSError(error.errno, message) from None
+        finally:
+            for file in (first, second):
+                with suppress(OSError):
+                    file.unlink()
+
     def names(self, folder: str, after: str = "") -> list[str]:
         try:
             names = os.listdir(self._root / folder)
         except FileNotFoundError:
             return []
         except NotADirectoryError:
-            return [] if folder else [self._root.name]
-        return sorted(name for name in names if name > after and not name.startswith(TEMPORARY))
+            return [] if folder else [self._root.name]  # a file at the root must not look like a free place
+        return sorted(
+            name for name in names if name > after and name != _LOST_AND_FOUND and not name.startswith(TEMPORARY)
+        )
 
     def remove(self, folder: str) -> int:
         freed = 0
@@ -137,9 +186,18 @@ class LocalFiles(Files):
         return freed
 
 
+def _make_folder(folder: Path) -> list[Path]:
+    """Make a folder and any missing above it. Return the folders that gained an entry, which need a sync."""
+    if folder.is_dir():
+        return []
+    changed_folders = _make_folder(folder.parent)
+    folder.mkdir(exist_ok=True)
+    return [*changed_folders, folder.parent]
+
+
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
-    """An error on an open file, such as a full disk, does not say where it happened."""
+    """Add the path to an error on an open file, such as a full disk, which does not say where it happened."""
     try:
         yield
     except OSError as error:
@@ -147,26 +205,40 @@ def _naming(path: Path) -> Iterator[None]:
         raise
 
 
+def _sync(descriptor: int) -> None:
+    """Wait until what was written would survive a loss of power. On macOS, fsync leaves it in the drive's cache."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # some file systems lack it
+                raise
+    os.fsync(descriptor)
+
+
 def _write_synced(path: Path, content: Content) -> None:
     with _naming(path), open(path, "wb") as file:
         file.writelines(content)
         file.flush()
-        os.fsync(file.fileno())
+        _sync(file.fileno())
 
 
-def _sync(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with _naming(folder):
-            os.fsync(descriptor)
+            _sync(descriptor)
     finally:
         os.close(descriptor)
 
 
 class MemoryFiles(Files):
-    """Each commit's readers get their own view, so dead files go as soon as the last of those does."""
+    """Files in a dictionary. Each commit's readers get their own view, so dead files go when the last of those does."""
 
-    location, in_memory, exclusive = "the in-memory store", True, True
+    location = "the in-memory store"
+    in_memory = True
+    exclusive = True
 
     def __init__(self, contents: dict[str, bytes] | None = None) -> None:
         self.contents = contents or {}
@@ -184,18 +256,19 @@ class MemoryFiles(Files):
 
     def names(self, folder: str, after: str = "") -> list[str]:
         prefix = f"{folder}/" if folder else ""
-        names = {path[len(prefix) :].split("/")[0] for path in list(self.contents) if path.startswith(prefix)}
+        names = {path.removeprefix(prefix).split("/")[0] for path in list(self.contents) if path.startswith(prefix)}
         return sorted(name for name in names if name > after)
 
-    def _under(self, folders: Iterable[str]) -> dict[str, bytes]:
-        folders = set(folders)
-        return {path: data for path, data in self.contents.copy().items() if "/".join(path.split("/")[:2]) in folders}
+    def _in_groups(self, groups: Iterable[str]) -> dict[str, bytes]:
+        """Return the files of some groups, each of which is two folders deep."""
+        groups = set(groups)
+        return {path: data for path, data in self.contents.copy().items() if "/".join(path.split("/")[:2]) in groups}
 
     def remove(self, folder: str) -> int:
-        return sum(len(self.contents.pop(path, b"")) for path in self._under([folder]))
+        return sum(len(self.contents.pop(path, b"")) for path in self._in_groups([folder]))
 
     def pin(self, live: Iterable[str], dead: Iterable[str]) -> Files:
-        view = MemoryFiles(self._under(live))
-        for path in self._under(dead):
+        view = MemoryFiles(self._in_groups(live))
+        for path in self._in_groups(dead):
             self.contents.pop(path, None)
         return view

@@ -1,19 +1,19 @@
-"""From a path or URL to its files."""
+"""Open the files at a path or a URL."""
 
 import os
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from streamhash.storage.files import Files, LocalFiles, MemoryFiles
 from streamhash.storage.remote import RemoteFiles
+from streamhash.storage.urls import split_url, unescape
 
 Location = str | os.PathLike
 Options = Mapping[str, Any] | None
 
 
 def open_files(location: Location | None, options: Options = None) -> Files:
-    """The files at a location, or new ones in memory for None."""
+    """Return the files in the folder at a location, or new ones in memory for None."""
     if location is None:
         return MemoryFiles()
     if not isinstance(location, str | os.PathLike):
@@ -22,5 +22,5 @@ def open_files(location: Location | None, options: Options = None) -> Files:
     if not text:
         raise ValueError("The path is empty.")
     if text.startswith("file://"):
-        return LocalFiles(unquote(urlsplit(text).path))
+        return LocalFiles("/" + unescape(split_url(text)[1]))
     return RemoteFiles(text, options) if "://" in text else LocalFiles(text)

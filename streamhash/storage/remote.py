@@ -1,123 +1,308 @@
-"""The files of a store in S3, Google Cloud Storage or Azure, through obstore."""
+"""Files in S3, Google Cloud Storage or Azure, through obstore.
 
-import os
+obstore's timeout covers a whole request. So large files are read in ranges and written in parts, and their size has no
+time limit.
+"""
+
+import io
+import logging
+import math
+import posixpath
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import numpy as np
 
-from streamhash.storage.files import Content, Files
+from streamhash.storage.clients import client_for, require_unforked
+from streamhash.storage.files import TEMPORARY, Content, Files, temporary_name
+from streamhash.storage.options import INSTALL_BOTO3, VARIABLE_PREFIXES, profile_files, redact, without_secrets
 
-SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss")
-_FSSPEC_NAMES = {"key": "access_key_id", "secret": "secret_access_key", "anon": "skip_signature"}
-_PUBLIC_OPTIONS = ("endpoint", "endpoint_url", "region", "allow_http", "skip_signature", "account_name")
-_SECRET_WORDS = ("KEY", "SECRET", "TOKEN", "PASSWORD")
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
+    from obstore.store import ObjectStore
+
+logger = logging.getLogger(__name__)
+
+MAX_RANGE = 8 << 20  # the size of a download's requests, as in the AWS command line
+_MIN_PROGRESS = 256 << 10  # a download goes on after an error if the request brought this much
+MIN_UPLOAD_PART = 5 << 20  # S3's smallest
+MAX_UPLOAD_PARTS = 10_000  # S3's limit
+_MAX_BYTES_IN_FLIGHT = 4 * MIN_UPLOAD_PART  # of one upload, unless a single part is larger
+_MIN_UPLOAD_RATE = 50_000  # bytes a second; unless the user sets a timeout, a slower part counts as stalled
+MAX_S3_COPY = 5 << 30  # the most that S3 copies in one request
+
+
+def upload_part_size(size: int) -> int:
+    """Return the size of the parts in which a file of this size is uploaded."""
+    return max(MIN_UPLOAD_PART, math.ceil(size / MAX_UPLOAD_PARTS))
 
 
 class RemoteFiles(Files):
-    """It pickles as a URL and the caller's options, so a worker uses its own environment's credentials."""
+    """The objects under a URL. Paths are taken as they are, with no escapes.
+
+    It pickles as the URL and the caller's options, so a worker uses its own environment's credentials.
+    """
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         parts = urlsplit(url)
-        if parts.scheme not in SCHEMES:
+        if parts.scheme not in VARIABLE_PREFIXES:
             raise ValueError(f"Cannot use a {parts.scheme}:// URL. Give a path, or an s3://, gs:// or az:// URL.")
-        if parts.password or parts.query:
-            raise ValueError("A URL must not hold credentials. Put them in the environment or storage_options.")
+        if parts.password or re.search(r"\?[^/]*=", url):
+            raise ValueError(
+                "A URL must not hold credentials. Put them in the environment or storage_options. "
+                "Write a question mark in a folder's name as %3F."
+            )
         self.location, self._options = url.rstrip("/"), dict(options or {})
-        self._connection: tuple[int, Any] | None = None
+        self._client: ObjectStore | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[str, dict[str, Any]]]:
         return RemoteFiles, (self.location, self._options)
 
     def address(self) -> tuple[str, dict[str, Any] | None]:
-        public = {name: value for name, value in self._options.items() if name.lower().endswith(_PUBLIC_OPTIONS)}
-        return self.location, public
+        return self.location, without_secrets(self._options)
 
-    @property
-    def client(self) -> Any:
-        """The obstore store."""
-        if self._connection is None or self._connection[0] != os.getpid():
-            from obstore.store import from_url
-
-            options = {_FSSPEC_NAMES.get(name, name).lower(): value for name, value in self._options.items()}
-            client_options: Any = dict(options.pop("client_options", {}))
-            endpoints = [str(value) for name, value in options.items() if "endpoint" in name]
-            endpoints += [os.environ.get(name, "") for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")]
-            plain = any(endpoint.startswith("http://") for endpoint in endpoints)
-            if options.pop("allow_http", options.pop("aws_allow_http", plain)) in (True, "true"):
-                client_options.setdefault("allow_http", True)
+    @property  # before Python 3.12, cached_property holds a lock that a fork could leave taken
+    def client(self) -> "ObjectStore":
+        """The obstore store. Make every request inside `errors`."""
+        require_unforked(self.location)
+        if self._client is None:
             with self.errors("", ValueError):
-                self._connection = (
-                    os.getpid(),
-                    from_url(self.location, client_options=client_options, **options),
-                )
-        return self._connection[1]
+                self._client = client_for(self.location, self._options)
+        return self._client
 
     @contextmanager
     def errors(self, path: str, kind: type[Exception] = OSError) -> Iterator[None]:
-        """Give obstore's errors as built-in ones that name the file. Services may echo a key; it is cut out."""
-        from obstore.exceptions import AlreadyExistsError, BaseError
+        """Guard some requests, and give obstore's errors as built-in ones that name the file and hold no secret."""
+        require_unforked(self.name_of(path))
+        from obstore import exceptions
 
         try:
             yield
         except FileNotFoundError:
             raise FileNotFoundError(f"{self.name_of(path)} does not exist.") from None
-        except AlreadyExistsError:
+        except exceptions.AlreadyExistsError:
             raise FileExistsError(f"{self.name_of(path)} exists.") from None
-        except (BaseError, OSError) as error:
-            message = str(error).split("\n\nDebug source")[0]
-            for name, value in [*self._options.items(), *os.environ.items()]:
-                if isinstance(value, str) and len(value) > 3 and any(word in name.upper() for word in _SECRET_WORDS):
-                    message = message.replace(value, "***")
-            raise kind(f"A request for {self.name_of(path)} failed: {message}") from None
+        except exceptions.PreconditionError:
+            raise OSError(f"{self.name_of(path)} was replaced while it was being read. Try again.") from None
+        except (exceptions.BaseError, OSError) as error:
+            if isinstance(error, FileExistsError | PermissionError):  # one of ours
+                raise
+            detail = redact(str(error).split("\n\nDebug source")[0], self._options)
+            if "403 Forbidden" in detail or "401 Unauthorized" in detail:  # a listing's error has no class of its own
+                kind = PermissionError
+            if self.location.startswith("s3") and profile_files() and not find_spec("boto3"):
+                detail += f" {INSTALL_BOTO3}"
+            raise kind(f"A request for {self.name_of(path)} failed: {detail}") from None
 
-    def read(self, path: str) -> np.ndarray:
+    def describe(self, path: str) -> "ObjectMeta":
+        """Return an object's size, ETag and time of change. Raises FileNotFoundError."""
         client = self.client
         with self.errors(path):
-            return np.frombuffer(client.get(path).bytes(), np.uint8)
-
-    def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
-        client = self.client
-        with self.errors(path):
-            return np.frombuffer(client.get_range(path, start=start, end=stop), np.uint8)
+            return client.head(path)
 
     def exists(self, path: str) -> bool:
-        client = self.client
-        with suppress(FileNotFoundError), self.errors(path):
-            return bool(client.head(path))
-        return False
+        try:
+            self.describe(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def read(self, path: str) -> np.ndarray:
+        return _joined(self.stream(path))
+
+    def read_range(self, path: str, start: int, stop: int, etag: str | None = None) -> np.ndarray:
+        if start >= stop:
+            self.describe(path)
+        return _joined(self.stream(path, start, stop, etag))
+
+    def stream(
+        self, path: str, start: int = 0, stop: float = math.inf, etag: str | None = None
+    ) -> Iterator[memoryview]:
+        """Yield an object's bytes as they arrive. All come from one version: that with `etag`, if it is given."""
+        from obstore.exceptions import GenericError
+
+        client, position = self.client, start
+        while position < stop:
+            first = position
+            request: GetOptions = {"range": (first, int(min(stop, first + MAX_RANGE)))}
+            if etag and not etag.startswith("W/"):  # a weak ETag matches nothing
+                request["if_match"] = etag
+            with self.errors(path):
+                try:
+                    response = client.get(path, options=request)
+                    stop, etag = min(stop, response.meta["size"]), response.meta["e_tag"]
+                    for data in response.stream(_MIN_PROGRESS):
+                        position += len(data)
+                        yield memoryview(data)
+                    if position == first and position < stop:
+                        raise OSError("the service sent no data")
+                except GenericError as error:
+                    if position > first:
+                        logger.info("Resuming %s at byte %d, as its download broke off", self.name_of(path), position)
+                    elif "range" in str(error).lower() and client.head(path)["size"] <= position:
+                        return  # services refuse a range that starts at or after the end
+                    else:
+                        raise
+        logger.debug("Read %d bytes of %s", position - start, self.name_of(path))
 
     def write(self, contents: Mapping[str, Content]) -> None:
-        client = self.client
         for path, content in contents.items():
+            self.upload(path, io.BytesIO(b"".join(content)))
+
+    def upload(self, path: str, file: IO[bytes]) -> None:
+        """Copy a whole file to `path`, replacing any object there."""
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        if size > MIN_UPLOAD_PART:
+            self._upload_in_parts(path, _parts_of(file, size), size)
+            return
+        client = self.client
+        with self.errors(path):
+            client.put(path, file.read(), use_multipart=False)
+        logger.debug("Wrote %d bytes to %s", size, self.name_of(path))
+
+    def _patient_client(self, size: int) -> "ObjectStore":
+        """Return a client for requests that each move this many bytes."""
+        return client_for(self.location, self._options, timedelta(seconds=math.ceil(size / _MIN_UPLOAD_RATE)))
+
+    def _upload_in_parts(self, path: str, parts: Iterator[bytes], size: int) -> None:
+        part_size = upload_part_size(size)
+        logger.debug("Writing %d bytes to %s in parts of %d", size, self.name_of(path), part_size)
+        with self.errors(path):
+            self._patient_client(part_size).put(
+                path, parts, chunk_size=part_size, max_concurrency=max(1, _MAX_BYTES_IN_FLIGHT // part_size)
+            )
+
+    def upload_new(self, path: str, file: IO[bytes]) -> bool:
+        """Copy a whole file to `path`, unless an object is there. Return whether the object is now this file."""
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        if size <= MIN_UPLOAD_PART:
+            content = file.read()
+            # A request that was retried can collide with its own success.
+            return self.create(path, content) or self.read(path).tobytes() == content
+        if size > MAX_S3_COPY and self.location.startswith("s3"):
+            return self._upload_if_still_absent(path, file, size)
+        # obstore cannot put a condition on an upload in parts, but it can on a copy.
+        staged = posixpath.join(posixpath.dirname(path), temporary_name())
+        try:
+            self.upload(staged, file)
             with self.errors(path):
-                client.put(path, b"".join(content), use_multipart=False)
+                self._patient_client(size).copy(staged, path, overwrite=False)
+        except FileExistsError:
+            return self._holds(path, file)
+        finally:
+            self._discard(staged)
+        return True
+
+    def _holds(self, path: str, file: IO[bytes]) -> bool:
+        """Say whether an object has exactly the content of a file."""
+        file.seek(0)
+        return all(file.read(len(data)) == data for data in self.stream(path)) and not file.read(1)
+
+    def _upload_if_still_absent(self, path: str, file: IO[bytes], size: int) -> bool:
+        """Upload a file that is too large to copy, and look for a rival just before the parts are joined."""
+        rival_found = False
+
+        def parts() -> Iterator[bytes]:
+            nonlocal rival_found
+            yield from _parts_of(file, size)
+            with ThreadPoolExecutor(1) as pool:  # obstore calls this from inside a request, where none can start
+                rival_found = pool.submit(self.exists, path).result()
+            if rival_found:
+                raise FileExistsError(f"{self.name_of(path)} exists.")
+
+        try:
+            self._upload_in_parts(path, parts(), size)
+        except OSError:
+            if not rival_found:
+                raise
+        return not rival_found
 
     def create(self, path: str, content: bytes) -> bool:
         client = self.client
         try:
             with self.errors(path):
+                if len(content) > MIN_UPLOAD_PART:  # a conditional write is a single request, however large
+                    client = self._patient_client(len(content))
                 client.put(path, content, mode="create")
         except FileExistsError:
             return False
         return True
 
-    def names(self, folder: str, after: str = "") -> list[str]:
+    def require_writable(self) -> None:
+        try:
+            # In a store that exists, the trial is to create a file again, which leaves nothing to remove.
+            refused = not self.create("zarr.json", self.read("zarr.json").tobytes())
+        except FileNotFoundError:
+            trial = temporary_name()
+            self.create(trial, b"trial")
+            try:
+                refused = not self.create(trial, b"trial")
+            finally:
+                self._discard(trial)
+        if not refused:
+            raise OSError(
+                f"The service behind {self.location} ignores create-if-absent (If-None-Match), so concurrent "
+                "writers could lose rows. Use a service that supports conditional writes."
+            )
+        self.exclusive = True
+
+    def _discard(self, path: str) -> None:
+        """Remove a temporary object. A writer need not have the right to delete, so a failure is only logged."""
+        client = self.client
+        try:
+            with self.errors(path):
+                client.delete(path)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            logger.warning("A temporary object was left behind. %s", error)
+
+    def listing(self, folder: str) -> tuple[list[str], dict[str, int]]:
+        """Return the names of the folders in a folder, and the names of its files with their sizes."""
         client = self.client
         with self.errors(folder):
-            if after:
-                paths = [item["path"] for item in client.list(folder, offset=f"{folder}/{after}").collect()]
-            else:
-                listing = client.list_with_delimiter(folder or None)
-                paths = [*listing["common_prefixes"], *(item["path"] for item in listing["objects"])]
-        return sorted(filter(None, (path.rsplit("/", 1)[-1] for path in paths)))
+            found = client.list_with_delimiter(folder or None)
+        objects = [item for item in found["objects"] if item["path"] != folder]  # consoles mark a folder by an object
+        sizes = {posixpath.basename(item["path"]): item["size"] for item in objects}
+        return [posixpath.basename(path) for path in found["common_prefixes"]], sizes
+
+    def objects_under(self, folder: str, after: str = "") -> list["ObjectMeta"]:
+        """Describe the objects in a folder at any depth. With `after`, only those whose names sort after it."""
+        client = self.client
+        with self.errors(folder):
+            return list(client.list(folder or None, offset=posixpath.join(folder, after) if after else None).collect())
+
+    def names(self, folder: str, after: str = "") -> list[str]:
+        if after:
+            names = [posixpath.basename(item["path"]) for item in self.objects_under(folder, after)]
+        else:
+            folders, files = self.listing(folder)
+            names = [*folders, *files]
+        return sorted({name for name in names if not name.startswith(TEMPORARY)})
 
     def remove(self, folder: str) -> int:
-        client = self.client
-        with self.errors(folder):
-            items = client.list(folder).collect()
-            if items:
-                client.delete([item["path"] for item in items])
-        return sum(item["size"] for item in items)
+        objects = self.objects_under(folder)
+        if objects:
+            with self.errors(folder):
+                self.client.delete([item["path"] for item in objects])
+        return sum(item["size"] for item in objects)
+
+
+def _parts_of(file: IO[bytes], size: int) -> Iterator[bytes]:
+    while part := file.read(upload_part_size(size)):
+        yield part
+
+
+def _joined(buffers: Iterator[memoryview]) -> np.ndarray:
+    content = bytearray()
+    for data in buffers:
+        content += data
+    return np.frombuffer(content, np.uint8)

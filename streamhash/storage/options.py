@@ -1,0 +1,195 @@
+"""Turn `storage_options` and the environment into obstore's arguments, and keep their secrets in."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+logger = logging.getLogger(__name__)
+
+# The supported schemes, each with the start of the environment variables that configure it.
+VARIABLE_PREFIXES = {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_", "az": "AZURE_", "abfs": "AZURE_", "abfss": "AZURE_"}
+INSTALL_BOTO3 = "AWS profiles are read through boto3: pip install 'streamhash[aws]'."
+
+_FSSPEC_NAMES = {
+    "key": "access_key_id",
+    "secret": "secret_access_key",
+    "anon": "skip_signature",
+    "profile_name": "profile",
+}
+# The HTTP client's options that obstore also takes from the environment. None is a secret, but for a proxy's password.
+_CLIENT_OPTIONS = (
+    "allow_http",
+    "allow_invalid_certificates",
+    "connect_timeout",
+    "default_content_type",
+    "http1_only",
+    "http2_keep_alive_interval",
+    "http2_keep_alive_timeout",
+    "http2_keep_alive_while_idle",
+    "http2_max_frame_size",
+    "http2_only",
+    "pool_idle_timeout",
+    "pool_max_idle_per_host",
+    "proxy_ca_certificate",
+    "proxy_excludes",
+    "proxy_url",
+    "randomize_addresses",
+    "read_timeout",
+    "timeout",
+    "user_agent",
+)
+# The endings of the options that a pickled model keeps. Any other may be a secret.
+_PUBLIC_OPTIONS = (
+    *_CLIENT_OPTIONS,
+    "account_name",
+    "checksum_algorithm",
+    "conditional_put",
+    "disable_bulk_delete",
+    "disable_tagging",
+    "endpoint",
+    "endpoint_url",
+    "endpoint_url_s3",
+    "profile",
+    "region",
+    "request_payer",
+    "retry_config",
+    "root_certificate",
+    "s3_express",
+    "server_side_encryption",
+    "skip_signature",
+    "sse_bucket_key_enabled",
+    "sse_kms_key_id",
+    "unsigned_payload",
+    "use_emulator",
+    "virtual_hosted_style_request",
+)
+_ENDPOINT_NAMES = ("endpoint", "endpoint_url", "endpoint_url_s3")
+_SECRET_WORDS = ("KEY", "SECRET", "TOKEN", "PASSWORD")
+_USER_IN_URL = re.compile(r"^(\w+://)?[^/]*@")
+_CREDENTIALS_LIFE = timedelta(minutes=9)  # boto3 renews temporary credentials at least ten minutes before they expire
+
+
+def _normalized(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options under obstore's names, with those in `config` beside the rest."""
+    flat = {**(options.get("config") or {}), **options}
+    flat.pop("config", None)
+    return {_FSSPEC_NAMES.get(name, name).lower(): value for name, value in flat.items()}
+
+
+def without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that are known to be no secret. URLs lose their user, password and query."""
+    public: dict[str, Any] = {}
+    for name, value in _normalized(options).items():
+        if name == "client_options":
+            public[name] = without_secrets(value or {})
+        elif name.endswith(("proxy_url", *_ENDPOINT_NAMES)) and isinstance(value, str):
+            public[name] = _USER_IN_URL.sub(r"\1", value).partition("?")[0]
+        elif name.endswith(_PUBLIC_OPTIONS):
+            public[name] = value
+    return public
+
+
+def _secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in settings.items():
+        if name == "default_headers":
+            yield from (text.decode("latin-1") if isinstance(text, bytes) else text for text in value.values())
+        elif isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif isinstance(value, str) and any(word in name.upper() for word in _SECRET_WORDS):
+            yield value
+        elif isinstance(value, str) and (user := _USER_IN_URL.match(value)):
+            yield user[0].removesuffix("@").rpartition(":")[2].lstrip("/")
+
+
+def redact(message: str, options: Mapping[str, Any]) -> str:
+    """Cut the secrets of the options and of the environment out of a message. Services may echo a key."""
+    for secret in sorted({*_secrets_in(options), *_secrets_in(os.environ)}, key=len, reverse=True):
+        if len(secret) > 3:  # a shorter value is a switch, and would be found in any text
+            message = message.replace(secret, "***")
+    return re.sub(r"(?<=Credential=)\w{4,}|(?<=<AWSAccessKeyId>)\w+", "***", message)  # a profile's key
+
+
+def environment_for(url: str) -> dict[str, str]:
+    """Return the environment's settings for the service at a URL, under the names of the options."""
+    prefix = VARIABLE_PREFIXES[urlsplit(url).scheme]
+    return {
+        name.removeprefix(prefix).lower(): os.environ[name]
+        for name in list(os.environ)
+        if name.startswith(prefix) and os.environ.get(name)
+    }
+
+
+def profile_files() -> list[Path]:
+    """Return those of the two files of AWS profiles that exist."""
+    defaults = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+    paths = [os.path.expanduser(os.environ.get(variable, default)) for variable, default in defaults.items()]
+    return [Path(path) for path in paths if os.path.isfile(path)]
+
+
+def obstore_arguments(url: str, options: Mapping[str, Any], default_timeout: timedelta | None) -> dict[str, Any]:
+    """Return the keyword arguments for `obstore.store.from_url`. An option wins over the environment."""
+    arguments, environment = _normalized(options), environment_for(url)
+    is_s3 = url.lower().startswith("s3")
+    if is_s3:
+        arguments = {name.removeprefix("aws_"): value for name, value in arguments.items()}
+        arguments |= _from_profile(arguments.pop("profile", None), arguments, environment)
+        if "copy_if_not_exists" not in environment:
+            arguments.setdefault("copy_if_not_exists", "multipart")
+
+    # Given any client options, obstore drops those of the environment, so they are merged here.
+    client_options: dict[str, Any] = {"timeout": default_timeout} if default_timeout else {}
+    endpoints = [settings.get(name) for settings in (arguments, environment) for name in _ENDPOINT_NAMES]
+    endpoints += [value for name, value in arguments.items() if name.endswith("_endpoint")]
+    if any(str(endpoint).startswith("http://") for endpoint in endpoints):
+        client_options["allow_http"] = True
+    client_options |= {name: environment[name] for name in _CLIENT_OPTIONS if name in environment}
+    client_options |= {name: arguments.pop(name) for name in _CLIENT_OPTIONS if name in arguments}
+    return arguments | {"client_options": client_options | dict(arguments.get("client_options") or {})}
+
+
+def _has_credentials(settings: Mapping[str, Any]) -> bool:
+    anonymous = str(settings.get("skip_signature")).lower() in ("true", "1", "yes", "y", "on")
+    return anonymous or bool(settings.get("access_key_id") or settings.get("credential_provider"))
+
+
+def _from_profile(profile: str | None, arguments: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
+    """Return the arguments that an AWS profile adds. As in boto3, keys in the environment win over `AWS_PROFILE`."""
+    if _has_credentials(arguments) or (_has_credentials(environment) and not profile):
+        return {}
+    named = profile or environment.get("profile") or environment.get("default_profile")
+    if not named and not profile_files():
+        return {}
+    if not find_spec("boto3"):
+        if named:
+            raise ImportError(f"Cannot use the profile {named!r}. {INSTALL_BOTO3}")
+        return {}  # obstore may still find the role of a machine or a container
+
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    try:
+        session = boto3.Session(profile_name=profile)
+        if (credentials := session.get_credentials()) is None:
+            if named:
+                raise PermissionError(f"The AWS profile {named!r} has no credentials.")
+            return {}
+        credentials.get_frozen_credentials()  # an expired sign-on fails here, with boto3's own advice
+        endpoint = session.client("s3").meta.endpoint_url
+    except (BotoCoreError, ClientError) as error:
+        raise PermissionError(f"Cannot use the AWS profile {named or 'default'!r}: {error}") from None
+    logger.debug("Taking credentials from boto3 (%s)", credentials.method)
+    provider = Boto3CredentialProvider(session, ttl=_CREDENTIALS_LIFE)
+    added: dict[str, Any] = {"credential_provider": provider}
+    given = {*arguments, *environment}
+    if "region" in given:
+        provider.config = {}  # it would pass on the profile's region
+    if given.isdisjoint(_ENDPOINT_NAMES) and not re.search(r"\.amazonaws\.com(\.cn)?$", endpoint):
+        added["endpoint"] = endpoint
+    return added

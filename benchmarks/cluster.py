@@ -17,7 +17,7 @@ from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.values import as_features
 from streamhash.hashing.bcldl import _signed_sum
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.passes import Rows
 
 
 def local_cluster(workers):
@@ -57,7 +57,7 @@ def terabyte(folder):
         Client(cluster),
         Rows({"features": Column(as_matrix(array, "features"), as_features)}, 2**21) as rows,
     ):
-        rows.scheduler.run = lambda graph, *_: [graph]
+        rows.executor.run = lambda graph, keys, *_, **__: [graph.needed_for(keys)]
         work = partial(_signed_sum, np.zeros(128), np.ones(129))
         taken, graph = timed(rows.reduce, work, ["features"])
         row(len(graph), f"{len(pickle.dumps(graph)) / 1e6:.1f} MB", duration(taken), f"{work(array[:9]).nbytes} bytes")

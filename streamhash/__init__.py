@@ -6,13 +6,14 @@ The names listed here are the public interface. The modules behind them are inte
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from streamhash import old_pickles as _old_pickles
 from streamhash.errors import ConflictError as ConflictError
 from streamhash.errors import StoreError as StoreError
 from streamhash.errors import StreamhashWarning as StreamhashWarning
 
 if TYPE_CHECKING:
     from streamhash import metrics as metrics
-    from streamhash.arrays.bags import Bags as Bags
+    from streamhash.datasets.bags import Bags as Bags
     from streamhash.datasets.dataset import Dataset as Dataset
     from streamhash.datasets.reading import ingest as ingest
     from streamhash.datasets.reading import read as read
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from streamhash.loading import load as load
     from streamhash.miml.mimlh import MIMLH as MIMLH
     from streamhash.miml.wta_hasher import WTAHasher as WTAHasher
+    from streamhash.registry import methods as methods
 
 __version__ = "0.1.0"
 
@@ -35,7 +37,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "BCLDL": "ldl.bcldl",
     "BCTable": "ldl.bcldl",
-    "Bags": "arrays.bags",
+    "Bags": "datasets.bags",
     "ConflictError": "errors",
     "Dataset": "datasets.dataset",
     "HammingIndex": "index.hamming",
@@ -47,6 +49,7 @@ _HOMES = {
     "evaluate": "evaluation.validation",
     "ingest": "datasets.reading",
     "load": "loading",
+    "methods": "registry",
     "metrics": "metrics",
     "plot": "evaluation.plots",
     "plot_neighbors": "evaluation.plots",
@@ -55,6 +58,8 @@ _HOMES = {
     "write": "datasets.writing",
 }
 __all__ = list(_HOMES)
+
+_old_pickles.install()
 
 
 def __getattr__(name: str) -> object:

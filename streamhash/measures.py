@@ -10,7 +10,7 @@ from streamhash.arrays.inputs import as_matrix, in_order
 from streamhash.arrays.names import folded
 from streamhash.arrays.values import as_dense, as_distributions, as_label_sets, require_finite
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.passes import Rows
 
 _PerRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
 

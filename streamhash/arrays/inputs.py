@@ -1,18 +1,18 @@
-"""Turn whatever array a user passes into a reader."""
-
-from typing import Any
+"""Turn whatever array a user passes into a reader, with its columns in the order that a model wants."""
 
 import numpy as np
 
-from streamhash.arrays.dask_reader import DaskReader
+from streamhash.arrays.dask_arrays import DaskReader, source_names
+from streamhash.arrays.disk import ChunkedReader, HDF5Reader, map_by_path
+from streamhash.arrays.frames import frame_reader, is_frame, names_of
 from streamhash.arrays.names import folded, positions
-from streamhash.arrays.readers import ChunkedReader, FrameReader, HDF5Reader, Reader, map_by_path
-from streamhash.arrays.types import is_instance, is_sparse
+from streamhash.arrays.readers import ArrayReader, Reader
+from streamhash.arrays.types import ArrayLike, is_instance, is_sparse
 from streamhash.arrays.views import Selection
-from streamhash.runtime.lazy import names_behind, reader_of
 
 
-def as_reader(array: Any, name: str) -> Reader:
+def as_reader(array: ArrayLike, name: str) -> Reader:
+    """Return a reader of any kind of array. `name` is what errors call it."""
     if isinstance(array, Reader):
         return array
     if isinstance(array, np.memmap) and array.ndim:
@@ -20,89 +20,89 @@ def as_reader(array: Any, name: str) -> Reader:
     if isinstance(array, np.ma.MaskedArray) and array.mask.any():
         raise ValueError(f"{name} row {np.argwhere(array.mask)[0][0]} is masked. Fill it in or drop it.")
     if is_sparse(array):
-        return Reader(array.tocsr())
+        return ArrayReader(array.tocsr())
     if is_instance(array, "h5py", "Dataset"):
         return HDF5Reader(array)
     if is_instance(array, "zarr", "Array"):
         return ChunkedReader(array)
     if is_instance(array, "dask.array", "Array"):
-        return reader_of(array)
+        return _dask_reader(array)
     if is_instance(array, "dask.dataframe", "Series"):
         return DaskReader(array.to_dask_array())
-    if _is_frame(array):
-        return _frame_reader(array, name)
+    if is_instance(array, "xarray", "DataArray"):
+        return _xarray_reader(array, name)
+    if is_frame(array):
+        return frame_reader(array, name)
     try:
         values = np.asarray(array)
     except ValueError:
         raise ValueError(f"The rows of {name} differ in length.") from None
     if not values.ndim:
         raise TypeError(f"{name} must be an array, not {type(array).__name__}.")
-    return Reader(values)
+    return ArrayReader(values)
 
 
-def _frame_reader(frame: Any, name: str) -> Reader:
-    for column, dtype in frame.dtypes.items():
-        if dtype.kind not in "biuf":
-            raise TypeError(
-                f"{name} column {column!r} holds {dtype}, not real numbers. Drop it, or "
-                "convert it, as with np.stack for a column of lists."
-            )
-    dtypes = list(frame.dtypes)
-    plain = dtypes and all(isinstance(dtype, np.dtype) for dtype in dtypes)
-    dtype = np.result_type(*set(dtypes)) if plain else np.dtype(np.float64)
-    reader: Reader
-    if hasattr(frame, "to_dask_array"):
-        reader = DaskReader(frame.astype(dtype).to_dask_array())
-    elif dtypes and all(getattr(dtype, "fill_value", None) == 0 for dtype in dtypes):
-        reader = Reader(frame.sparse.to_coo().tocsr())
-    else:
-        reader = FrameReader(frame, dtype)
-    reader.names = _names_of(frame)
+def _dask_reader(array: ArrayLike) -> Reader:
+    if not hasattr(array, "lineage"):
+        return DaskReader(array)
+    if array.direct_reader is not None:
+        return array.direct_reader
+    reader = DaskReader(array, array.lineage.names)
+    reader.file_keys = array.lineage.file_keys
     return reader
 
 
-def _is_frame(array: Any) -> bool:
-    return is_instance(array, "pandas", "DataFrame") or is_instance(array, "dask.dataframe", "DataFrame")
-
-
-def _names_of(frame: Any) -> list[str] | None:
-    return list(frame.columns) if all(isinstance(column, str) for column in frame.columns) else None
-
-
-def _require_order(sources: list[list[str]], wanted: list[str], name: str) -> None:
-    order = list(map(folded, wanted))
-    related = (list(map(folded, names)) for names in sources if len(names) == len(wanted))
-    if any(names != order and set(names) & set(order) for names in related):
-        option = "labels=model.label_names_" if name == "labels" else "features=list(model.feature_names_in_)"
-        raise ValueError(
-            f"The {name} come from a file whose columns are not the model's, in its order, and a sliced or changed "
-            f"array has no names to match. Read the file with {option}."
-        )
-
-
-def in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
-    """The `wanted` columns of a reader, if its own have names."""
-    if not wanted or not reader.names or reader.names == wanted:
+def _xarray_reader(array: ArrayLike, name: str) -> Reader:
+    """The coordinate of an xarray's second dimension names its columns. One over Dask stays lazy."""
+    names = None
+    if array.ndim == 2 and array.dims[1] in array.coords:
+        names = names_of(array.coords[array.dims[1]].values.tolist())
+    if array.chunks is None:
+        reader = as_reader(array.data, name)
+        reader.names = names
         return reader
-    columns = positions(reader.names, wanted, where)
-    selected = DaskReader(reader.array[:, columns]) if isinstance(reader, DaskReader) else Selection(reader, columns)
-    selected.names = [reader.names[column] for column in columns]
-    return selected
+    return DaskReader(array.data, names) if names else _dask_reader(array.data)
 
 
-def as_matrix(array: Any, name: str, wanted: list[str] | None = None) -> Reader:
-    """A reader of a 2-D array of real numbers. If its columns have names, it gives those `wanted`, in order."""
-    if wanted and _is_frame(array) and (names := _names_of(array)) and names != wanted:
-        array = array.iloc[:, positions(names, wanted, f"the {name}")]
-        array.columns = wanted
-    reader = in_order(as_reader(array, name), wanted, f"the {name}")
+def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> Reader:
+    """Return a reader of a 2-D array of real numbers. If its columns have names, it gives those `wanted`."""
+    if is_frame(array):
+        reader = frame_reader(array, name, wanted)
+    else:
+        reader = in_order(as_reader(array, name), wanted, f"the {name}")
     if wanted and not reader.names and isinstance(reader, DaskReader):
-        _require_order(names_behind(reader.array), wanted, name)
+        _require_same_order(source_names(reader.array), wanted, name)
     if reader.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, but have dtype {reader.dtype}.")
     if len(reader.shape) != 2:
-        hint = " For a single row, pass [row]." if len(reader.shape) == 1 else ""
-        raise ValueError(f"{name} must be a 2-D array of rows, but have shape {reader.shape}.{hint}")
+        advice = _advice_for_1d(name) if len(reader.shape) == 1 else ""
+        raise ValueError(f"{name} must be a 2-D array of rows, but have shape {reader.shape}.{advice}")
     if not reader.shape[1]:
         raise ValueError(f"{name} have no columns.")
     return reader
+
+
+def _advice_for_1d(name: str) -> str:
+    if name == "labels" or name.startswith("y_"):
+        return " Each label needs a column: one-hot encode classes, as with pandas.get_dummies."
+    return " Reshape your data: with .reshape(1, -1) for a single row, or .reshape(-1, 1) for a single column."
+
+
+def in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
+    """Return the `wanted` columns of a reader, if its own have names."""
+    if not wanted or not reader.names or reader.names == wanted or len(reader.shape) != 2:
+        return reader
+    return Selection(reader, positions(reader.names, wanted, where))
+
+
+def _require_same_order(sources: list[list[str]], wanted: list[str], name: str) -> None:
+    """Refuse an array that has lost its names, if it was made from some of the wanted columns in another order."""
+    order = list(map(folded, wanted))
+    for names in sources:
+        found = list(map(folded, names))
+        if len(found) == len(order) and found != order and set(found) & set(order):
+            advice = "labels=model.label_names_" if name == "labels" else "features=list(model.feature_names_in_)"
+            raise ValueError(
+                f"The {name} come from a file whose columns are not the model's, in its order, and a changed "
+                f"array has no names to match. Read the file with {advice}."
+            )

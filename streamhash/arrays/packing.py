@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.readers import Reader
+from streamhash.arrays.readers import Reader, View
 from streamhash.arrays.types import ArrayLike, is_instance
-from streamhash.arrays.views import View
 
 
 class Packing(NamedTuple):
@@ -94,4 +93,4 @@ class Unpacked(View):
         return self.take(slice(start, stop))
 
     def take(self, index: Any) -> np.ndarray:
-        return self._packing.unpack(self.array.take(index))
+        return self._packing.unpack(self.inner.take(index))

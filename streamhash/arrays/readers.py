@@ -1,150 +1,173 @@
-"""Arrays that give any run of their rows on request. Those on disk pickle as a path, never as data."""
+"""The reader, which gives any range of an array's rows on request, and the readers of arrays in memory."""
 
-import mmap
-import os
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from dask.task_spec import DataNode
 
-from streamhash.arrays.types import is_sparse
+from streamhash.arrays.types import ArrayLike, Block, is_sparse
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Reader:
-    """Rows in this process's memory. Subclasses read them from elsewhere."""
+    """Rows that can be read a block at a time. A reader only reads: it knows nothing of tasks or budgets.
 
-    in_memory = True
-    lazy = False  # whether results for these rows are Dask arrays
-    on_dask = False  # whether they come out of a task graph, and so only through `window`
-    mapped = False  # whether they lie in a local file just as they would in memory
-    sparse = False
-    chunk_rows = 1  # reads are cheapest from one multiple of this many rows to another
-    names: list[str] | None = None  # of the columns
-    file_keys: Sequence[str] = ()  # if the rows are all of an ingested data set, the keys of its files
+    Attributes
+    ----------
+    shape, dtype, sparse
+        As for an array.
+    names
+        The names of the columns, or the one name of a 1-D array.
+    in_memory
+        Whether the rows are in this process. Other readers pickle as a location, never as data.
+    mapped
+        Whether the rows lie in a local file just as they would in memory, so that a copy is no quicker to read.
+    on_dask
+        Whether the rows come out of a task graph. Only the planner can get them then.
+    lazy
+        Whether the results of queries on these rows are Dask arrays.
+    chunk_rows
+        Reads are cheapest from one multiple of this many rows to another.
+    chunk_bytes
+        What even the smallest read decodes at once, or 0 if a read costs only its own rows.
+    file_keys
+        The keys of the files that the rows came from, if they are a whole ingested data set.
+    """
+
     shape: tuple[int, ...]
     dtype: np.dtype
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-        self.shape, self.dtype, self.sparse = array.shape, array.dtype, is_sparse(array)
+    sparse = False
+    names: list[str] | None = None
+    in_memory = False
+    mapped = False
+    on_dask = False
+    lazy = False
+    chunk_rows = 1
+    chunk_bytes = 0
+    file_keys: Sequence[str] = ()
 
     @property
     def name(self) -> str | None:
-        """That of a 1-D array."""
+        """The name of a 1-D array, such as a column of ids."""
         return self.names[0] if self.names else None
 
     @property
     def values_per_row(self) -> float:
-        if self.sparse and self.in_memory:
-            return 1 + 2 * self.array.nnz / max(1, self.shape[0])  # each value comes with its column
-        return max(1, int(np.prod(self.shape[1:])))
+        """How many numbers a row holds on average. In a sparse row, each column number counts as one."""
+        return max(1, math.prod(self.shape[1:]))
 
-    def read(self, start: int, stop: int) -> Any:
+    def read(self, start: int, stop: int) -> Block:
+        """Return the rows from `start` to `stop`."""
         return self.take(slice(start, stop))
 
-    def take(self, index: Any) -> Any:
-        return self.array[index]
+    def take(self, index: Any) -> Block:
+        """Index the underlying array as NumPy would. A reader defines either this or `read`."""
+        raise NotImplementedError
 
-    def with_sizes(self) -> "Reader":
-        """The same rows, counted if their number is not known yet."""
-        return self
+    def read_rows(self, rows: np.ndarray) -> Block:
+        """Return the rows with these numbers, in that order."""
+        if not len(rows):
+            return self.read(0, 0)
+        first = int(rows.min())
+        return self.read(first, int(rows.max()) + 1)[rows - first]
+
+    def slice(self, start: int, stop: int) -> "Reader":
+        """Return a reader of just these rows, which is small enough to send with a task."""
+        return RowRange(self, start, stop)
 
     def boundaries(self) -> list[int] | None:
-        """The edges of the pieces that the rows are stored in, where those are uneven."""
+        """Return the rows at which the stored chunks meet, from 0 to the end, if those chunks are uneven."""
         return None
 
-    def even_edges(self, step: int) -> list[int]:
-        """The edges of blocks of `step` rows."""
+    def even_boundaries(self, step: int) -> list[int]:
+        """Return the boundaries of blocks of `step` rows."""
         return [*range(0, max(1, self.shape[0]), step), self.shape[0]]
 
-    def window(self, start: int, stop: int, graph: dict, remote: bool) -> Any:
-        """A graph node that gives a reader of these rows, and the number that it has for the first of them."""
-        if remote and self.in_memory:
-            return DataNode(None, (Reader(self.read(start, stop)), 0))
-        return DataNode(None, (self, start))
+    def with_sizes(self) -> "Reader":
+        """Return the same rows, counted if their number is not known yet."""
+        return self
+
+    @property
+    def source(self) -> "Reader":
+        """The reader at the bottom of any views."""
+        return self
+
+    def over(self, source: "Reader") -> "Reader":
+        """Return the same views over another source. Only the views that can stand over Dask arrays define it."""
+        return source
+
+
+class ArrayReader(Reader):
+    """A NumPy array or a CSR array in this process."""
+
+    in_memory = True
+
+    def __init__(self, array: ArrayLike, names: list[str] | None = None) -> None:
+        self.array, self.names = array, names
+        self.shape, self.dtype, self.sparse = array.shape, array.dtype, is_sparse(array)
+
+    @property
+    def values_per_row(self) -> float:
+        if self.sparse:
+            return 1 + 2 * self.array.nnz / max(1, self.shape[0])
+        return super().values_per_row
+
+    def take(self, index: Any) -> Block:
+        return self.array[index]
+
+    def read_rows(self, rows: np.ndarray) -> Block:
+        return self.array[rows]
 
 
 class FrameReader(Reader):
-    """A pandas frame of numbers, converted a block at a time."""
+    """A pandas frame of numbers, converted a block at a time. Missing values become NaN."""
 
-    def __init__(self, frame: Any, dtype: np.dtype) -> None:
-        self.array, self.shape, self.dtype = frame, frame.shape, dtype
+    in_memory = True
 
-    def read(self, start: int, stop: int) -> Any:
-        return self.array.iloc[start:stop].to_numpy(self.dtype, na_value=np.nan if self.dtype.kind == "f" else 0)
+    def __init__(self, frame: "pd.DataFrame", dtype: np.dtype) -> None:
+        self._frame, self.shape, self.dtype = frame, frame.shape, dtype
 
-
-class MappedReader(Reader):
-    """An array in a flat file. Each read maps the file afresh, so pages do not pile up in the process."""
-
-    in_memory, mapped = False, True
-
-    def __init__(self, view: np.memmap, whole: np.memmap) -> None:
-        self.shape, self.dtype, self._strides = view.shape, view.dtype, view.strides
-        self._path = os.path.abspath(str(whole.filename))
-        self._offset = whole.offset + view.ctypes.data - whole.ctypes.data
-
-    def take(self, index: Any) -> Any:
-        with open(self._path, "rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.ndarray(self.shape, self.dtype, memory, self._offset, self._strides)[index]
+    def read(self, start: int, stop: int) -> np.ndarray:
+        missing = np.nan if self.dtype.kind == "f" else 0  # only a float frame can have missing values
+        return self._frame.iloc[start:stop].to_numpy(self.dtype, na_value=missing)
 
 
-def map_by_path(view: np.memmap) -> Reader:
-    """A reader that reopens a memmap's file, if that file still holds what the memmap shows."""
-    whole = view
-    while isinstance(whole.base, np.memmap):
-        whole = whole.base
-    if isinstance(whole.base, mmap.mmap) and whole.mode != "c" and whole.filename and view.size:
-        reader = MappedReader(view, whole)
-        try:
-            if all(reader.read(row, row + 1).tobytes() == view[row].tobytes() for row in (0, len(view) - 1)):
-                return reader
-        except (OSError, TypeError, ValueError):  # the file has been removed or replaced
-            pass
-    return Reader(np.asarray(view))
+class View(Reader):
+    """Another reader's rows, rearranged. It is like that reader but for its shape and what a subclass changes."""
+
+    def __init__(self, inner: Reader, shape: tuple[int, ...]) -> None:
+        self.inner, self.shape, self.dtype, self.sparse = inner, shape, inner.dtype, inner.sparse
+        self.in_memory, self.mapped, self.on_dask, self.lazy = inner.in_memory, inner.mapped, inner.on_dask, inner.lazy
+        self.chunk_rows, self.chunk_bytes = inner.chunk_rows, inner.chunk_bytes
+
+    @property
+    def values_per_row(self) -> float:
+        """Reading one row of the view takes its share of all inner rows."""
+        return max(1, self.inner.values_per_row * self.inner.shape[0] / max(1, self.shape[0]))
+
+    @property
+    def source(self) -> Reader:
+        return self.inner.source
 
 
-class ChunkedReader(Reader):
-    """A Zarr array, which pickles as its location."""
+class RowRange(View):
+    """The rows from `start` to `stop`. If they are in memory, a pickle holds them alone."""
 
-    in_memory, lazy = False, True
+    def __init__(self, inner: Reader, start: int, stop: int) -> None:
+        super().__init__(inner, (stop - start, *inner.shape[1:]))
+        self._start, self.names = start, inner.names
 
-    def __init__(self, array: Any) -> None:
-        super().__init__(array)
-        self.chunk_rows = array.chunks[0] if array.chunks else 1
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.in_memory:
+            return ArrayReader, (self.read(0, self.shape[0]), self.names)
+        return super().__reduce_ex__(protocol)
 
+    @property
+    def values_per_row(self) -> float:
+        return self.inner.values_per_row
 
-class HDF5Reader(ChunkedReader):
-    """An h5py dataset. In another process, or once its file is closed, it is reopened by path."""
-
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset)
-        self._path, self._name = os.path.abspath(dataset.file.filename), dataset.name
-        self.in_memory = dataset.file.driver in ("core", "fileobj")
-        if dataset.file.mode != "r":
-            dataset.file.flush()
-        if self.dtype.kind in "OS":
-            self.dtype = np.dtype(object)
-
-    def __getstate__(self) -> dict:
-        return {**self.__dict__, "array": None}
-
-    def take(self, index: Any) -> Any:
-        import h5py
-
-        if self.array:  # false once closed
-            return self._rows(self.array, index)
-        try:
-            file = h5py.File(self._path, "r")
-        except BlockingIOError:  # the process that sent this reader has the file open for writing
-            file = h5py.File(self._path, "r", locking=False)
-        with file:
-            return self._rows(file[self._name], index)
-
-    def _rows(self, dataset: Any, index: Any) -> Any:
-        return (dataset.asstr("utf-8") if self.dtype == object else dataset)[index]
-
-
-ArrayReader = Reader
+    def read(self, start: int, stop: int) -> Block:
+        return self.inner.read(self._start + start, self._start + min(stop, self.shape[0]))

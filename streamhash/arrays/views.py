@@ -1,134 +1,139 @@
 """Readers that rearrange other readers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from dask.task_spec import List, Task
 
-from streamhash.arrays.readers import Reader
-from streamhash.arrays.runs import offsets_of
+from streamhash.arrays.offsets import offsets_of, overlaps
+from streamhash.arrays.readers import ArrayReader, Reader, View
+from streamhash.arrays.types import Block
 from streamhash.arrays.values import stack
 
 
-class View(Reader):
-    """Like the reader behind it, but for its shape and what a subclass changes."""
+class Selection(View):
+    """Some of the columns, in a given order."""
 
-    def __init__(self, reader: Reader, shape: tuple[int, ...]) -> None:
-        self.array, self.shape, self.dtype, self.sparse = reader, shape, reader.dtype, reader.sparse
-        self.in_memory, self.mapped, self.chunk_rows = reader.in_memory, reader.mapped, reader.chunk_rows
-        self.lazy, self.on_dask = reader.lazy, reader.on_dask
+    def __init__(self, inner: Reader, columns: list[int]) -> None:
+        super().__init__(inner, (inner.shape[0], len(columns)))
+        self._columns, self.file_keys = columns, inner.file_keys
+        self.names = [inner.names[column] for column in columns] if inner.names else None
 
     @property
     def values_per_row(self) -> float:
-        return self.array.values_per_row * self.array.shape[0] / max(1, self.shape[0]) or 1
+        return self.inner.values_per_row
 
+    def read(self, start: int, stop: int) -> Block:
+        return self.inner.read(start, stop)[:, self._columns]
 
-class Selection(View):
-    def __init__(self, reader: Reader, columns: list[int]) -> None:
-        super().__init__(reader, (reader.shape[0], len(columns)))
-        self._columns = columns
+    def slice(self, start: int, stop: int) -> Reader:
+        return Selection(self.inner.slice(start, stop), self._columns)
 
     def boundaries(self) -> list[int] | None:
-        return self.array.boundaries()
+        return self.inner.boundaries()
 
-    def read(self, start: int, stop: int) -> Any:
-        return self.array.read(start, stop)[:, self._columns]
+    def with_sizes(self) -> Reader:
+        return Selection(self.inner.with_sizes(), self._columns) if np.isnan(self.shape[0]) else self
+
+    def over(self, source: Reader) -> Reader:
+        return Selection(self.inner.over(source), self._columns)
+
+
+class Reordered(View):
+    """The rows in another order, which is itself a reader of row numbers."""
+
+    def __init__(self, inner: Reader, order: Reader) -> None:
+        super().__init__(inner, (order.shape[0], *inner.shape[1:]))
+        self._order, self.names = order, inner.names
+
+    @property
+    def values_per_row(self) -> float:
+        return self.inner.values_per_row
+
+    def read(self, start: int, stop: int) -> Block:
+        return self.inner.read_rows(self._order.read(start, stop))
+
+    def read_rows(self, rows: np.ndarray) -> Block:
+        return self.inner.read_rows(self._order.read_rows(rows))
 
 
 class _Transposed(View):
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(reader, reader.shape[::-1])
+    def __init__(self, inner: Reader) -> None:
+        super().__init__(inner, inner.shape[::-1])
         self.chunk_rows = 1
 
-    def read(self, start: int, stop: int) -> Any:
-        return self.array.take((..., slice(start, stop))).T
+    def read(self, start: int, stop: int) -> Block:
+        return self.inner.take((..., slice(start, stop))).T
 
 
 def transposed(reader: Reader) -> Reader:
+    """Swap rows and columns. A sparse matrix is read whole for that."""
     if reader.sparse:
-        return Reader(reader.read(0, reader.shape[0]).T.tocsr())
-    return reader.array if isinstance(reader, _Transposed) else _Transposed(reader)
-
-
-def _join_windows(windows: list[tuple[Reader, int]], sizes: list[int]) -> tuple[Reader, int]:
-    return Concatenation([Run(*window, size) for window, size in zip(windows, sizes, strict=True)]), 0
-
-
-class Run(View):
-    """`size` rows, from `first` on."""
-
-    def __init__(self, reader: Reader, first: int, size: int) -> None:
-        super().__init__(reader, (size, *reader.shape[1:]))
-        self._first = first
-
-    def read(self, start: int, stop: int) -> Any:
-        return self.array.read(self._first + start, self._first + min(stop, self.shape[0]))
+        return ArrayReader(reader.read(0, reader.shape[0]).T.tocsr())
+    return reader.inner if isinstance(reader, _Transposed) else _Transposed(reader)
 
 
 class Concatenation(View):
-    """The rows of several readers, one after another. A task is sent only the readers that it needs."""
+    """The rows of several readers, one after another."""
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers
-        self._edges = offsets_of([reader.shape[0] for reader in readers])
-        super().__init__(readers[0], (int(self._edges[-1]), *readers[0].shape[1:]))
+        self._offsets = offsets_of([reader.shape[0] for reader in readers])
+        super().__init__(readers[0], (int(self._offsets[-1]), *readers[0].shape[1:]))
         self.dtype, self.names = np.result_type(*{reader.dtype for reader in readers}), readers[0].names
         self.in_memory = all(reader.in_memory for reader in readers)
         self.mapped = all(reader.mapped for reader in readers)
         self.sparse = any(reader.sparse for reader in readers)
+        self.chunk_bytes = max(reader.chunk_bytes for reader in readers)
 
     @property
     def values_per_row(self) -> float:
-        return sum(reader.values_per_row * reader.shape[0] for reader in self._readers) / max(1, self.shape[0]) or 1
+        return max(1, sum(reader.values_per_row * reader.shape[0] for reader in self._readers) / max(1, self.shape[0]))
+
+    def read(self, start: int, stop: int) -> Block:
+        blocks = [self._readers[number].read(low, high) for number, low, high in overlaps(self._offsets, start, stop)]
+        return stack(blocks).astype(self.dtype, copy=False)
+
+    def slice(self, start: int, stop: int) -> Reader:
+        """Leave out the readers that these rows do not need."""
+        needed = overlaps(self._offsets, start, stop)
+        sliced = Concatenation([self._readers[number].slice(low, high) for number, low, high in needed])
+        sliced.dtype = self.dtype
+        return sliced
 
     def boundaries(self) -> list[int]:
-        pairs = zip(self._edges.tolist(), self._readers, strict=False)
-        return [
-            *(edge + seam for edge, reader in pairs for seam in (reader.boundaries() or [0, 0])[:-1]),
-            self.shape[0],
-        ]
-
-    def _runs(self, start: int, stop: int) -> list[tuple[Reader, int, int]]:
-        first = min(int(np.searchsorted(self._edges, start, "right")), len(self._readers)) - 1
-        last = min(max(int(np.searchsorted(self._edges, stop)), first + 1), len(self._readers))
-        pairs = zip(self._edges[first:last].tolist(), self._readers[first:last], strict=True)
-        return [(reader, max(0, start - edge), min(reader.shape[0], stop - edge)) for edge, reader in pairs]
-
-    def read(self, start: int, stop: int) -> Any:
-        pieces = [reader.read(low, high) for reader, low, high in self._runs(start, stop)]
-        return stack(pieces).astype(self.dtype, copy=False)
-
-    def window(self, start: int, stop: int, graph: dict, remote: bool) -> Any:
-        runs = self._runs(start, stop)
-        windows = List(*(reader.window(low, high, graph, remote) for reader, low, high in runs))
-        return Task(None, _join_windows, windows, [high - low for _, low, high in runs])
+        found = []
+        for offset, reader in zip(self._offsets.tolist(), self._readers, strict=False):
+            own = reader.boundaries() or [0, reader.shape[0]]
+            found += [offset + boundary for boundary in own[:-1]]
+        return [*found, self.shape[0]]
 
 
 def concatenated(readers: Sequence[Reader]) -> Reader:
+    """Join one or more readers."""
     return readers[0] if len(readers) == 1 else Concatenation(readers)
 
 
 class CSRReader(Reader):
-    """A sparse matrix stored as three arrays."""
+    """A sparse matrix that is stored as its three arrays."""
 
     sparse = True
 
     def __init__(self, data: Reader, indices: Reader, indptr: Reader, shape: Sequence[int]) -> None:
-        self._parts = (data, indices, indptr)
-        self.shape = tuple(map(int, shape))
-        self.dtype = data.dtype
+        self._data, self._indices, self._indptr = data, indices, indptr
+        self.shape, self.dtype = tuple(map(int, shape)), data.dtype
         self.in_memory, self.mapped, self.lazy = data.in_memory, data.mapped, data.lazy
+        self.chunk_bytes = data.chunk_bytes
 
     @property
     def values_per_row(self) -> float:
-        return 1 + 2 * self._parts[0].shape[0] / max(1, self.shape[0])
+        return 1 + 2 * self._data.shape[0] / max(1, self.shape[0])
 
-    def read(self, start: int, stop: int) -> Any:
+    def read(self, start: int, stop: int) -> Block:
         from scipy import sparse
 
-        starts = self._parts[2].read(start, stop + 1).astype(np.int64)
-        data, indices = (part.read(int(starts[0]), int(starts[-1])) for part in self._parts[:2])
-        block = sparse.csr_array((data, indices, starts - starts[0]), shape=(len(starts) - 1, self.shape[1]))
+        indptr = self._indptr.read(start, stop + 1).astype(np.int64)
+        first, last = int(indptr[0]), int(indptr[-1])
+        data, indices = self._data.read(first, last), self._indices.read(first, last)
+        block = sparse.csr_array((data, indices, indptr - first), shape=(len(indptr) - 1, self.shape[1]))
         block.check_format()  # the kernels trust the indices
         return block

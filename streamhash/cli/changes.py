@@ -22,11 +22,12 @@ from streamhash.formats.sources import find_sources
 from streamhash.formats.units import Unit
 from streamhash.index.changes import note
 from streamhash.index.ids import DEFAULT, IdSet
+from streamhash.index.lookup import locate, segment_ids
 from streamhash.index.snapshot import Snapshot
 from streamhash.ldl.base import HashedLDL
 from streamhash.storage import log
-from streamhash.storage.generation import NewGeneration
 from streamhash.storage.locations import open_files
+from streamhash.storage.transaction import Transaction
 
 
 def _added(rows: int, files: int, skipped: int, unit: str = "rows") -> str:
@@ -65,7 +66,7 @@ def _parts(units: list[Unit], request: Request, ledger: Ledger) -> Iterator[_Par
 
 
 def fit(data: list[str], store: str, learning: Learning, reading: Reading, overwrite: bool) -> str:
-    target = NewGeneration(open_files(store), overwrite)  # before the files are parsed, so that it sees any add since
+    target = Transaction.replacing(open_files(store), overwrite)  # before the files are parsed
     request = request_for(reading)
     units = units_for(data, request)
 
@@ -87,8 +88,8 @@ def fit(data: list[str], store: str, learning: Learning, reading: Reading, overw
 def _first_stored(snapshot: Snapshot, ids: np.ndarray) -> Any:
     wanted = IdSet(ids)
     for segment in probed_segments(snapshot.manifest.segments):
-        if len(found := snapshot.locate(segment, wanted)):
-            return snapshot.ids(segment)[found[:1]].tolist()[0]
+        if len(found := locate(snapshot, segment, wanted)):
+            return segment_ids(snapshot, segment)[found[:1]].tolist()[0]
     return None
 
 

@@ -39,12 +39,13 @@ def _tell(message: object) -> None:
 def _settings(running: Running) -> Iterator[None]:
     import dask
 
-    from streamhash.runtime.resources import memory_budget
+    from streamhash.runtime.budget import current_budget
 
     settings = {"streamhash.memory": running.memory} if running.memory else {}
+    settings["streamhash.messages"] = "shell"
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(settings | ({"streamhash.progress": False} if running.quiet else {})))
-        memory_budget()  # refuses a bad size at once
+        current_budget()  # refuses a bad size at once
         if running.scheduler:
             from distributed import Client
 

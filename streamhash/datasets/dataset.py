@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamhash.arrays.bags import BagReader
+from streamhash.datasets.bags import Bags
 from streamhash.formats.contents import Contents
-from streamhash.runtime.lazy import to_dask
+from streamhash.runtime.planner import to_dask
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Dataset:
 
 def to_dataset(contents: Contents) -> Dataset:
     features, labels, ids = contents
-    lazy = features.to_bags() if isinstance(features, BagReader) else to_dask(features)
+    lazy = Bags(to_dask(features.inner), features.offsets) if isinstance(features, BagReader) else to_dask(features)
     return Dataset(
         lazy, labels and to_dask(labels), ids and to_dask(ids), features.names, labels.names if labels else None
     )

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock, BagReader
+from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.runs import offsets_of
 from streamhash.arrays.types import is_sparse
 from streamhash.arrays.views import concatenated
 from streamhash.datasets.ledger import MOVED, Origin, origins_in

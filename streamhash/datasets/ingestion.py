@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
-from streamhash.arrays.values import stack
+from streamhash.arrays.values import size_of, stack
 from streamhash.datasets import ingested
 from streamhash.datasets.ledger import CHANGED, MOVED, NEW, Ledger, Origin, changed_error, origins_in
 from streamhash.datasets.opening import as_table, open_all, open_unit
@@ -22,13 +22,12 @@ from streamhash.formats.request import Expected, Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import EmptyFileError, Table, TableBlock
 from streamhash.formats.units import Unit, units_of
-from streamhash.runtime import cache, progress
+from streamhash.runtime import progress
 from streamhash.runtime.budget import current_budget
-from streamhash.storage import log
 from streamhash.storage.files import Files
-from streamhash.storage.generation import NewGeneration
-from streamhash.storage.groups import read_array, write_group
+from streamhash.storage.groups import GroupWriter, read_array
 from streamhash.storage.manifest import DATASET, Manifest, Segment
+from streamhash.storage.transaction import Transaction
 
 _WRITERS = 6  # so that the disk works while the next rows are parsed
 
@@ -40,7 +39,7 @@ def _filled(blocks: Iterable[TableBlock]) -> Iterator[TableBlock]:
     for block in chain(blocks, [None]):
         if block and block.features.shape[0]:
             waiting.append(block)
-            size += cache.size_of([getattr(block.features, "instances", block.features), block.labels])
+            size += size_of([getattr(block.features, "instances", block.features), block.labels])
         if waiting and (block is None or size > current_budget().block // 4):
             yield TableBlock._make(
                 None if arrays[0] is None else stack(list(arrays)) for arrays in zip(*waiting, strict=True)
@@ -51,11 +50,11 @@ def _filled(blocks: Iterable[TableBlock]) -> Iterator[TableBlock]:
 class Ingestion:
     def __init__(self, files: Files, request: Request, overwrite: bool) -> None:
         self._files, self._request = files, request
-        self._fresh: NewGeneration | None = NewGeneration(files, overwrite=True, for_data=True)
-        current = self._fresh.replaced
+        self._transaction = Transaction.replacing(files, overwrite=True, for_data=True)
+        current = self._transaction.base
         self._manifest, self._all_at_once = Manifest(), bool(current and overwrite)
         if current and not overwrite:
-            self._manifest, self._fresh = current, None
+            self._manifest, self._transaction = current, Transaction.updating(files, current)
         self._pending: list[tuple[list[Origin], tuple[Segment, ...]]] = []
         self._description, self._next_commit = self._manifest.model, 0.0
         self._probes: set[Any] = set()
@@ -158,10 +157,8 @@ class Ingestion:
         if first.ids is not None and not isinstance(first.features, BagBlock):
             self._probes.update(first.ids[:PROBED_IDS].tolist())
         blocks, first = chain([first], blocks), None
-        if not self._fresh:
-            log.require_exclusive_create(self._files)
-        with self._fresh.writing() if self._fresh else log.writing(self._files, self._manifest) as stamp:
-            segments = self._write(blocks, stamp)
+        with self._transaction.writing() as writer:
+            segments = self._write(blocks, writer)
         self._description = description
         self._pending.append((origins, segments))
 
@@ -170,9 +167,7 @@ class Ingestion:
         pending, self._pending, start = self._pending, [], time.monotonic()
         taken: list[tuple[list[Origin], tuple[Segment, ...]]] = []
 
-        def change(base: Manifest | None) -> Manifest | None:
-            if base is None or base.generation != self._manifest.generation:
-                raise ConflictError(f"{self._files.location} was replaced while files were being read. Run again.")
+        def change(base: Manifest) -> Manifest | None:
             known, keys = {origin.location for origin in origins_in(base.keys)}, dict(base.keys)
             taken.clear()
             for origins, segments in pending:
@@ -187,17 +182,12 @@ class Ingestion:
 
         if not pending:
             return
-        if self._fresh:
-            self._manifest = self._fresh.publish(change(self._manifest) or self._manifest)
-            self._fresh = None
-        else:
-            base, new = log.commit(self._files, self._manifest, change)
-            self._manifest = new or base or self._manifest
+        self._manifest = self._transaction.commit(change).after
         self.added_files += sum(len(origins) for origins, segments in taken if segments)
         self.added_rows += sum(segment.size for _, segments in taken for segment in segments)
         self._next_commit = time.monotonic() + 20 * (time.monotonic() - start)
 
-    def _write(self, blocks: Iterator[TableBlock], stamp: str) -> tuple[Segment, ...]:
+    def _write(self, blocks: Iterator[TableBlock], writer: GroupWriter) -> tuple[Segment, ...]:
         groups = []
         writes: deque[Future] = deque()
         with ThreadPoolExecutor(_WRITERS) as pool:
@@ -208,6 +198,6 @@ class Ingestion:
                     name: np.asarray(array, array.dtype.newbyteorder("="))
                     for name, array in ingested.to_arrays(block).items()
                 }
-                writes.append(pool.submit(write_group, self._files, "segments", stamp, arrays))
+                writes.append(pool.submit(writer.write, "segments", arrays))
             groups += [write.result() for write in writes]
         return tuple(Segment(group, 0, None, None) for group in groups)

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from streamhash.arrays.bags import BagReader
-from streamhash.arrays.readers import ArrayReader, Reader, map_by_path
-from streamhash.arrays.runs import offsets_of
+from streamhash.arrays.disk import map_by_path
+from streamhash.arrays.offsets import offsets_of
+from streamhash.arrays.readers import ArrayReader, Reader, View
 from streamhash.arrays.types import is_sparse
-from streamhash.arrays.views import CSRReader, View
+from streamhash.arrays.views import CSRReader
 from streamhash.formats.contents import Contents
 from streamhash.formats.ids import is_integer_id
 from streamhash.formats.tables import Table, TableBlock
@@ -54,7 +55,7 @@ class _TextReader(View):
         self._text, self.dtype = text, np.dtype(object)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        edges = self.array.read(start, stop + 1)
+        edges = self.inner.read(start, stop + 1)
         data = self._text.read(int(edges[0]), int(edges[-1])).tobytes()
         edges = (edges - edges[0]).tolist()
         return np.array([data[low:high].decode() for low, high in pairwise(edges)], object)
@@ -123,7 +124,7 @@ class _Regrouped(View):
 
     def read(self, start: int, stop: int) -> Any:
         rows = self._order.read(start, stop)
-        return self.array.read(0, self.shape[0])[rows] if len(rows) else self.array.read(0, 0)
+        return self.inner.read(0, self.shape[0])[rows] if len(rows) else self.inner.read(0, 0)
 
 
 class _Grouping:

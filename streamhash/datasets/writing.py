@@ -15,13 +15,17 @@ from streamhash.arrays.inputs import as_reader
 from streamhash.errors import one_of
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.passes import Rows
 from streamhash.storage.locations import Location, Options
 from streamhash.storage.outputs import whole_file
 
 _FORMULA = re.compile(r"[=+\-@\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 Block = dict[str, np.ndarray]
+
+
+def _together(*blocks: np.ndarray) -> tuple[np.ndarray, ...]:
+    return blocks
 
 
 class Result:
@@ -53,7 +57,7 @@ class Result:
             progress.progress("Writing", 1),
         ):
             start = 0
-            for arrays in rows.stream(list(self._readers)):
+            for arrays in rows.stream(_together, list(self._readers)):
                 yield rows.n, start, dict(zip(self._readers, arrays, strict=True))
                 start += len(arrays[0])
 

@@ -1,40 +1,40 @@
-"""What every estimator shares: a store that holds its parameters, its names and its learned arrays.
+"""What every estimator shares: a store that holds its parameters, its column names, its encoder and its head."""
 
-They all work alike. A fit cuts its input into `Rows`, learns from `Rows.reduce`, and ends in `_publish`. A query
-takes one snapshot of the store, and gives `map_rows` a job.
-"""
-
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
 
-from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.values import as_features
+from streamhash.arrays.types import ArrayLike
 from streamhash.errors import ConflictError, whole_number
+from streamhash.estimators.heads import HEADS, Head
+from streamhash.hashing.encoder import ENCODERS, Encoder, Spec, rebuild_encoder, spec_of_first_release
 from streamhash.index.copying import copy_store
+from streamhash.index.schema import RowSchema
 from streamhash.index.snapshot import Snapshot
-from streamhash.index.store import Store
+from streamhash.index.store import HasStore, Store
 from streamhash.index.writing import write_rows
-from streamhash.runtime.blocks import Column
-from streamhash.runtime.rows import Rows
-from streamhash.storage.generation import NewGeneration
-from streamhash.storage.groups import read_group, write_group
-from streamhash.storage.locations import Location, Options, open_files
-from streamhash.storage.manifest import Manifest
+from streamhash.registry import stored_class
+from streamhash.runtime import progress
+from streamhash.runtime.budget import configured_total, current_budget, hold
+from streamhash.runtime.passes import Rows
+from streamhash.runtime.threads import single_blas
+from streamhash.storage.groups import read_group
+from streamhash.storage.locations import Location, Options
+from streamhash.storage.manifest import Description, Manifest
+from streamhash.storage.transaction import Transaction
+
+Seed = int | np.random.Generator | np.random.RandomState | None
 
 
-def _plain(value: Any) -> Any:
-    """A parameter as JSON holds it. A random generator is of no use after the fit, and becomes None."""
-    if isinstance(value, np.random.Generator | np.random.RandomState):
-        return None
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-
-
-def generator(random_state: Any) -> np.random.Generator:
+def generator(random_state: Seed) -> np.random.Generator:
+    """Return a generator for any `random_state` that scikit-learn would take."""
     if isinstance(random_state, np.random.RandomState):
         return np.random.default_rng(random_state.randint(2**31))
     if random_state is None or isinstance(random_state, np.random.Generator):
@@ -42,15 +42,48 @@ def generator(random_state: Any) -> np.random.Generator:
     return np.random.default_rng(whole_number("random_state", random_state, 0))
 
 
-class StoredEstimator(BaseEstimator):
-    """Fitted state lives in the store's commit alone, so one look at it gives a hash and rows that agree."""
+class Learned(NamedTuple):
+    """What a fit has learned: its encoder, and the JSON of the settings that it chose from the data."""
 
-    _store: Store
+    encoder: Encoder
+    chosen: dict[str, Any]
+
+
+class StoredEstimator(HasStore, BaseEstimator):
+    """An encoder, a head and perhaps an index, in one store.
+
+    All fitted state lives in the store's commit, so one look at it gives an encoder and rows that agree. A subclass
+    names its head, checks its parameters in `_check_params`, and learns its encoder in `_learn`.
+    """
+
+    _head_class: ClassVar[type[Head]]
+
+    def _check_params(self) -> None:
+        """Refuse bad parameters."""
+        raise NotImplementedError
+
+    def _passes(self) -> int:
+        """Return about how many passes over the rows `_learn` makes, for the progress bar."""
+        return 1
+
+    def _learn(self, rows: Rows) -> Learned:
+        """Learn from the columns "features" and "labels"."""
+        raise NotImplementedError
+
+    def _fit(
+        self, X: ArrayLike, y: ArrayLike, ids: ArrayLike, transaction: Transaction, file_keys: Sequence[str] = ()
+    ) -> Self:
+        """Fit, in a transaction that has been begun. `file_keys` name the files that the rows came from."""
+        raise NotImplementedError
+
+    def _spec_of_first_release(self, description: Description, names: Collection[str]) -> Spec:
+        """Return the spec of an encoder that 0.1.0 stored as these arrays."""
+        return spec_of_first_release(names)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_store")
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.target_tags.required = tags.target_tags.multi_output = True
         tags.target_tags.single_output = False
@@ -62,6 +95,36 @@ class StoredEstimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit, or load a stored model.")
         return self._store
 
+    def _learn_and_commit(self, rows: Rows, head: Head, manifest: Manifest, transaction: Transaction) -> Self:
+        """End a fit: learn, index the rows if the manifest has `n_bits`, and commit it all as a new generation."""
+        with progress.progress("Fitting", self._passes() + (1 if manifest.n_bits else 0)), single_blas():
+            manifest = self._write(rows, self._learn(rows), head, manifest, transaction)
+        self._use(Store(transaction.files, transaction.commit(lambda empty: manifest).after))
+        return self
+
+    def _write(
+        self, rows: Rows, learned: Learned, head: Head, manifest: Manifest, transaction: Transaction
+    ) -> Manifest:
+        encoder, arrays = learned.encoder, learned.encoder.arrays()
+        features, labels = rows.columns["features"].reader, rows.columns["labels"].reader
+        description = {
+            "class": stored_class(type(self)).__name__,
+            "params": self._stored_params(),
+            "n_features": features.shape[1],
+            "feature_names": features.names,
+            "label_names": labels.names,
+            "id_name": rows.columns["ids"].reader.name if "ids" in rows.columns else None,
+            "chosen": learned.chosen,
+            "encoder": encoder.spec(),
+            "head": head.spec(),
+        }
+        needed = (*manifest.features, *ENCODERS.features(encoder.kind), *HEADS.features(head.kind))
+        weight_bytes = sum(array.nbytes for array in arrays.values())
+        with hold({"the weights": weight_bytes}, "Use fewer bits or features"), transaction.writing() as writer:
+            if manifest.n_bits:
+                manifest = manifest.appended(write_rows(rows, encoder.encode, writer, RowSchema.of(manifest)))
+            return replace(manifest, model=description, weights=writer.write("weights", arrays), features=needed)
+
     @classmethod
     def _from_store(cls, store: Store) -> Self:
         model = cls()
@@ -71,71 +134,66 @@ class StoredEstimator(BaseEstimator):
 
     def _adopt(self, snapshot: Snapshot) -> None:
         """Take on a generation's parameters, and read its weights before vacuum can remove them."""
-        if (kind := snapshot.manifest.kind) != self._stored_name():
+        cls, manifest = stored_class(type(self)), snapshot.manifest
+        if manifest.kind != cls.__name__:
             raise ConflictError(
-                f"{snapshot.files.location} now holds a {kind}, not a {self._stored_name()}. Load it afresh."
+                f"{snapshot.files.location} now holds a {manifest.kind}, not a {cls.__name__}. Load it afresh."
             )
-        self._learned(snapshot)
-        self.set_params(**snapshot.manifest.description["params"])
-
-    @classmethod
-    def _stored_name(cls) -> str:
-        """The package's own class, which a user's subclass is stored as."""
-        return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith("streamhash."))
-
-    def _check_params(self) -> Any:
-        """Refuse bad parameters."""
-        raise NotImplementedError
-
-    def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
-        """The function that was learned, from what was stored of it."""
-        raise NotImplementedError
-
-    def _learned(self, snapshot: Snapshot) -> Any:
-        def rebuild() -> Any:
-            assert snapshot.manifest.weights
-            return self._rebuild(snapshot.manifest.description, read_group(snapshot.files, snapshot.manifest.weights))
-
-        return snapshot.for_generation(rebuild)
-
-    def _params(self) -> dict[str, Any]:
-        return {name: _plain(value) for name, value in self.get_params().items()}
-
-    def _publish(
-        self, target: NewGeneration, rows: Rows, manifest: Manifest, learned: Any, chosen: dict[str, Any]
-    ) -> Self:
-        """End a fit: commit what was learned and chosen and, if the manifest has an index, the rows' codes."""
-        features, labels = (rows.columns[name].reader for name in ("features", "labels"))
-        description = {
-            "class": self._stored_name(),
-            "params": self._params(),
-            "n_features": features.shape[1],
-            "feature_names": features.names,
-            "label_names": labels.names,
-            "id_name": rows.columns["ids"].reader.name if "ids" in rows.columns else None,
-            "chosen": chosen,
-        }
-        with target.writing() as stamp:
-            if manifest.n_bits:
-                manifest = manifest.appended(write_rows(rows, learned, target.files, stamp, manifest))
-            weights = write_group(target.files, "weights", stamp, learned.arrays())
-        self._use(Store(target.files, target.publish(replace(manifest, model=description, weights=weights))))
-        return self
+        if manifest.weights and configured_total():  # a default budget is no reason not to open a store
+            size = sum(array.nbytes for array in manifest.weights.arrays.values())
+            current_budget().require({f"the weights of {snapshot.files.location}": size}, "Use a smaller model")
+        self._encoder(snapshot)
+        stored = manifest.description["params"]
+        for name in cls._get_param_names():  # 0.1.0 also stored the parameters that a user's subclass added
+            if name in stored:
+                setattr(self, name, stored[name])
 
     def _use(self, store: Store) -> None:
-        self._learned(store.snapshot)
+        self._encoder(store.snapshot)
         self._store = store
 
+    def _encoder(self, snapshot: Snapshot) -> Encoder:
+        return snapshot.for_generation("encoder", partial(self._read_encoder, snapshot))
+
+    def _read_encoder(self, snapshot: Snapshot) -> Encoder:
+        description, weights = snapshot.manifest.description, snapshot.manifest.weights
+        assert weights
+        spec = description.get("encoder") or self._spec_of_first_release(description, weights.arrays)
+        return rebuild_encoder(spec, read_group(snapshot.files, weights))
+
+    def _head(self, snapshot: Snapshot) -> Head:
+        spec = snapshot.manifest.description.get("head") or {"kind": self._head_class.kind}
+        return HEADS[spec["kind"]].rebuild(spec)
+
+    def _stored_params(self) -> dict[str, Any]:
+        """Return the parameters of the class that `load` will make, as JSON."""
+        names = stored_class(type(self))._get_param_names()
+        return {name: _as_json(getattr(self, name)) for name in names if hasattr(self, name)}
+
     def save(self, store: Location, *, overwrite: bool = False, storage_options: Options = None) -> Self:
-        """Write a copy of the model to a path or URL. The model uses the copy from then on."""
+        """Write a copy of the model, which it uses from then on.
+
+        Parameters
+        ----------
+        store : path or URL
+            Where to write the copy.
+        overwrite : bool, default=False
+            Whether to replace a store that is there.
+        storage_options : dict, optional
+            The configuration of an object store.
+
+        Returns
+        -------
+        self
+        """
         if store is None:
             raise TypeError("save needs a path or a URL.")
-        description = self._description | {"params": self._params()}
-        self._use(copy_store(self._opened, NewGeneration(open_files(store, storage_options), overwrite), description))
+        description = self._description | {"params": self._stored_params()}
+        self._use(copy_store(self._opened, store, overwrite, storage_options, description))
         return self
 
     @property
-    def _description(self) -> dict[str, Any]:
+    def _description(self) -> Description:
         return self._opened.snapshot.manifest.description
 
     @property
@@ -145,26 +203,27 @@ class StoredEstimator(BaseEstimator):
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        """The features' names. Present only if they had names."""
+        """The names of the features. It is present only if they had names."""
         if self._description["feature_names"] is None:
             raise AttributeError("The features that this model was fitted on had no names.")
         return np.array(self._description["feature_names"], object)
 
     @property
     def label_names_(self) -> list[str] | None:
-        """The labels' names, or None if they had none."""
+        """The names of the labels, or None if they had none."""
         return self._description["label_names"]
 
 
+def _as_json(value: object) -> Any:
+    """A random generator is of no use after the fit, so it becomes None."""
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return None
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
 def require_features(snapshot: Snapshot, reader: Reader, name: str) -> None:
+    """Refuse rows that have another number of features than the model."""
     expected = snapshot.manifest.description["n_features"]
     if reader.shape[1] != expected:
         model = "The model" if snapshot.files.in_memory else snapshot.files.location
         raise ValueError(f"{model} was fitted on {expected} features, but {name} have {reader.shape[1]}.")
-
-
-def fitted_features(snapshot: Snapshot, array: Any, name: str) -> Column:
-    """Rows for a fitted model. Where both sides have names, columns are matched by name."""
-    reader = as_matrix(array, "features", snapshot.manifest.description["feature_names"])
-    require_features(snapshot, reader, name)
-    return Column(reader, as_features)

@@ -1,20 +1,19 @@
 """The rows of a cross-validation fold, as a view that needs no list of all rows."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from dask.task_spec import DataNode, Task
 
-from streamhash.arrays.readers import Reader
-from streamhash.arrays.runs import offsets_of
-from streamhash.arrays.views import View
+from streamhash.arrays.offsets import offsets_of, overlaps
+from streamhash.arrays.readers import Reader, View
+from streamhash.arrays.types import Block
 
-_RUN = 1 << 22  # each run of this many rows is shuffled on its own
+_SHUFFLED_ROWS = 1 << 22  # each stretch of this many rows is shuffled on its own
 
 
 class Fold(NamedTuple):
-    """Up to one run of rows, these are the folds of scikit-learn's shuffled KFold."""
+    """The training rows or the test rows of one fold. Up to one stretch, they are those of a shuffled `KFold`."""
 
     n_rows: int
     n_folds: int
@@ -22,47 +21,54 @@ class Fold(NamedTuple):
     number: int
     training: bool
 
-    def run_sizes(self) -> list[int]:
-        lengths = [min(_RUN, self.n_rows - start) for start in range(0, self.n_rows, _RUN)]
-        held = [length // self.n_folds + (self.number < length % self.n_folds) for length in lengths]
-        return [length - out if self.training else out for length, out in zip(lengths, held, strict=True)]
+    def offsets(self) -> np.ndarray:
+        """Return where the rows from each stretch start among the rows of this fold."""
+        sizes = []
+        for start in range(0, self.n_rows, _SHUFFLED_ROWS):
+            length = min(_SHUFFLED_ROWS, self.n_rows - start)
+            held_out = len(range(self.number, length, self.n_folds))
+            sizes.append(length - held_out if self.training else held_out)
+        return offsets_of(sizes)
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """Return the numbers that some consecutive rows of this fold have among all rows."""
+        return np.concatenate(
+            [
+                _members(self, stretch)[low:high] + np.int64(stretch * _SHUFFLED_ROWS)
+                for stretch, low, high in overlaps(self.offsets(), start, stop)
+            ]
+        )
 
 
 @lru_cache(maxsize=2)
-def _members(fold: Fold, run: int) -> np.ndarray:
-    length = min(_RUN, fold.n_rows - run * _RUN)
-    order = np.random.RandomState((fold.seed + run) % 2**32).permutation(length)
+def _members(fold: Fold, stretch: int) -> np.ndarray:
+    length = min(_SHUFFLED_ROWS, fold.n_rows - stretch * _SHUFFLED_ROWS)
+    order = np.random.RandomState((fold.seed + stretch) % 2**32).permutation(length)
     chosen = np.full(length, fold.training)
     chosen[np.array_split(order, fold.n_folds)[fold.number]] = not fold.training
     return np.flatnonzero(chosen).astype(np.int32)
 
 
 class FoldReader(View):
-    def __init__(self, reader: Reader, fold: Fold, offset: int = 0) -> None:
-        """`offset` is the reader's number for row 0 of the data."""
-        self._fold, self._offset, self._edges = fold, offset, offsets_of(fold.run_sizes())
-        super().__init__(reader, (int(self._edges[-1]), *reader.shape[1:]))
-        self.names, self.chunk_rows = reader.names, 1
+    """The rows of a fold, or those of them in `span`. The inner reader starts at the data's row `first_inner`."""
 
-    def _rows(self, start: int, stop: int) -> np.ndarray:
-        first, last = np.searchsorted(self._edges[1:-1], [start, max(start, stop - 1)], "right").tolist()
-        return np.concatenate(
-            [
-                _members(self._fold, run)[max(0, start - self._edges[run]) : stop - self._edges[run]]
-                + np.int64(run * _RUN)
-                for run in range(first, last + 1)
-            ]
-        )
+    def __init__(self, inner: Reader, fold: Fold, span: range | None = None, first_inner: int = 0) -> None:
+        self._span = range(int(fold.offsets()[-1])) if span is None else span
+        super().__init__(inner, (len(self._span), *inner.shape[1:]))
+        self._fold, self._first_inner, self.names, self.chunk_rows = fold, first_inner, inner.names, 1
 
-    def read(self, start: int, stop: int) -> Any:
-        rows = self._rows(start, stop) + self._offset
-        return self.array.read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+    def _inner_rows(self, start: int, stop: int) -> np.ndarray:
+        span = self._span[start:stop]
+        return self._fold.rows(span.start, span.stop) - self._first_inner
 
-    def window(self, start: int, stop: int, graph: dict, remote: bool) -> Any:
-        low, high = (int(self._rows(row, row + 1)[0]) for row in (start, stop - 1))
-        inner = self.array.window(low, high + 1, graph, remote)
-        return Task(None, _reopen, inner, DataNode(None, self._fold), low, start)
+    def read(self, start: int, stop: int) -> Block:
+        return self.inner.read_rows(self._inner_rows(start, stop))
 
+    def slice(self, start: int, stop: int) -> Reader:
+        """Consecutive slices take all inner rows between them, as the planner needs for a Dask array."""
+        low = int(self._inner_rows(start, start + 1)[0]) if start else 0
+        high = int(self._inner_rows(stop, stop + 1)[0]) if stop < self.shape[0] else self.inner.shape[0]
+        return FoldReader(self.inner.slice(low, high), self._fold, self._span[start:stop], self._first_inner + low)
 
-def _reopen(window: tuple[Reader, int], fold: Fold, low: int, start: int) -> tuple[Reader, int]:
-    return FoldReader(window[0], fold, window[1] - low), start
+    def over(self, source: Reader) -> Reader:
+        return FoldReader(self.inner.over(source), self._fold, self._span, self._first_inner)

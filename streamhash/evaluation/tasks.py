@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.bags import Bags, as_bag_reader, as_instances, holds_bags
+from streamhash.arrays.bags import as_instances
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.values import as_distributions, as_features, as_label_sets, require_finite
+from streamhash.datasets.bags import Bags, as_bag_reader, holds_bags
 from streamhash.estimators.base import StoredEstimator
 from streamhash.learning.sampling import take_sample
 from streamhash.measures import DISTRIBUTION_MEASURES, RANKING_MEASURES, means
 from streamhash.miml.learners import decide
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.passes import Rows
 
 
 class Task:

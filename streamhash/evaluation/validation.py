@@ -67,7 +67,7 @@ def sweep(
                 [FoldReader(reader, Fold(n, folds, seed, number, training)) for reader in (features, labels)]
                 for training in (True, False)
             )
-            with progress.progress("", 1):
+            with progress.hidden():
                 results.append(
                     [*_try_settings(estimator, settings, task, train, test, scratch), task.baseline(train[1], test[1])]
                 )

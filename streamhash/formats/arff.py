@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.runs import offsets_of
+from streamhash.arrays.offsets import offsets_of
 from streamhash.errors import warn
 from streamhash.formats.arff_header import (
     Attribute,

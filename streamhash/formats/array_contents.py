@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from streamhash.arrays.bags import BagReader, Bags
+from streamhash.arrays.bags import BagReader, checked_offsets
 from streamhash.arrays.names import folded
 from streamhash.arrays.packing import Packing, Unpacked
-from streamhash.arrays.readers import ArrayReader, Reader
+from streamhash.arrays.readers import ArrayReader, Reader, View
 from streamhash.arrays.values import BadRow, as_label_sets
-from streamhash.arrays.views import View, transposed
+from streamhash.arrays.views import transposed
 from streamhash.formats.array_roles import choose_arrays
 from streamhash.formats.contents import Contents
 from streamhash.formats.ids import integers_from
@@ -69,7 +69,7 @@ def _as_bags(instances: Reader, offsets: Reader, title: str) -> BagReader:
     require_fits(8 * offsets.shape[0], title)
     values = offsets.read(0, offsets.shape[0])
     try:
-        return BagReader(instances, Bags(instances, values).offsets)
+        return BagReader(instances, checked_offsets(values, instances.shape[0]))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{title} does not give the offsets of bags: {error}") from None
 
@@ -107,7 +107,7 @@ class _LabelSets(View):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         try:
-            return as_label_sets(self.array.read(start, stop), self._title).astype(np.int8)
+            return as_label_sets(self.inner.read(start, stop), self._title).astype(np.int8)
         except BadRow as bad_row:
             raise bad_row.placed(start) from None
 
@@ -124,7 +124,7 @@ class _Ids(View):
         self.dtype = np.dtype(object if as_text or reader.dtype.kind in _TEXT_KINDS else np.int64)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        values = self.array.read(start, stop).reshape(-1)
+        values = self.inner.read(start, stop).reshape(-1)
         if values.dtype.kind in _TEXT_KINDS:
             try:
                 return _as_text(values)

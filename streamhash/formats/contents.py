@@ -7,8 +7,8 @@ import numpy as np
 
 from streamhash.arrays.bags import BagReader
 from streamhash.arrays.inputs import in_order
+from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.runs import offsets_of
 from streamhash.arrays.types import Block
 from streamhash.arrays.views import concatenated
 from streamhash.formats.request import Expected
@@ -47,7 +47,7 @@ class Contents(NamedTuple):
         """Return the named columns, or all of a role for None."""
         features: Reader
         if isinstance(self.features, BagReader):
-            features = BagReader(in_order(self.features.array, feature_names, where), self.features.offsets)
+            features = BagReader(in_order(self.features.inner, feature_names, where), self.features.offsets)
         else:
             features = in_order(self.features, feature_names, where)
         labels = in_order(self.labels, label_names, where) if self.labels else None
@@ -86,7 +86,7 @@ def join_contents(contents: Sequence[Contents]) -> Contents:
     joined: Reader
     if isinstance(features[0], BagReader):
         sizes = np.concatenate([np.diff(bags.offsets) for bags in features])
-        joined = BagReader(concatenated([bags.array for bags in features]), offsets_of(sizes))
+        joined = BagReader(concatenated([bags.inner for bags in features]), offsets_of(sizes))
     else:
         joined = concatenated(features)
     return Contents(joined, concatenated(labels) if labels[0] else None, concatenated(ids) if ids[0] else None)

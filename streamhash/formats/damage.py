@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from streamhash.arrays.readers import Reader
+from streamhash.arrays.readers import Reader, View
 from streamhash.arrays.types import Block
-from streamhash.arrays.views import View
 
 # Libraries raise OSError for bad content too: with no number, or after a seek to an absurd place.
 _CONTENT_ERRNOS = (None, errno.EINVAL, errno.EOVERFLOW)
@@ -38,8 +37,8 @@ class Guarded(View):
 
     def read(self, start: int, stop: int) -> Block:
         with parsing(self._location, self._kind):
-            return self.array.read(start, stop)
+            return self.inner.read(start, stop)
 
     def take(self, index: Any) -> Block:
         with parsing(self._location, self._kind):
-            return self.array.take(index)
+            return self.inner.take(index)

@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from streamhash.arrays.bags import as_bag_reader
+from streamhash.arrays.bags import bags_from_list
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import Matrix, is_sparse
 from streamhash.arrays.views import transposed
@@ -62,7 +62,7 @@ def _cell_array(items: list[CellItem], name: str, source: Source) -> StoredArray
     if not all(map(_is_matrix, items)):
         return {}
     try:
-        return {name: already_read(as_bag_reader(items))}
+        return {name: already_read(bags_from_list(items))}
     except ValueError as error:
         return {name: unreadable((len(items),), f"{name} in {source}: {error}")}
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.runs import offsets_of
 from streamhash.formats.arrow import is_vector, item_type, to_matrix, vector_lengths
 from streamhash.formats.bad_rows import BadRowLog, CheckedBlock, Problems, find_problems, split_off
 from streamhash.formats.column_roles import choose_columns

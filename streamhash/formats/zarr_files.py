@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamhash.arrays.completeness import check_zarr_array
-from streamhash.arrays.readers import ChunkedReader, Reader
+from streamhash.arrays.disk import ChunkedReader
+from streamhash.arrays.readers import Reader
 from streamhash.formats.damage import parsing
 from streamhash.formats.hierarchies import Hierarchy, Node
 from streamhash.formats.sources import Source

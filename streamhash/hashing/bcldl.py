@@ -10,7 +10,7 @@ from streamhash.arrays.values import csr_parts, require_finite
 from streamhash.hashing.linear import LinearHash, oriented
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import signed_sum_dense, signed_sum_sparse, weighted_sums
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.passes import Rows
 
 _ROUNDING = 1e-12  # a share of a length that is put down to rounding
 

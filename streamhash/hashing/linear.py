@@ -1,23 +1,16 @@
 """Codes whose bits say on which side of a hyperplane a row lies."""
 
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Self
 
 import numpy as np
 
-from streamhash.arrays.types import is_sparse
+from streamhash.arrays.types import Arrays, is_sparse
 from streamhash.arrays.values import csr_parts, require_finite
+from streamhash.hashing.encoder import ENCODERS, Encoder, Spec
 from streamhash.kernels.encode import encode_dense, encode_sparse, to_panels
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import project
-
-
-class HashFunction(Protocol):
-    def __call__(self, features: Any) -> np.ndarray:
-        """The codes of a block of rows."""
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """All that is needed to store the function."""
 
 
 def oriented(axes: np.ndarray) -> np.ndarray:
@@ -26,8 +19,14 @@ def oriented(axes: np.ndarray) -> np.ndarray:
     return axes * np.sign(axes[first_large, np.arange(axes.shape[1])])
 
 
-class LinearHash:
+class LinearHash(Encoder):
     """Bit j is 1 where (x − centre) · directions[:, j] exceeds thresholds[j]."""
+
+    kind = "linear"
+
+    @classmethod
+    def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
+        return cls(arrays["centre"], arrays["directions"], arrays["thresholds"])
 
     def __init__(self, centre: np.ndarray, directions: np.ndarray, thresholds: np.ndarray) -> None:
         self.centre = frozen(centre)
@@ -48,7 +47,7 @@ class LinearHash:
     def _sparse_thresholds(self) -> np.ndarray:
         return self.thresholds + np.einsum("i,ij->j", self.centre, self.directions)
 
-    def __call__(self, features: Any) -> np.ndarray:
+    def encode(self, features: Any) -> np.ndarray:
         codes = np.zeros((features.shape[0], -(-len(self.thresholds) // 64)), np.uint64)
         if is_sparse(features):
             require_finite(features)
@@ -58,8 +57,14 @@ class LinearHash:
         return codes
 
 
-class FactoredHash:
+class FactoredHash(Encoder):
     """A linear hash of a row's products with a few axes, which is less work than one product for each bit."""
+
+    kind = "factored"
+
+    @classmethod
+    def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
+        return cls(arrays["axes_centre"], arrays["axes"], LinearHash.rebuild(spec, arrays))
 
     def __init__(self, centre: np.ndarray, axes: np.ndarray, cuts: LinearHash) -> None:
         self._centre, self._axes, self._cuts = frozen(centre), frozen(axes), cuts
@@ -70,7 +75,7 @@ class FactoredHash:
     def arrays(self) -> dict[str, np.ndarray]:
         return self._cuts.arrays() | {"axes_centre": self._centre, "axes": self._axes}
 
-    def __call__(self, features: Any) -> np.ndarray:
+    def encode(self, features: Any) -> np.ndarray:
         if is_sparse(features):
             products = features @ self._axes.T - np.einsum("ij,j->i", self._axes, self._centre)
         else:
@@ -78,10 +83,10 @@ class FactoredHash:
         if not np.isfinite(products).all():
             require_finite(features)
             products = np.nan_to_num(products)  # they have only overflowed
-        return self._cuts(products)
+        return self._cuts.encode(products)
 
 
-def composed(centre: np.ndarray, weights: np.ndarray, cuts: LinearHash) -> HashFunction:
+def composed(centre: np.ndarray, weights: np.ndarray, cuts: LinearHash) -> Encoder:
     """The hash `cuts((x − centre) @ weights)`, in whichever form is quicker."""
     (width, rank), n_bits = weights.shape, len(cuts.thresholds)
     if 2 * rank * (width + n_bits) < width * n_bits:
@@ -89,6 +94,5 @@ def composed(centre: np.ndarray, weights: np.ndarray, cuts: LinearHash) -> HashF
     return LinearHash(centre, weights @ cuts.directions, cuts.thresholds)
 
 
-def linear_from_arrays(arrays: dict[str, np.ndarray]) -> HashFunction:
-    linear = LinearHash(arrays["centre"], arrays["directions"], arrays["thresholds"])
-    return FactoredHash(arrays["axes_centre"], arrays["axes"], linear) if "axes" in arrays else linear
+ENCODERS.register(LinearHash)
+ENCODERS.register(FactoredHash)

@@ -1,104 +1,121 @@
 """Add and delete rows. Each change does its work first, and then fits it to whichever commit is newest."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
+from streamhash.arrays.types import ArrayLike
 from streamhash.index import compaction, removal
 from streamhash.index.ids import IdSet, known_ids, require_kind, with_ids
-from streamhash.index.queries import Encode
-from streamhash.index.segments import most_rows
+from streamhash.index.schema import RowSchema
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.store import Store
-from streamhash.index.writing import rows_to_store, write_rows
+from streamhash.index.writing import Encode, rows_to_store, write_rows
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.resources import memory_budget
-from streamhash.runtime.scheduler import Threads
-from streamhash.storage import log
-from streamhash.storage.groups import new_stamp
-from streamhash.storage.manifest import Manifest
+from streamhash.runtime.executors import Executor
+from streamhash.settings import option
+from streamhash.storage.manifest import Keys, Manifest
 
-_MOST_KEY_LENGTH = 8192
+_MAX_KEY_LENGTH = 8192
 
 
-def _is_repeat(manifest: Manifest, keys: list[str], kind: str, size: int) -> bool:
-    for key in keys:
-        if not isinstance(key, str):
-            raise TypeError(f"key must be a string, not {type(key).__name__}.")
-        if not 0 < len(key) <= _MOST_KEY_LENGTH:
-            raise ValueError(f"key must have 1 to {_MOST_KEY_LENGTH} characters, but has {len(key)}.")
-        if (earlier := manifest.keys.get(key)) and earlier != [kind, size]:
-            raise ValueError(
-                f"The key {key!r} was used to {earlier[0]} {earlier[1]} rows, and is now given to {kind} {size}. "
-                "Give each change its own key."
-            )
-    return any(key in manifest.keys for key in keys)
+def keys_of(key: str | None) -> list[str]:
+    """Return a user's optional key as a list. Rows that come from several files have a key for each."""
+    return [] if key is None else [key]
 
 
-def _counted(manifest: Manifest, keys: list[str], kind: str, size: int) -> Manifest:
-    return replace(manifest, keys=manifest.keys | {key: [kind, size] for key in keys}, changes=manifest.changes + 1)
+class _Named(NamedTuple):
+    """The keys of a change, and what they stand for: "add" or "delete", and a number of rows."""
+
+    keys: Sequence[str]
+    kind: str
+    size: int
+
+    def is_repeat(self, manifest: Manifest) -> bool:
+        """Say whether the change has been made. A key that another change has used is an error."""
+        for key in self.keys:
+            if not isinstance(key, str):
+                raise TypeError(f"key must be a string, not {type(key).__name__}.")
+            if not 0 < len(key) <= _MAX_KEY_LENGTH:
+                raise ValueError(f"key must have 1 to {_MAX_KEY_LENGTH} characters, but has {len(key)}.")
+            if (earlier := manifest.keys.get(key)) and earlier != [self.kind, self.size]:
+                raise ValueError(
+                    f"The key {key!r} was used to {earlier[0]} {earlier[1]} rows, and is now given to {self.kind} "
+                    f"{self.size}. Give each change its own key."
+                )
+        return any(key in manifest.keys for key in self.keys)
+
+    def recorded(self, manifest: Manifest) -> Manifest:
+        """Return the manifest with this change counted and its keys noted."""
+        keys = manifest.keys | {key: [self.kind, self.size] for key in self.keys}
+        return replace(manifest, keys=keys, changes=manifest.changes + 1)
 
 
 def add(
     store: Store,
-    source: Snapshot,
+    opened: Snapshot,
     columns: dict[str, Column],
-    encode: Encode | None,
-    ids: Any,
-    keys: list[str],
+    encode: Encode,
+    ids: ArrayLike,
+    keys: Sequence[str],
     replacing: bool,
 ) -> int:
-    """`source` is the commit that `encode` belongs to. Rows that come from several files have a key for each."""
+    """Add rows in one commit, and return how many. `opened` is the commit that `encode` belongs to."""
     if replacing and ids is None:
-        raise ValueError("replace=True needs the ids of the rows to replace.")
-    columns, kind = with_ids(columns, ids)
-    files, start = store.files, store.begin(source)
-    manifest = replace(start.manifest, id_kind=kind)
-    with rows_to_store(columns, manifest) as rows, progress.progress("Adding rows", 1):
-        if _is_repeat(manifest, keys, "add", rows.n) or not rows.n:
+        raise ValueError(f"{option('replace', True)} needs the ids of the rows to replace.")
+    columns, id_kind = with_ids(columns, ids)
+    location, (transaction, start) = store.files.location, store.begin(opened)
+    manifest = replace(start.manifest, id_kind=id_kind)
+    schema = RowSchema.of(manifest)
+    schema.require(list(columns)[1:], location)
+    with rows_to_store(columns, schema) as rows, progress.progress("Adding rows", 1):
+        named = _Named(keys, "add", rows.n)
+        if named.is_repeat(manifest) or not rows.n:
             store.move_to(start)
             return 0
-        require_kind(start.manifest.id_kind, kind, files.location)
-        with log.writing(files, manifest) as stamp:
-            new = write_rows(rows, encode, files, stamp, manifest)
-            plan = compaction.tail_plan(manifest.segments, most_rows(manifest, memory_budget()))
-            merges = compaction.merge(Threads() if files.in_memory else rows.scheduler, start, files, stamp, plan)
-            unpublished = Snapshot(files, manifest, start.owner)
-            older = removal.Removal(files, stamp, partial(removal.id_sets, unpublished, new))
+        require_kind(start.manifest.id_kind, id_kind, location)
+        with transaction.writing() as writer:
+            written = new = write_rows(rows, encode, writer, schema)
+            merges = compaction.merge_tail(Executor() if store.files.in_memory else rows.executor, start, writer)
+            uncommitted = Snapshot(store.files, manifest, start.owner)
             if replacing:
-                new = removal.keep_last(unpublished, stamp, new)
+                new = removal.keep_last(uncommitted, writer, written)
+    older = removal.Removal.of_ids_in(uncommitted, writer, written)
 
-    def change(base: Snapshot) -> Manifest | None:
-        if _is_repeat(base.manifest, keys, "add", rows.n):
+    def change(newest: Snapshot) -> Manifest | None:
+        if named.is_repeat(newest.manifest):
             return None
-        require_kind(base.manifest.id_kind, kind, files.location)
-        kept = compaction.apply_merges(files, stamp, base.manifest.segments, merges)
+        require_kind(newest.manifest.id_kind, id_kind, location)
+        kept = compaction.apply_merges(writer, newest.manifest.segments, merges)
         if replacing:
-            kept = older.apply(unpublished, kept)
-        return _counted(replace(base.manifest, segments=tuple(kept), id_kind=kind).appended(new), keys, "add", rows.n)
+            kept = older.apply(uncommitted, kept)
+        return named.recorded(replace(newest.manifest, segments=tuple(kept), id_kind=id_kind).appended(new))
 
-    return rows.n if store.commit(start, change)[1] else 0
+    return rows.n if store.commit(transaction, change).committed else 0
 
 
-def delete(store: Store, ids: Any, keys: list[str]) -> int:
-    start = store.begin()
+def delete(store: Store, ids: ArrayLike, keys: Sequence[str]) -> int:
+    """Delete the rows with these ids in one commit, and return how many there were."""
+    transaction, start = store.begin()
     given = known_ids(ids, start.manifest.id_kind)
-    wanted = IdSet(given)
-    doomed = removal.Removal(store.files, new_stamp(start.manifest.fence), lambda: [wanted])
+    named = _Named(keys, "delete", given.size)
+    with transaction.writing() as writer:
+        doomed = removal.Removal.of_ids(IdSet(given), writer)
 
-    def change(base: Snapshot) -> Manifest | None:
-        if _is_repeat(base.manifest, keys, "delete", given.size):
+    def change(newest: Snapshot) -> Manifest | None:
+        if named.is_repeat(newest.manifest):
             return None
-        kept = tuple(doomed.apply(base, base.manifest.segments))
-        if kept == base.manifest.segments and not keys:
+        kept = tuple(doomed.apply(newest, newest.manifest.segments))
+        if kept == newest.manifest.segments and not keys:
             return None
-        return _counted(replace(base.manifest, segments=kept), keys, "delete", given.size)
+        return named.recorded(replace(newest.manifest, segments=kept))
 
-    before, after = store.commit(start, change)
-    return before.size - after.size if after else 0
+    before, after = store.commit(transaction, change)
+    return before.size - after.size
 
 
-def note(store: Store, keys: dict[str, list[Any]]) -> None:
+def note(store: Store, keys: Keys) -> None:
     """Record keys that come with no rows."""
-    store.commit(store.begin(), lambda base: replace(base.manifest, keys=base.manifest.keys | keys))
+    transaction, _ = store.begin()
+    store.commit(transaction, lambda newest: replace(newest.manifest, keys=newest.manifest.keys | keys))

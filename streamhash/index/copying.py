@@ -1,30 +1,34 @@
 """Save an opened commit somewhere else."""
 
 from dataclasses import replace
-from typing import Any
 
 from streamhash.errors import ConflictError
 from streamhash.index.store import Store
 from streamhash.runtime import progress
-from streamhash.storage.generation import NewGeneration
-from streamhash.storage.groups import Group, read_group, write_group
+from streamhash.storage.groups import Group, read_group
+from streamhash.storage.locations import Location, Options, open_files
+from streamhash.storage.manifest import Description
+from streamhash.storage.transaction import Transaction, rows_version
 
 
-def copy_store(store: Store, target: NewGeneration, model: dict[str, Any] | None) -> Store:
-    """Publish the store's rows and keys as a new generation, with `model` as its description."""
-    snapshot = store.snapshot
-    manifest, replaced = snapshot.manifest, target.replaced
-    ours = replaced and (replaced.generation == manifest.generation or target.files.location == store.files.location)
-    if replaced and ours and (replaced.generation, replaced.changes) != (manifest.generation, manifest.changes):
-        raise ConflictError(f"{target.files.location} has changed since it was opened. Refresh before saving over it.")
-    with target.writing() as stamp, progress.progress("Saving", len(manifest.groups())):
-
-        def copy(group: Group | None) -> Any:
-            if group is None:
-                return None
+def copy_store(store: Store, location: Location, overwrite: bool, options: Options, model: Description | None) -> Store:
+    """Commit the store's rows and keys as a new generation at a location, with `model` as its description."""
+    snapshot, transaction = store.snapshot, Transaction.replacing(open_files(location, options), overwrite)
+    manifest, replaced, target = snapshot.manifest, transaction.base, transaction.files
+    is_own = replaced and (replaced.generation == manifest.generation or target.location == store.files.location)
+    if is_own and rows_version(replaced) != rows_version(manifest):
+        raise ConflictError(f"{target.location} has changed since it was opened. Refresh before saving over it.")
+    copies: dict[str, Group] = {}
+    with transaction.writing() as writer, progress.progress("Saving", len(manifest.groups())):
+        for group in manifest.groups():
+            copies[group.path] = writer.write(group.path.split("/")[0], read_group(snapshot.files, group))
             progress.advance(1)
-            return write_group(target.files, group.path.split("/")[0], stamp, read_group(snapshot.files, group))
 
-        segments = tuple(old._replace(group=copy(old.group), deleted=copy(old.deleted)) for old in manifest.segments)
-        weights = copy(manifest.weights)
-    return Store(target.files, target.publish(replace(manifest, model=model, weights=weights, segments=segments)))
+    def copy_of(group: Group | None) -> Group | None:
+        return copies[group.path] if group else None
+
+    segments = tuple(
+        old._replace(group=copies[old.group.path], deleted=copy_of(old.deleted)) for old in manifest.segments
+    )
+    copied = replace(manifest, model=model, weights=copy_of(manifest.weights), segments=segments)
+    return Store(target, transaction.commit(lambda empty: copied).after)

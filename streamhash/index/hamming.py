@@ -1,29 +1,28 @@
 """Exact Hamming search over stored codes."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from streamhash.arrays.runs import offsets_of
+from streamhash.arrays.offsets import offsets_of
+from streamhash.arrays.types import ArrayLike, Result
 from streamhash.errors import whole_number
 from streamhash.index import changes
 from streamhash.index.codes import MAX_BITS, code_column
 from streamhash.index.copying import copy_store
 from streamhash.index.ids import IdSet, known_ids
-from streamhash.index.queries import Nearest, in_range
+from streamhash.index.nearest import RANGE_ROW_BYTES, in_range, nearest_query
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
-from streamhash.runtime.results import each_block, map_rows
-from streamhash.storage.generation import NewGeneration
+from streamhash.runtime import queries
 from streamhash.storage.locations import Location, Options, open_files
-from streamhash.storage.manifest import Manifest
+from streamhash.storage.transaction import Transaction
 
 
 class HammingIndex(Upkeep):
     """Binary codes on disk or in memory, searched exactly. Make one with `create` or `open`."""
-
-    _store: Store
 
     def __init__(self) -> None:
         raise TypeError("Use HammingIndex.create(n_bits) or HammingIndex.open(store).")
@@ -43,24 +42,41 @@ class HammingIndex(Upkeep):
         overwrite: bool = False,
         storage_options: Options = None,
     ) -> Self:
-        """An empty index for codes of 1 to 4096 bits, at a path or URL, or else in memory."""
-        manifest = Manifest(n_bits=whole_number("n_bits", n_bits, 1, MAX_BITS))
-        target = NewGeneration(open_files(store, storage_options), overwrite)
-        with target.writing():
+        """Make an empty index.
+
+        Parameters
+        ----------
+        n_bits : int
+            The length of the codes, from 1 to 4096.
+        store : path or URL, optional
+            Where to keep the index. Without it, the index lives in memory.
+        overwrite : bool, default=False
+            Whether to replace a store that is there.
+        storage_options : dict, optional
+            The configuration of an object store.
+        """
+        n_bits = whole_number("n_bits", n_bits, 1, MAX_BITS)
+        transaction = Transaction.replacing(open_files(store, storage_options), overwrite)
+        with transaction.writing():
             pass  # an empty index has no files but the fixed ones
-        return cls._over(Store(target.files, target.publish(manifest)))
+        outcome = transaction.commit(lambda empty: replace(empty, n_bits=n_bits))
+        return cls._over(Store(transaction.files, outcome.after))
 
     @classmethod
     def open(cls, store: Location, *, storage_options: Options = None) -> Self:
-        """Open the newest commit of an index, or, read-only, of a model's index."""
+        """Open the newest commit of an index. The index of a model can be opened too, but only for reading.
+
+        Parameters
+        ----------
+        store : path or URL
+            Where the index is.
+        storage_options : dict, optional
+            The configuration of an object store.
+        """
         opened = Store.open(store, storage_options)
         if not opened.snapshot.manifest.n_bits:
             raise ValueError(f"{opened.files.location} holds no index.")
         return cls._over(opened)
-
-    @property
-    def _opened(self) -> Store:
-        return self._store
 
     def _writable(self) -> Store:
         if self._opened.snapshot.manifest.model:
@@ -78,50 +94,96 @@ class HammingIndex(Upkeep):
     def __repr__(self) -> str:
         return f"<HammingIndex of {len(self)} {self.n_bits}-bit codes, {self._opened.files.location}>"
 
-    def add(self, codes: Any, *, ids: Any = None, key: str | None = None, replace: bool = False) -> int:
-        """Add uint64 or packed uint8 codes in one commit, and return how many.
+    def add(self, codes: ArrayLike, *, ids: ArrayLike = None, key: str | None = None, replace: bool = False) -> int:
+        """Add codes in one commit.
 
-        `ids` are integers or strings. `replace` drops the older rows with those ids. A `key` names the change:
-        repeating it does nothing and returns 0.
+        Parameters
+        ----------
+        codes : array of uint64 or of packed uint8
+            One row for each code.
+        ids : array of integers or strings, optional
+            By default, ids count up from 0.
+        key : str, optional
+            A name for the change. Repeating it does nothing and returns 0.
+        replace : bool, default=False
+            Whether to drop the older rows that have these ids.
+
+        Returns
+        -------
+        int
+            The number of rows that were added.
         """
         store = self._writable()
         snapshot = store.snapshot
         columns = {"codes": code_column(codes, snapshot.manifest.n_bits)}
-        return changes.add(store, snapshot, columns, None, ids, [] if key is None else [key], replace)
+        return changes.add(store, snapshot, columns, np.asarray, ids, changes.keys_of(key), replace)
 
-    def search(self, codes: Any, k: int, *, allowed: Any = None) -> tuple[Any, Any]:
-        """The `(distances, ids)` of each code's k nearest rows: nearest first, then in order of addition.
+    def search(self, codes: ArrayLike, k: int, *, allowed: ArrayLike = None) -> tuple[Result, Result]:
+        """Find each code's k nearest rows: nearest first, and then in order of addition.
 
-        Only rows whose ids are in `allowed` count, if it is given. With fewer than k rows, there are fewer
-        columns. Lazy codes give Dask arrays.
+        Parameters
+        ----------
+        codes : array of uint64 or of packed uint8
+            One row for each query. Lazy codes give Dask arrays.
+        k : int
+            How many rows to find. If fewer are stored, the results have fewer columns.
+        allowed : array of ids, optional
+            Only the rows with these ids count.
+
+        Returns
+        -------
+        distances, ids : arrays of shape (n_queries, k)
         """
         snapshot = self._opened.snapshot
         column = code_column(codes, snapshot.manifest.n_bits)
         wanted = None if allowed is None else IdSet(known_ids(allowed, snapshot.manifest.id_kind))
-        distances, ids = map_rows(column, Nearest(snapshot, None, whole_number("k", k, 1), wanted), "Searching")
+        distances, ids = queries.run(column, nearest_query(snapshot, whole_number("k", k, 1), wanted), "Searching")
         return distances, ids
 
-    def range_search(self, codes: Any, radius: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """All rows no farther than `radius`, as NumPy `(offsets, distances, ids)`.
+    def range_search(self, codes: ArrayLike, radius: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Find all rows that are no farther than a radius from each code.
 
-        Query i's rows are at `offsets[i]:offsets[i + 1]`, in the order that `search` gives.
+        Parameters
+        ----------
+        codes : array of uint64 or of packed uint8
+            One row for each query.
+        radius : int
+            The greatest distance that counts.
+
+        Returns
+        -------
+        offsets, distances, ids : NumPy arrays
+            The rows of query i are at `offsets[i]:offsets[i + 1]`, in the order that `search` gives.
         """
         snapshot = self._opened.snapshot
-        column = code_column(codes, snapshot.manifest.n_bits)
-        blocks = each_block(column, partial(in_range, snapshot, whole_number("radius", radius, 0)), "Searching")
+        column = replace(code_column(codes, snapshot.manifest.n_bits), extra_row_bytes=RANGE_ROW_BYTES)
+        blocks = queries.each_block(column, partial(in_range, snapshot, whole_number("radius", radius, 0)), "Searching")
         counts, distances, ids = map(np.concatenate, zip(*blocks, strict=True))
         return offsets_of(counts), distances, ids
 
     def save(self, store: Location, *, overwrite: bool = False, storage_options: Options = None) -> None:
-        """Write a copy of the index, which it uses from then on."""
-        self._store = copy_store(self._writable(), NewGeneration(open_files(store, storage_options), overwrite), None)
+        """Write a copy of the index, which it uses from then on.
+
+        Parameters
+        ----------
+        store : path or URL
+            Where to write the copy.
+        overwrite : bool, default=False
+            Whether to replace a store that is there.
+        storage_options : dict, optional
+            The configuration of an object store.
+        """
+        self._store = copy_store(self._writable(), store, overwrite, storage_options, None)
 
 
 class FollowingIndex(HammingIndex):
-    """A model's index. It reads whatever commit the model has now."""
+    """A model's index. It reads whatever commit the model has now. Pickles made by 0.1.0 name this class."""
 
     def __init__(self, model: Upkeep) -> None:
         self._model = model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._model, "index_")
 
     @property
     def _opened(self) -> Store:

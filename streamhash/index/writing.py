@@ -1,94 +1,96 @@
-"""Write new segments where the work runs, so that on a cluster no row passes through the client."""
+"""Write segments where the work runs, so that on a cluster no row passes through the client."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-from dask.task_spec import DataNode, List, Task, TaskRef
+import numpy as np
 
-from streamhash.arrays.runs import pack
+from streamhash.arrays.types import Arrays, Block
 from streamhash.index import segments
-from streamhash.index.queries import Encode
-from streamhash.index.segments import Batch
+from streamhash.index.schema import RowSchema
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.resources import as_task, configured_memory, memory_budget
-from streamhash.runtime.rows import Rows, unique_name
-from streamhash.runtime.scheduler import Threads
+from streamhash.runtime.budget import current_budget
+from streamhash.runtime.executors import Executor
+from streamhash.runtime.passes import Rows
 from streamhash.storage.files import Files, MemoryFiles
-from streamhash.storage.manifest import Manifest, Segment
+from streamhash.storage.groups import GroupWriter
+from streamhash.storage.manifest import Segment
 
-Written = tuple[list[Segment], dict[str, bytes]]  # with the files themselves, if the store is in memory
-
-
-def rows_to_store(columns: dict[str, Column], manifest: Manifest) -> Rows:
-    """Rows cut for `write_rows`. The first column holds features or codes; `labels` and `ids` may follow."""
-    return Rows(columns, max_part_rows=segments.most_rows(manifest, memory_budget()))
+Encode = Callable[[Block], np.ndarray]  # turns a block of rows into codes
 
 
-def _to_batch(encode: Encode | None, names: Sequence[str], first: Any, *others: Any) -> list[Batch]:
-    return [Batch(encode(first) if encode else first, **dict(zip(names, others, strict=True)))]
+class _Written(NamedTuple):
+    """What a task sends back: its segments and, for a store in memory, their files."""
+
+    segments: list[Segment]
+    contents: dict[str, bytes]
 
 
-def _target(files: Files | None) -> Files:
-    """Where a task writes. For a store in memory, that is new files that it sends back."""
-    if files is None or files.in_memory:
-        return MemoryFiles()
-    if "zarr.json" not in files.names(""):
-        raise OSError(
-            f"A worker cannot see the store {files.location}. Use a URL, or a folder that all machines share."
-        )
-    return files
+def rows_to_store(columns: dict[str, Column], schema: RowSchema) -> Rows:
+    """Cut rows for `write_rows`. The first column gives the codes, and the others are named as in the schema."""
+    return Rows(columns, max_part_rows=schema.segment_rows(current_budget()))
 
 
-def _write(files: Files | None, stamp: str, n_bits: int, most: int, parts: list[list[Batch]]) -> Written:
-    target = _target(files)
-    batch = segments.join([batch for part in parts for batch in part])
-    written = []
-    for start in range(0, len(batch.codes), most):
-        piece = Batch._make(None if array is None else array[start : start + most] for array in batch)
-        written.append(segments.write_segment(target, stamp, n_bits, piece))
-    return written, getattr(target, "contents", {})
+def segment_rows(schema: RowSchema, executor: Executor) -> int:
+    """Return the rows in a full segment that both this process and those of the executor can handle."""
+    return min(schema.segment_rows(current_budget()), schema.segment_rows(executor.budget))
 
 
-def _run(scheduler: Threads, graph: dict, keys: list[Any], files: Files, task_bytes: int) -> list[Segment]:
-    written = []
-    for some, contents in scheduler.run(graph, keys, task_bytes):
-        written += some
-        files.write({path: [content] for path, content in contents.items()})
-    return written
-
-
-def write_rows(rows: Rows, encode: Encode | None, files: Files, stamp: str, manifest: Manifest) -> list[Segment]:
-    """Encode the rows and write them as segments, which still need their serial numbers."""
-    names = list(rows.columns)
-    graph, keys = rows.fold_parts(partial(_to_batch, encode, names[1:]), names)
-    most = segments.most_rows(manifest, min(memory_budget(), rows.scheduler.memory))
-    write: Callable[..., Written] = partial(_write, None if files.in_memory else files, stamp, manifest.n_bits, most)
-    prefix, outputs = unique_name("write"), []
-    for run in pack([part[-1] - part[0] for part in rows.parts], most):
-        outputs.append((prefix, run.start))
-        graph[outputs[-1]] = Task(outputs[-1], as_task, configured_memory(), write, List(*map(TaskRef, keys[run])))
-    task_bytes = 3 * max(rows.block_bytes, min(most, rows.n) * segments.row_bytes(manifest))
-    return _run(rows.scheduler, graph, outputs, files, task_bytes)
-
-
-def _merge(files: Files, stamp: str, n_bits: int, run: Sequence[Segment]) -> Written:
-    target = _target(files)
-    return [segments.merge(files, target, stamp, n_bits, run)], getattr(target, "contents", {})
+def write_rows(rows: Rows, encode: Encode, writer: GroupWriter, schema: RowSchema) -> list[Segment]:
+    """Encode rows and write them as segments, which still need their serial numbers."""
+    max_rows = segment_rows(schema, rows.executor)
+    name_blocks = partial(_named_blocks, encode, list(rows.columns)[1:])
+    write = partial(_write, _for_tasks(writer), schema, max_rows)
+    return _received(writer, rows.gather(name_blocks, write, max_rows, schema.write_bytes(min(max_rows, rows.n))))
 
 
 def write_merged(
-    scheduler: Threads,
-    source: Files,
-    files: Files,
-    stamp: str,
-    manifest: Manifest,
-    runs: Sequence[Sequence[Segment]],
+    executor: Executor, source: Files, writer: GroupWriter, schema: RowSchema, merges: Sequence[Sequence[Segment]]
 ) -> list[Segment]:
-    """Write each run of segments as one."""
-    if not runs:
-        return []
-    prefix, merge = unique_name("merge"), partial(_merge, source, stamp, manifest.n_bits)
-    graph = {(prefix, index): Task((prefix, index), merge, DataNode(None, run)) for index, run in enumerate(runs)}
-    largest = max(sum(segment.size for segment in run) for run in runs)
-    return _run(scheduler, graph, list(graph), files, 3 * largest * segments.row_bytes(manifest))
+    """Write each sequence of segments as one."""
+    largest = max((sum(segment.size for segment in merged) for merged in merges), default=0)
+    merge = partial(_merge, source, _for_tasks(writer), schema)
+    return _received(writer, executor.map("merge", merge, merges, schema.write_bytes(largest)))
+
+
+def _named_blocks(encode: Encode, names: Sequence[str], first: Block, *others: np.ndarray) -> Arrays:
+    return {"codes": encode(first), **dict(zip(names, others, strict=True))}
+
+
+def _for_tasks(writer: GroupWriter) -> GroupWriter:
+    """Keep a store in memory from travelling with the tasks."""
+    return writer._replace(files=MemoryFiles()) if writer.files.in_memory else writer
+
+
+def _in_task(writer: GroupWriter) -> GroupWriter:
+    """Return the writer that a task uses. For a store in memory, it writes to new files that the task sends back."""
+    if writer.files.in_memory:
+        return writer._replace(files=MemoryFiles())
+    if "zarr.json" not in writer.files.names(""):
+        raise OSError(
+            f"A worker cannot see the store {writer.files.location}. Use a URL, or a folder that all machines share."
+        )
+    return writer
+
+
+def _write(writer: GroupWriter, schema: RowSchema, max_rows: int, blocks: list[Arrays]) -> _Written:
+    writer, rows = _in_task(writer), segments.join(blocks)
+    written = [
+        segments.write_segment(writer, schema, {name: array[start : start + max_rows] for name, array in rows.items()})
+        for start in range(0, len(rows["codes"]), max_rows)
+    ]
+    return _Written(written, getattr(writer.files, "contents", {}))
+
+
+def _merge(source: Files, writer: GroupWriter, schema: RowSchema, merged: Sequence[Segment]) -> _Written:
+    writer = _in_task(writer)
+    return _Written([segments.merge(source, writer, schema, merged)], getattr(writer.files, "contents", {}))
+
+
+def _received(writer: GroupWriter, results: Iterable[_Written]) -> list[Segment]:
+    written = []
+    for result in results:
+        written += result.segments
+        writer.files.write({path: [content] for path, content in result.contents.items()})
+    return written

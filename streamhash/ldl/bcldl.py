@@ -5,21 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.readers import Reader
+from streamhash.arrays.readers import ArrayReader
+from streamhash.arrays.types import Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import whole_number
-from streamhash.estimators.base import generator
+from streamhash.estimators.base import Learned, generator
 from streamhash.hashing import bcldl
-from streamhash.hashing.linear import HashFunction
+from streamhash.hashing.encoder import Encoder
 from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.table import label_table
 from streamhash.ldl.base import HashedLDL
 from streamhash.learning.sampling import pick_rows, take_sample
+from streamhash.runtime import queries
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.resources import memory_budget
-from streamhash.runtime.results import Mapped, RowJob
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.budget import current_budget
+from streamhash.runtime.passes import Rows
+from streamhash.runtime.planner import Output
 
 
 class _BinaryCoding(HashedLDL):
@@ -27,28 +29,31 @@ class _BinaryCoding(HashedLDL):
     random_state: Any
     _most_bits = MAX_BITS
 
-    def _check_params(self) -> int:
+    def _check_params(self) -> None:
         generator(self.random_state)
         if self.max_samples is not None:
             whole_number("max_samples", self.max_samples, 1)
-        return bcldl.passes(whole_number("n_bits", self.n_bits, 1, self._most_bits))
+        whole_number("n_bits", self.n_bits, 1, self._most_bits)
 
-    def _learn(self, rows: Rows) -> tuple[HashFunction, dict[str, Any]]:
+    def _passes(self) -> int:
+        return bcldl.passes(int(self.n_bits))
+
+    def _learn(self, rows: Rows) -> Learned:
         if self.max_samples is None or self.max_samples >= rows.n:
             rows.keep("features")
-            return bcldl.learn(rows, int(self.n_bits)), {}
+            return Learned(bcldl.learn(rows, int(self.n_bits)), {})
         size, column = int(self.max_samples), rows.columns["features"]
         needed = size * (column.row_bytes + rows.columns["labels"].row_bytes)
-        if needed > memory_budget() / 2 and not column.reader.sparse:
+        if needed > current_budget().total / 2 and not column.reader.sparse:
             raise ValueError(
                 f"A sample of {size} rows takes {needed / 1e6:.0f} MB, over half the budget of "
-                f"{memory_budget() / 1e6:.0f} MB. Lower max_samples, or raise streamhash.memory."
+                f"{current_budget().total / 1e6:.0f} MB. Lower max_samples, or raise streamhash.memory."
             )
         features, labels = take_sample(rows, pick_rows(rows.n, size, generator(self.random_state)))
         with Rows(
-            {"features": Column(Reader(features), as_features), "labels": Column(Reader(labels), np.asarray)}
+            {"features": Column(ArrayReader(features), as_features), "labels": Column(ArrayReader(labels), np.asarray)}
         ) as few:
-            return bcldl.learn(few, int(self.n_bits)), {}
+            return Learned(bcldl.learn(few, int(self.n_bits)), {})
 
 
 class BCLDL(_BinaryCoding):
@@ -72,16 +77,16 @@ class BCLDL(_BinaryCoding):
         self.max_samples = max_samples
         self.random_state = random_state
 
-    def _check_params(self) -> int:
+    def _check_params(self) -> None:
         whole_number("n_neighbors", self.n_neighbors, 1)
-        return super()._check_params()
+        super()._check_params()
 
     def _neighbours(self, snapshot: Snapshot) -> int:
         return whole_number("n_neighbors", self.n_neighbors, 1)
 
 
-def _look_up(hasher: HashFunction, table: np.ndarray, features: Any) -> np.ndarray:
-    return table.take(hasher(features)[:, 0].view(np.int64), axis=0)
+def _look_up(hasher: Encoder, table: np.ndarray, features: Any) -> np.ndarray:
+    return table.take(hasher.encode(features)[:, 0].view(np.int64), axis=0)
 
 
 class BCTable(_BinaryCoding):
@@ -101,6 +106,11 @@ class BCTable(_BinaryCoding):
     def _neighbours(self, snapshot: Snapshot) -> int:
         return 1
 
-    def _predictor(self, snapshot: Snapshot) -> RowJob:
-        table = snapshot.derive("table", label_table)
-        return Mapped(partial(_look_up, self._learned(snapshot), table), table.shape[1], np.float64)
+    def _predict(self, snapshot: Snapshot, features: Column) -> Result:
+        table = label_table(snapshot)
+        if table is None:  # it does not fit the budget, and a search for one neighbour gives the same answers
+            return super()._predict(snapshot, features)
+        look_up, output = partial(_look_up, self._encoder(snapshot), table), Output(table.shape[1], np.float64)
+        return queries.map_rows(
+            features, look_up, output, "Predicting", names=snapshot.manifest.description["label_names"]
+        )

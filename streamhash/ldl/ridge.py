@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from streamhash.errors import one_of, whole_number
-from streamhash.estimators.base import generator
-from streamhash.hashing.linear import HashFunction, composed, linear_from_arrays
+from streamhash.estimators.base import Learned, generator
+from streamhash.hashing.kernel import KernelHash
+from streamhash.hashing.linear import composed
 from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
 from streamhash.ldl.base import HashedLDL
 from streamhash.ldl.tuning import place_cuts, tune
-from streamhash.learning.landmarks import KernelHash, Landmarks
 from streamhash.learning.regression import centred_product
 from streamhash.learning.ridge import Regression, kernel_regression, linear_regression
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.passes import Rows
 
 
 class RidgeHashLDL(HashedLDL):
@@ -44,13 +44,16 @@ class RidgeHashLDL(HashedLDL):
         self.n_landmarks = n_landmarks
         self.random_state = random_state
 
-    def _check_params(self) -> int:
+    def _check_params(self) -> None:
         whole_number("n_bits", self.n_bits, 1, MAX_BITS)
         whole_number("n_landmarks", self.n_landmarks, 1)
         one_of("standardize", self.standardize, "auto", True, False)
         generator(self.random_state)
         self._given_neighbours()
-        return 1 + (one_of("kernel", self.kernel, "linear", "rbf") == "rbf")
+        one_of("kernel", self.kernel, "linear", "rbf")
+
+    def _passes(self) -> int:
+        return 2 if self.kernel == "rbf" else 1
 
     def _given_neighbours(self) -> int | None:
         if isinstance(self.n_neighbors, str):
@@ -68,7 +71,7 @@ class RidgeHashLDL(HashedLDL):
             return linear_regression(rows, scalings, random)
         return kernel_regression(rows, scalings, int(self.n_landmarks), random)
 
-    def _learn(self, rows: Rows) -> tuple[HashFunction, dict[str, Any]]:
+    def _learn(self, rows: Rows) -> Learned:
         random, n_bits = generator(self.random_state), int(self.n_bits)
         seed = int(random.integers(2**32))
         regressions = [] if self._regressions is None else self._regressions
@@ -79,11 +82,9 @@ class RidgeHashLDL(HashedLDL):
         weights = ridge.weights(strength)
         cuts = place_cuts(centred_product(inputs, ridge.centre, weights), n_bits, design, seed)
         linear = composed(ridge.centre, weights, cuts)
-        return KernelHash(landmarks, linear) if landmarks else linear, {"n_neighbors": k, "standardize": standardized}
-
-    def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> HashFunction:
-        linear = linear_from_arrays(arrays)
-        return KernelHash(Landmarks.from_arrays(arrays), linear) if "scale" in arrays else linear
+        return Learned(
+            KernelHash(landmarks, linear) if landmarks else linear, {"n_neighbors": k, "standardize": standardized}
+        )
 
     @property
     def n_neighbors_(self) -> int:

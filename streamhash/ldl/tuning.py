@@ -11,10 +11,10 @@ import numpy as np
 
 from streamhash.hashing.cuts import cut_between, orthogonal_directions, principal_axes, spread_quantiles, thinned
 from streamhash.hashing.linear import LinearHash
-from streamhash.index.queries import mean_labels_among
+from streamhash.index.votes import mean_labels_among
 from streamhash.learning.regression import Ridge, centred_product
 from streamhash.measures import PER_ROW
-from streamhash.runtime.resources import in_threads
+from streamhash.runtime.threads import in_threads
 
 _FOLDS, _MOST_HELD_OUT, _LEAST_ROWS = 5, 6000, 10
 _MOST_TRIAL_BITS = 512
@@ -71,7 +71,9 @@ class _Trials:
 
         def errors(fold: int) -> np.ndarray:
             held, predictions = self._folds[fold], self._predictions[fold][shrinkage]
-            codes = place_cuts(np.delete(predictions, held, axis=0), self._n_bits, design, self._seed)(predictions)
+            codes = place_cuts(np.delete(predictions, held, axis=0), self._n_bits, design, self._seed).encode(
+                predictions
+            )
             stored = np.delete(codes, held, axis=0), np.delete(self._labels, held, axis=0)
             return np.array([self._errors(held, means) for means in mean_labels_among(*stored, codes[held], ks)])
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.runs import small_runs
 from streamhash.arrays.types import is_sparse
-from streamhash.arrays.values import CSR_PARTS, as_dense, require_finite
-from streamhash.hashing.linear import HashFunction
-from streamhash.runtime.resources import in_threads
+from streamhash.arrays.values import CSR_PARTS, as_dense
+from streamhash.runtime.budget import batches
+from streamhash.runtime.threads import in_threads
 
 
 def column_statistics(rows: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +71,7 @@ class Landmarks:
             distances = self.squared_distances(rows[run])  # below, rounding breaks no tie
             return (distances <= distances.min(axis=1, keepdims=True) + 1e-9).argmax(axis=1)
 
-        found = np.concatenate(in_threads(nearest, list(small_runs(rows.shape[0], len(self)))))
+        found = np.concatenate(in_threads(nearest, list(batches(rows.shape[0], len(self)))))
         _, owners, sizes = np.unique(found, return_inverse=True, return_counts=True)
         members = sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))))
         return Landmarks(sparse.diags_array(1 / sizes).tocsr() @ (members @ rows), self.origin, self.scale)
@@ -95,18 +94,3 @@ class Landmarks:
             data, indices, indptr = (arrays[f"landmark_{part}"].copy() for part in CSR_PARTS)
             points = sparse.csr_array((data, indices, indptr), (len(indptr) - 1, len(arrays["scale"])))
         return cls(points, arrays["origin"], arrays["scale"])
-
-
-class KernelHash:
-    """A linear hash of the similarities to landmarks."""
-
-    def __init__(self, landmarks: Landmarks, linear: HashFunction) -> None:
-        self._landmarks, self._linear = landmarks, linear
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return self._landmarks.arrays() | self._linear.arrays()
-
-    def __call__(self, features: Any) -> np.ndarray:
-        require_finite(features)
-        runs = small_runs(features.shape[0], len(self._landmarks))
-        return np.concatenate([self._linear(self._landmarks(features[run])) for run in runs])

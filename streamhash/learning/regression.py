@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.runs import small_runs
 from streamhash.arrays.types import is_sparse
+from streamhash.runtime.budget import batches
 
 _STRENGTHS = np.logspace(-10, 2, 49)  # as shares of the largest eigenvalue
 
@@ -38,7 +38,7 @@ def _dense_moments(inputs: np.ndarray, targets: np.ndarray) -> Moments:
 
 def moments(inputs: Any, targets: np.ndarray) -> Moments:
     if not is_sparse(inputs):
-        runs = small_runs(len(inputs), inputs.shape[1] + targets.shape[1])
+        runs = batches(len(inputs), inputs.shape[1] + targets.shape[1])
         return reduce(Moments.merged, (_dense_moments(inputs[run], targets[run]) for run in runs))
     inputs, n = inputs.astype(np.float64), len(targets)
     mean, centred = inputs.sum(axis=0) / n, targets - targets.mean(axis=0)
@@ -52,7 +52,7 @@ def moments(inputs: Any, targets: np.ndarray) -> Moments:
 
 def mapped_moments(function: Callable[[Any], np.ndarray], width: int, rows: Any, targets: np.ndarray) -> Moments:
     """The moments of `function(rows)`, which is never held whole."""
-    runs = small_runs(len(targets), width)
+    runs = batches(len(targets), width)
     return reduce(Moments.merged, (moments(function(rows[run]), targets[run]) for run in runs))
 
 
@@ -112,4 +112,4 @@ class Ridge:
 def centred_product(rows: Any, centre: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if is_sparse(rows):
         return rows @ weights - centre @ weights
-    return np.concatenate([(rows[run] - centre) @ weights for run in small_runs(*rows.shape)])
+    return np.concatenate([(rows[run] - centre) @ weights for run in batches(*rows.shape)])

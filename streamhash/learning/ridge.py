@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.runs import small_runs
 from streamhash.arrays.values import require_finite
 from streamhash.learning.landmarks import Landmarks, column_statistics
 from streamhash.learning.regression import Moments, Ridge, inverse_deviations, mapped_moments, moments
 from streamhash.learning.sampling import joined, pick_rows, picked, take_sample
-from streamhash.runtime.resources import in_threads, memory_budget
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.budget import batches, current_budget
+from streamhash.runtime.passes import Rows
+from streamhash.runtime.threads import in_threads
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 240_000_000
 _MATRICES = 8  # square matrices alive at once in a solve
@@ -29,15 +29,15 @@ class Regression(NamedTuple):
 
 
 def _require_room(width: int, advice: str) -> None:
-    if (needed := _MATRICES * 8 * width**2) > memory_budget():
+    if (needed := _MATRICES * 8 * width**2) > current_budget().total:
         raise ValueError(
             f"The regression's {width} × {width} matrices need {needed / 1e6:,.0f} MB, but the budget is "
-            f"{memory_budget() / 1e6:,.0f} MB. {advice}, or raise streamhash.memory."
+            f"{current_budget().total / 1e6:,.0f} MB. {advice}, or raise streamhash.memory."
         )
 
 
 def _sample_size(width: int) -> int:
-    return max(1, min(_SAMPLE_ROWS, min(_SAMPLE_BYTES, memory_budget() // 4) // (8 * width)))
+    return max(1, min(_SAMPLE_ROWS, min(_SAMPLE_BYTES, current_budget().total // 4) // (8 * width)))
 
 
 def _moments_and_sample(picks: np.ndarray, features: Any, labels: np.ndarray, first_row: int) -> tuple[Moments, list]:
@@ -59,7 +59,7 @@ def linear_regression(rows: Rows, scalings: list[bool], random: np.random.Genera
         raise ValueError("The squares of the features overflow. Scale them down.")
     variances = sums.scatter.diagonal()[:width]
     scales = [inverse_deviations(variances) if scaled else None for scaled in scalings]
-    at_once = 1 + (2 * _MATRICES * 8 * width**2 < memory_budget())
+    at_once = 1 + (2 * _MATRICES * 8 * width**2 < current_budget().total)
     fits = in_threads(partial(Ridge, sums, n_labels), scales, at_once)
     best = int(fits[-1].error < (1 - 1e-9) * fits[0].error)
     features, labels = joined(shares)
@@ -107,7 +107,7 @@ def kernel_regression(rows: Rows, scalings: list[bool], n_landmarks: int, random
     column, n_landmarks = rows.columns["features"], min(n_landmarks, rows.n)
     width = 0 if column.reader.sparse else column.reader.shape[1]
     _require_room(n_landmarks, "Lower n_landmarks")
-    if 3 * 8 * n_landmarks * width > memory_budget():
+    if 3 * 8 * n_landmarks * width > current_budget().total:
         raise ValueError(f"{n_landmarks} landmarks of {width} dense features do not fit the budget. Lower n_landmarks.")
     size = max(n_landmarks, _sample_size(max(width, n_landmarks)))
     features, labels = take_sample(rows, pick_rows(rows.n, size, random))
@@ -120,5 +120,5 @@ def kernel_regression(rows: Rows, scalings: list[bool], n_landmarks: int, random
     work = partial(mapped_moments, landmarks, len(landmarks))
     sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=8 * n_landmarks**2)
     inputs = np.empty((len(labels), len(landmarks)))
-    in_threads(lambda run: np.copyto(inputs[run], landmarks(features[run])), list(small_runs(*inputs.shape)))
+    in_threads(lambda run: np.copyto(inputs[run], landmarks(features[run])), list(batches(*inputs.shape)))
     return Regression(kernel_ridge(sums, landmarks), inputs, labels, scaled, landmarks)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streamhash.arrays.values import require_finite, stack
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.passes import Rows
 
 
 def pick_rows(n: int, size: int, random: np.random.Generator) -> np.ndarray:

@@ -6,17 +6,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
-from streamhash.arrays.runs import small_runs
+from streamhash.arrays.types import Arrays
 from streamhash.hashing.cuts import cut_between, orthogonal_directions, spread_quantiles, thinned
-from streamhash.hashing.linear import HashFunction, LinearHash, linear_from_arrays
+from streamhash.hashing.encoder import Encoder, rebuild_encoder, spec_of_first_release
+from streamhash.hashing.linear import LinearHash
 from streamhash.hashing.wta import WTAHash
 from streamhash.kernels.bags import Pairing, pair_codes, pair_distances
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.tiles import to_tiles
 from streamhash.learning.landmarks import Landmarks
 from streamhash.learning.regression import centred_product
+from streamhash.runtime.budget import batches
 
-Arrays = dict[str, np.ndarray]
 _SPREAD = 0.7  # a cut far out in a tail tells few instances apart
 
 
@@ -28,10 +29,8 @@ def hyperplanes(
     return LinearHash(centre, directions, cut_between(projections, spread_quantiles(n_bits, _SPREAD, random)))
 
 
-def hash_from_arrays(arrays: Arrays) -> HashFunction:
-    if "windows" in arrays:
-        return WTAHash(arrays["windows"], arrays["centre"], arrays["scale"])
-    return linear_from_arrays(arrays)
+def hash_from_arrays(arrays: Arrays) -> Encoder:
+    return rebuild_encoder(spec_of_first_release(arrays), arrays)
 
 
 class BagDistances(Protocol):
@@ -57,7 +56,7 @@ class FloatDistances:
     def __call__(self, bags: BagBlock) -> np.ndarray:
         pairing = _pairing(bags, self.offsets, self._hausdorff, root=True)
         nearest = np.empty(len(self._instances))
-        for run in small_runs(bags.instances.shape[0], len(nearest)):
+        for run in batches(bags.instances.shape[0], len(nearest)):
             pair_distances(pairing, run.start, frozen(self._instances.squared_distances(bags.instances[run])), nearest)
         return pairing.out
 
@@ -65,7 +64,7 @@ class FloatDistances:
 class CodeDistances:
     """Instances are as far apart as their WTA symbols differ, or as the root of the hyperplanes between them."""
 
-    def __init__(self, hasher: HashFunction, codes: np.ndarray, offsets: np.ndarray, hausdorff: bool) -> None:
+    def __init__(self, hasher: Encoder, codes: np.ndarray, offsets: np.ndarray, hausdorff: bool) -> None:
         self._hasher, self._codes, self.offsets, self._hausdorff = hasher, codes, offsets, hausdorff
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,7 +78,7 @@ class CodeDistances:
         return frozen(to_tiles(frozen(self._codes)))
 
     def __call__(self, bags: BagBlock) -> np.ndarray:
-        return self.of_codes(BagBlock(self._hasher(bags.instances), bags.offsets))
+        return self.of_codes(BagBlock(self._hasher.encode(bags.instances), bags.offsets))
 
     def of_codes(self, bags: BagBlock) -> np.ndarray:
         onehot = isinstance(self._hasher, WTAHash)

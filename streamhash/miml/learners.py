@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.runs import small_runs
 from streamhash.learning.landmarks import Landmarks
-from streamhash.runtime.resources import in_threads
+from streamhash.runtime.budget import batches
+from streamhash.runtime.threads import in_threads
 
 
 class Scorer(NamedTuple):
@@ -17,7 +17,7 @@ class Scorer(NamedTuple):
     support: Landmarks | None = None
 
     def __call__(self, described: np.ndarray) -> np.ndarray:
-        runs = (described[run] for run in small_runs(len(described), len(self.weights)))
+        runs = (described[run] for run in batches(len(described), len(self.weights)))
         return (
             np.concatenate([(self.support(run) if self.support else run) @ self.weights for run in runs])
             + self.intercept

@@ -1,5 +1,6 @@
 """The estimator of Liu and Xu, "A Framework of Hashing for Multi-instance Multi-label Learning" (2015)."""
 
+from collections.abc import Collection, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -7,23 +8,23 @@ from typing import Any, Self
 import numpy as np
 
 from streamhash import metrics
-from streamhash.arrays.bags import as_bag_reader, as_instances
+from streamhash.arrays.bags import as_instances
 from streamhash.arrays.inputs import as_matrix
-from streamhash.arrays.values import as_label_sets
+from streamhash.datasets.bags import as_bag_reader
 from streamhash.errors import one_of, whole_number
-from streamhash.estimators.base import StoredEstimator, generator, require_features
+from streamhash.estimators.base import Learned, StoredEstimator, generator, require_features
+from streamhash.estimators.heads import LabelSets
+from streamhash.hashing.encoder import Spec
 from streamhash.index.codes import MAX_BITS
 from streamhash.miml.stages import Stages
 from streamhash.miml.training import MOST_MEDOIDS, Recipe, train
-from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.lazy import with_names
-from streamhash.runtime.process import single_blas
-from streamhash.runtime.results import Mapped, map_rows
-from streamhash.runtime.rows import Rows
-from streamhash.storage.generation import NewGeneration
+from streamhash.runtime.passes import Rows
+from streamhash.runtime.planner import Output
+from streamhash.runtime.queries import map_rows
 from streamhash.storage.locations import Location, Options, open_files
-from streamhash.storage.manifest import Manifest
+from streamhash.storage.manifest import Description, Manifest
+from streamhash.storage.transaction import Transaction
 
 _AUTO_COST = 10.0  # gamma takes the data's scale out of the kernel, so one cost suits every scale
 
@@ -54,6 +55,8 @@ class MIMLH(StoredEstimator):
     What is "auto" is chosen from the training data. The paper's method is `hasher="wta"`,
     `standardize=False` and `bag_distance="hausdorff"`.
     """
+
+    _head_class = LabelSets
 
     def __init__(
         self,
@@ -86,7 +89,14 @@ class MIMLH(StoredEstimator):
         self.alpha = alpha
         self.random_state = random_state
 
-    def _check_params(self) -> Recipe:
+    def _check_params(self) -> None:
+        generator(self.random_state)
+        self._recipe(0)
+
+    def _passes(self) -> int:
+        return 3 if self.embed_labels else 2
+
+    def _recipe(self, seed: int) -> Recipe:
         n_hashes = whole_number("n_hashes", self.n_hashes, 1)
         window = whole_number("window", self.window, 2)
         whole_number("n_hashes × window", n_hashes * window, 1, MAX_BITS)
@@ -103,7 +113,7 @@ class MIMLH(StoredEstimator):
             cost=_positive("C", self.C) or _AUTO_COST,
             gamma=_positive("gamma", self.gamma),
             alpha=_positive("alpha", self.alpha),
-            seed=int(generator(self.random_state).integers(2**32)),
+            seed=seed,
         )
 
     def fit(
@@ -116,33 +126,40 @@ class MIMLH(StoredEstimator):
         storage_options: Options = None,
     ) -> Self:
         """Learn from `Bags` or a list of 2-D arrays, and one row of 0/1 or −1/+1 labels for each bag."""
-        recipe, features, labels = self._check_params(), as_bag_reader(bags), as_matrix(y, "labels")
+        return self._fit(bags, y, None, Transaction.replacing(open_files(store, storage_options), overwrite))
+
+    def _fit(self, X: Any, y: Any, ids: Any, transaction: Transaction, file_keys: Sequence[str] = ()) -> Self:
+        """A model of bags keeps no rows, so it has no use for their ids or files."""
+        self._check_params()
+        head, features = self._head_class(), as_bag_reader(X)
+        columns = {"features": Column(features, as_instances), "labels": head.column(y)}
+        labels = columns["labels"].reader
         if features.shape[0] != labels.shape[0] and not np.isnan(labels.shape[0]):
             raise ValueError(f"There are {features.shape[0]} bags, but labels have {labels.shape[0]} rows.")
         if not features.shape[0]:
             raise ValueError("There are 0 bags, and a fit needs at least 1.")
-        target = NewGeneration(open_files(store, storage_options), overwrite)
-        columns = {"features": Column(features, as_instances), "labels": Column(labels, as_label_sets)}
-        with Rows(columns) as rows, progress.progress("Fitting", 2 + recipe.embed_labels), single_blas():
-            stages, recipe = train(recipe, rows)
-            hasher = recipe.hasher if recipe.hashing else None
-            chosen = {"hasher": hasher, "standardize": recipe.standardize, "hausdorff": recipe.hausdorff}
-            return self._publish(target, rows, Manifest(n_labels=labels.shape[1]), stages, chosen)
+        with Rows(columns) as rows:
+            return self._learn_and_commit(rows, head, Manifest(n_labels=labels.shape[1]), transaction)
 
-    def _rebuild(self, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Stages:
-        return Stages.from_arrays(arrays, description["chosen"]["hausdorff"])
+    def _learn(self, rows: Rows) -> Learned:
+        stages, recipe = train(self._recipe(int(generator(self.random_state).integers(2**32))), rows)
+        hasher = recipe.hasher if recipe.hashing else None
+        return Learned(stages, {"hasher": hasher, "standardize": recipe.standardize, "hausdorff": recipe.hausdorff})
+
+    def _spec_of_first_release(self, description: Description, names: Collection[str]) -> Spec:
+        return {"kind": Stages.kind, "hausdorff": description["chosen"]["hausdorff"]}
 
     def _map(self, bags: Any, method: Any, dtype: type) -> Any:
         snapshot = self._opened.snapshot
         reader = as_bag_reader(bags, self._description["feature_names"])
-        stages = self._learned(snapshot)
+        stages, output = self._encoder(snapshot), Output(snapshot.manifest.n_labels, dtype)
         require_features(snapshot, reader, "the bags")
-        job = Mapped(partial(method, stages), snapshot.manifest.n_labels, dtype, stages.bag_bytes)
-        return with_names(map_rows(Column(reader, as_instances), job, "Predicting")[0], self.label_names_)
+        column = Column(reader, as_instances)
+        return map_rows(column, partial(method, stages), output, "Predicting", stages.row_bytes, self.label_names_)
 
     def decision_function(self, bags: Any) -> Any:
         """A score for each bag and label: a Dask array if the instances are lazy, else a NumPy array."""
-        return self._map(bags, Stages.scores, np.float64)
+        return self._map(bags, Stages.predict, np.float64)
 
     def predict(self, bags: Any) -> Any:
         """1 for each label with a positive score, or for a bag's top label if it has none, and 0 elsewhere."""

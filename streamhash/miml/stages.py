@@ -1,12 +1,14 @@
 """A fitted MIML model: one stage that scores bags, or with label embedding a second that sees its answers."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
-from streamhash.hashing.linear import HashFunction
-from streamhash.miml.distances import Arrays, BagDistances, distances_from_arrays, hash_from_arrays
+from streamhash.arrays.types import Arrays
+from streamhash.hashing.encoder import ENCODERS, Encoder, Spec
+from streamhash.miml.distances import BagDistances, distances_from_arrays, hash_from_arrays
 from streamhash.miml.learners import Scorer, decide
 
 
@@ -14,7 +16,7 @@ class Describer(NamedTuple):
     """A bag's distances to the medoids or, with bag-level hashing, the bits of their code."""
 
     distances: BagDistances
-    hasher: HashFunction | None = None
+    hasher: Encoder | None = None
 
     def __call__(self, bags: BagBlock) -> np.ndarray:
         return self.of_distances(self.distances(bags))
@@ -23,7 +25,7 @@ class Describer(NamedTuple):
         if self.hasher is None:
             return distances
         # Bags are often equally far from two medoids. Rounding must not decide which of them wins.
-        codes = self.hasher(distances.astype(np.float32))
+        codes = self.hasher.encode(distances.astype(np.float32))
         return np.unpackbits(codes.view(np.uint8), axis=1, bitorder="little").astype(np.float64)
 
 
@@ -32,37 +34,46 @@ class Stage(NamedTuple):
     scorer: Scorer
 
 
-class Stages(tuple[Stage, ...]):
-    def scores(self, bags: BagBlock) -> np.ndarray:
-        scores = self[0].scorer(self[0].describer(bags))
-        for describer, scorer in self[1:]:
+class Stages(Encoder):
+    kind = "medoids"
+
+    def __init__(self, stages: Iterable[Stage], hausdorff: bool) -> None:
+        self._stages, self._hausdorff = list(stages), hausdorff
+
+    def spec(self) -> Spec:
+        return {"kind": self.kind, "hausdorff": self._hausdorff}
+
+    def predict(self, bags: BagBlock) -> np.ndarray:
+        scores = self._stages[0].scorer(self._stages[0].describer(bags))
+        for describer, scorer in self._stages[1:]:
             scores = scorer(describer(bags.with_columns(decide(scores))))
         return scores
 
     def labels(self, bags: BagBlock) -> np.ndarray:
-        return decide(self.scores(bags))
+        return decide(self.predict(bags))
 
     @property
-    def bag_bytes(self) -> int:
+    def row_bytes(self) -> int:
         """The working memory that one bag takes."""
-        return 16 * max(len(stage.describer.distances.offsets) + len(stage.scorer.weights) for stage in self)
+        return 16 * max(len(stage.describer.distances.offsets) + len(stage.scorer.weights) for stage in self._stages)
 
     def arrays(self) -> Arrays:
         return {
             f"stage{number}_{role}_{name}": array
-            for number, (describer, scorer) in enumerate(self)
+            for number, (describer, scorer) in enumerate(self._stages)
             for role, part in {"medoids": describer.distances, "hash": describer.hasher, "scorer": scorer}.items()
             if part is not None
             for name, array in part.arrays().items()
         }
 
     @classmethod
-    def from_arrays(cls, arrays: Arrays, hausdorff: bool) -> "Stages":
+    def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
+        hausdorff = spec["hausdorff"]
         nested: dict[str, dict[str, Arrays]] = {}
         for key, array in sorted(arrays.items()):
             stage, role, name = key.split("_", 2)
             nested.setdefault(stage, {}).setdefault(role, {})[name] = array
-        return cls(
+        stages = (
             Stage(
                 Describer(
                     distances_from_arrays(parts["medoids"], hausdorff),
@@ -72,3 +83,7 @@ class Stages(tuple[Stage, ...]):
             )
             for parts in nested.values()
         )
+        return cls(stages, hausdorff)
+
+
+ENCODERS.register(Stages)

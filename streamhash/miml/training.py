@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
-from streamhash.arrays.runs import small_runs
-from streamhash.hashing.linear import HashFunction
+from streamhash.hashing.encoder import Encoder
 from streamhash.hashing.wta import WTAHash, draw_windows
 from streamhash.learning.landmarks import Landmarks, column_statistics
 from streamhash.learning.regression import Moments, Ridge, inverse_deviations, moments
@@ -19,8 +18,9 @@ from streamhash.miml.distances import BagDistances, CodeDistances, FloatDistance
 from streamhash.miml.learners import Scorer, exact_svms, gaussian_kernel
 from streamhash.miml.medoids import k_medoids
 from streamhash.miml.stages import Describer, Stage, Stages
-from streamhash.runtime.resources import in_threads, memory_budget
-from streamhash.runtime.rows import Rows
+from streamhash.runtime.budget import batches, current_budget
+from streamhash.runtime.passes import Rows
+from streamhash.runtime.threads import in_threads
 
 EXACT_SVM_BAGS = 4000
 MOST_MEDOIDS = 4000
@@ -56,7 +56,7 @@ class Recipe:
 
     def hash_of(
         self, rows: Any, centre: np.ndarray, scale: np.ndarray, random: np.random.Generator, columns: str
-    ) -> HashFunction:
+    ) -> Encoder:
         if self.hasher == "wta":
             return WTAHash(draw_windows(rows.shape[1], self.n_hashes, self.window, random, columns), centre, scale)
         return hyperplanes(rows, centre, scale, self.n_hashes * self.window, random)
@@ -95,7 +95,7 @@ def _describer(recipe: Recipe, bags: BagBlock, n_medoids: int) -> tuple[Describe
     if recipe.hashing == "instance":  # shifting columns would change the winners
         centre = mean if recipe.standardize or recipe.hasher != "wta" else np.zeros(len(mean))
         hasher = recipe.hash_of(bags.instances, centre, scale, random, "features")
-        bags = BagBlock(hasher(bags.instances), bags.offsets)
+        bags = BagBlock(hasher.encode(bags.instances), bags.offsets)
 
     def distances_to(targets: BagBlock) -> BagDistances:
         if hasher:
@@ -146,7 +146,7 @@ def _block_moments(
         return moments(kernel(described) if kernel else described, _targets(labels[run]))
 
     return reduce(
-        Moments.merged, map(of_run, small_runs(len(labels), 2 * max(_SUPPORT_POINTS, len(describer.distances.offsets))))
+        Moments.merged, map(of_run, batches(len(labels), 2 * max(_SUPPORT_POINTS, len(describer.distances.offsets))))
     )
 
 
@@ -176,10 +176,10 @@ def train(recipe: Recipe, rows: Rows) -> tuple[Stages, Recipe]:
     random, column = np.random.default_rng([recipe.seed, 1]), rows.columns["features"]
     size = EXACT_SVM_BAGS if recipe.learner == "svm" else _CLUSTERED_BAGS
     if not column.reader.sparse:
-        size = min(size, int(memory_budget() / 8 / column.row_bytes))
+        size = min(size, int(current_budget().total / 8 / column.row_bytes))
     bags, labels = take_sample(rows, pick_rows(rows.n, max(size, recipe.medoids_for(rows.n)), random))
     order = random.permutation(len(labels))
     bags, labels = bags[order], labels[order]
     recipe = _settled(recipe, bags, labels)
     embeddings = [False, True] if recipe.embed_labels else [False]
-    return Stages(_stage(recipe, rows, bags, labels, embed) for embed in embeddings), recipe
+    return Stages((_stage(recipe, rows, bags, labels, embed) for embed in embeddings), recipe.hausdorff), recipe

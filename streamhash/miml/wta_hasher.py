@@ -13,7 +13,8 @@ from streamhash.errors import one_of, whole_number
 from streamhash.estimators.base import generator
 from streamhash.hashing.wta import MOST_WINDOW, WTAHash, draw_windows
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.results import Mapped, map_rows
+from streamhash.runtime.planner import Output
+from streamhash.runtime.queries import map_rows
 
 
 class WTAHasher(TransformerMixin, BaseEstimator):
@@ -64,13 +65,16 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         """The rows' codes, as uint64 of shape (n, ⌈n_bits_ / 64⌉)."""
         column = self._column(X)
         return map_rows(
-            column, Mapped(partial(self._hash, onehot=self._onehot), -(-self.n_bits_ // 64), np.uint64), "Encoding"
-        )[0]
+            column,
+            partial(self._hash.encode, onehot=self._onehot),
+            Output(-(-self.n_bits_ // 64), np.uint64),
+            "Encoding",
+        )
 
     def symbols(self, X: Any) -> Any:
         """The rows' symbols, from 0 to window − 1, with one column for each hash."""
         column = self._column(X)
-        return map_rows(column, Mapped(self._hash.symbols, len(self._hash.windows), np.uint16), "Encoding")[0]
+        return map_rows(column, self._hash.symbols, Output(len(self._hash.windows), np.uint16), "Encoding")
 
 
 def _given_windows(permutations: np.ndarray, window: int, n_features: int) -> np.ndarray:

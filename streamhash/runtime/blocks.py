@@ -2,77 +2,171 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.dask_reader import DaskReader
+from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.readers import Reader
+from streamhash.arrays.types import Block
 from streamhash.arrays.values import BadRow, float_type
-from streamhash.runtime.resources import memory_budget
+from streamhash.errors import warn
+from streamhash.runtime.budget import Budget, current_budget
+from streamhash.settings import option
 
-_MOST_BLOCK_BYTES = 32 << 20
-_LEAST_BLOCK_BYTES = 2 << 20  # below this, a task costs more than its rows
-_LEAST_BLOCKS = 8  # so that middling data keeps several threads busy
-_LEAST_DASK_ROWS = 4096  # a Dask chunk's size in bytes is unknown if it is sparse, so don't cut it finer
+_MIN_BLOCK_BYTES = 2 << 20  # below this, a task costs more than its rows
+_MIN_BLOCKS = 8  # so that middling data keeps several threads busy
+_MIN_DASK_ROWS = 4096  # a Dask chunk is in memory already, so cutting it finer than this only adds tasks
+_TEXT_BYTES = 100  # a generous size for a Python string
+_MAX_QUIET_READS = 3  # chunks that do not line up with blocks are read up to twice, which is no cause for a warning
+
+Prepare = Callable[[Block], Block]
 
 
 @dataclass(frozen=True)
 class Column:
-    """An array, and the function that makes each of its blocks ready for use."""
+    """An array of a job, and how each of its blocks is made ready for use.
+
+    Attributes
+    ----------
+    reader
+        The rows.
+    prepare
+        Converts and checks a block. It may raise `BadRow`.
+    extra_row_bytes
+        The memory that `prepare` takes for each row, beyond the row itself.
+    """
 
     reader: Reader
-    prepare: Callable[[Any], Any]
+    prepare: Prepare
+    extra_row_bytes: float = 0
+
+    @classmethod
+    def dense(cls, reader: Reader, prepare: Prepare) -> "Column":
+        """Describe an array that `prepare` makes dense, as it does labels."""
+        return cls(reader, prepare, 8 * reader.shape[1] if reader.sparse else 0)
+
+    @property
+    def stored_row_bytes(self) -> float:
+        """The size of a row as it is read."""
+        is_text = self.reader.dtype.kind in "OUT"
+        item = _TEXT_BYTES if is_text else np.dtype(float_type(self.reader.dtype)).itemsize
+        return self.reader.values_per_row * item
 
     @property
     def row_bytes(self) -> float:
-        item = 100 if self.reader.dtype.kind in "OUT" else np.dtype(float_type(self.reader.dtype)).itemsize
-        return self.reader.values_per_row * item
+        """The memory that a row takes while it is prepared."""
+        return self.stored_row_bytes + self.extra_row_bytes
+
+    def then(self, function: Prepare, row_bytes: float) -> "Column":
+        """Add a step to `prepare` that takes `row_bytes` more for each row."""
+        return Column(self.reader, partial(_chained, self.prepare, function), self.extra_row_bytes + row_bytes)
+
+    def preparer(self) -> "Preparer":
+        """Return all that a task needs of this column besides its rows."""
+        return Preparer(self.prepare, self.reader.names)
 
 
-def block_bytes() -> int:
-    return min(_MOST_BLOCK_BYTES, memory_budget() // 32)
+def _chained(first: Prepare, second: Prepare, block: Block) -> Block:
+    return second(first(block))
 
 
-def cut(columns: Sequence[Column], extra_row_bytes: float = 0, max_rows: int | None = None) -> list[int]:
-    """The edges of the blocks. They follow the first column's chunks, and do not depend on the threads."""
-    leader = columns[0].reader
-    n, row_bytes = leader.shape[0], sum(column.row_bytes for column in columns) + extra_row_bytes
-    wanted = min(block_bytes(), max(_LEAST_BLOCK_BYTES, n * row_bytes / _LEAST_BLOCKS))
-    step = max(1, min(int(wanted / row_bytes), max_rows or n))
-    # A piece of a stored chunk costs as much to read as all of it, so a chunk that fits is left whole.
-    grain = leader.chunk_rows if leader.chunk_rows * row_bytes <= memory_budget() // 8 else 1
-    if seams := leader.boundaries():
-        longest = max(2 * step, grain, _LEAST_DASK_ROWS if isinstance(leader, DaskReader) else 1)
-        return _follow_chunks(seams, step, longest)
-    return leader.even_edges(step - step % grain or grain)
+class Preparer(NamedTuple):
+    """Prepares the blocks of one column, and says where a bad row is.
 
+    If the rows have not been counted, they are placed within their Dask `chunk`.
+    """
 
-def _follow_chunks(chunk_edges: list[int], step: int, longest: int) -> list[int]:
-    """Join small chunks up to `step` rows, and split those longer than `longest`."""
-    edges = [0]
-    for start, stop in pairwise(chunk_edges):
-        if stop - edges[-1] > step and start > edges[-1]:
-            edges.append(start)
-        if stop - start > longest:
-            pieces = -(-(stop - start) // longest)
-            edges += [start + (stop - start) * piece // pieces for piece in range(1, pieces + 1)]
-    return edges if len(edges) > 1 and edges[-1] == chunk_edges[-1] else [*edges, chunk_edges[-1]]
+    prepare: Prepare
+    names: list[str] | None
+    chunk: int | None = None
 
 
 class Blocks:
-    """Consecutive blocks of one column, each read when it is asked for."""
+    """The consecutive blocks of a reader, each read and prepared when it is asked for.
 
-    def __init__(self, window: tuple[Reader, int], edges: list[int], prepare: Callable[[Any], Any]) -> None:
-        (self._reader, self._first), self._edges, self._prepare = window, edges, prepare
+    The `boundaries` count all rows of the job, and the reader starts at the first of them.
+    """
 
-    def __getitem__(self, block: int) -> Any:
-        start, stop = (self._first + edge - self._edges[0] for edge in self._edges[block : block + 2])
+    def __init__(self, reader: Reader, boundaries: list[int], preparer: Preparer) -> None:
+        self._reader, self._boundaries, self._preparer = reader, boundaries, preparer
+
+    def __len__(self) -> int:
+        return len(self._boundaries) - 1
+
+    def __getitem__(self, number: int) -> Block:
+        first, start, stop = self._boundaries[0], self._boundaries[number], self._boundaries[number + 1]
         try:
-            return self._prepare(self._reader.read(start, stop))
+            return self._preparer.prepare(self._reader.read(start - first, stop - first))
         except BadRow as fault:
-            raise fault.placed(self._edges[block]) from None
+            raise fault.placed(start, self._preparer.names, self._preparer.chunk) from None
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self[block] for block in range(len(self._edges) - 1))
+    def __iter__(self) -> Iterator[Block]:
+        return (self[number] for number in range(len(self)))
+
+
+def cut(columns: Sequence[Column], max_rows: int | None = None) -> list[int]:
+    """Return the boundaries of the blocks. They follow the first column's chunks, whatever the threads.
+
+    A stored chunk that fits the budget is left whole, so a block can have more than `max_rows`.
+    """
+    leader, budget = columns[0].reader, current_budget()
+    n_rows, row_bytes = leader.shape[0], sum(column.row_bytes for column in columns)
+    block_bytes = min(budget.block, max(_MIN_BLOCK_BYTES, n_rows * row_bytes / _MIN_BLOCKS))
+    step = max(1, min(int(block_bytes / row_bytes), max_rows or n_rows))
+    chunk_rows = leader.chunk_rows if leader.chunk_rows * row_bytes <= budget.part else 1
+    if stored := leader.boundaries():
+        longest = max(2 * step, chunk_rows, _min_dask_rows(columns, budget, max_rows))
+        return _follow_chunks(stored, step, longest)
+    return leader.even_boundaries(max(chunk_rows, step - step % chunk_rows))
+
+
+def _min_dask_rows(columns: Sequence[Column], budget: Budget, max_rows: int | None) -> int:
+    leader = columns[0]
+    if not leader.reader.on_dask:
+        return 1
+    row_bytes = sum(column.row_bytes for column in columns)
+    if leader.reader.sparse:  # its size is unknown, and the dense size that stands in for it is far too large
+        row_bytes -= leader.stored_row_bytes
+    return min(_MIN_DASK_ROWS, max_rows or _MIN_DASK_ROWS, int(2 * budget.block / max(1, row_bytes)))
+
+
+def _follow_chunks(stored: list[int], step: int, longest: int) -> list[int]:
+    """Join small chunks up to `step` rows, and split those that have more than `longest`."""
+    boundaries = [0]
+    for start, stop in pairwise(stored):
+        if stop - boundaries[-1] > step and start > boundaries[-1]:
+            boundaries.append(start)
+        if stop - start > longest:
+            count = ceil_div(stop - start, longest)
+            boundaries += [start + (stop - start) * number // count for number in range(1, count + 1)]
+    if len(boundaries) == 1 or boundaries[-1] != stored[-1]:
+        boundaries.append(stored[-1])
+    return boundaries
+
+
+def read_bytes(columns: Sequence[Column], boundaries: list[int]) -> int:
+    """Return the memory that reading one block takes beyond its rows, for the stored chunks that it decodes.
+
+    Chunks that do not fit the budget are refused. Those that would be decoded many times get a warning.
+    """
+    largest = max(column.reader.chunk_bytes for column in columns)
+    if not largest:
+        return 0
+    budget, n_rows = current_budget(), boundaries[-1]
+    block_rows = max(1, n_rows // (len(boundaries) - 1))
+    advice = f"Store the rows again in chunks of at most {block_rows:,} whole rows"
+    budget.require({"one stored chunk of the input": largest}, advice)
+    sizes = [n_rows * column.stored_row_bytes for column in columns]
+    reads = [
+        max(1, min(column.reader.chunk_rows, n_rows) / block_rows) if column.reader.chunk_bytes else 1
+        for column in columns
+    ]
+    if sum(sizes) > _MIN_BLOCKS * _MIN_BLOCK_BYTES and (times := np.average(reads, weights=sizes)) > _MAX_QUIET_READS:
+        warn(
+            f"The input's chunks span more rows than a block, so each pass reads it about {times:.0f} times. "
+            f"{advice}, as with dask.array.rechunk, or raise {option('memory')}."
+        )
+    return 2 * largest  # a chunk is in memory both encoded and decoded

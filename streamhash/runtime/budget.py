@@ -18,11 +18,14 @@ logger = logging.getLogger(__name__)
 
 _MAX_BLOCK = 32 << 20  # larger blocks are no faster
 _MAX_SEGMENT = 128 << 20  # bounds what one deletion or one damaged file makes us read again
+_MIN_SHARD = 1 << 20  # a smaller array is stored as one piece
 _MIN_BATCH, _MAX_BATCH = 1 << 19, 16 << 20  # smaller batches starve BLAS, and larger ones gain nothing
 
 # Work that cannot be cut up may take this much under any budget. Refusing it would save less memory than the
 # libraries take, which the budget does not cover either.
 _ALWAYS_ALLOWED = 32_000_000
+
+COPIES_OF_BLOCK = 4  # a task holds a block as it was read, as it was prepared, and twice more in temporaries
 
 held_bytes: ContextVar[int] = ContextVar("streamhash_held_bytes", default=0)
 
@@ -72,6 +75,25 @@ class Budget:
     def segment(self) -> int:
         """The size of a new segment. A task takes about three times as much to write it."""
         return min(_MAX_SEGMENT, self.total // 16)
+
+    @property
+    def search_state(self) -> int:
+        """The half of `work` that a search may fill with what it has found. The other half reads rows and shards."""
+        return self.work // 2
+
+    @property
+    def shard(self) -> int:
+        """The largest segment that a search loads whole. Laying it out takes as much again."""
+        return max(self.total // 4, _MIN_SHARD)
+
+    def shards_ahead(self, shard_bytes: int) -> int:
+        """Return how many shards of this size can be read while another is searched."""
+        return max(0, (self.work - self.search_state) // max(1, 2 * shard_bytes) - 1)
+
+    @property
+    def blocks_at_once(self) -> int:
+        """How many blocks a search may read and encode at once."""
+        return self.tasks_at_once(2 * COPIES_OF_BLOCK * self.block)
 
     def tasks_at_once(self, task_bytes: float) -> int:
         """Return how many tasks of this size fit into `work`. One is always allowed."""

@@ -1,40 +1,30 @@
-"""One cache for the whole process, so that all open stores together stay within the budget."""
+"""One cache for the whole process, so that all open stores together stay within the budget's share for it."""
 
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-import numpy as np
-
-from streamhash.runtime.resources import memory_budget
+from streamhash.arrays.values import size_of
+from streamhash.runtime.budget import current_budget
 
 T = TypeVar("T")
 Key = tuple[Hashable, ...]  # the first item names the owner
+
+_ENTRY_OVERHEAD = 1000  # counted for each entry, so that tiny ones cannot pile up for ever
 
 _lock = threading.Lock()
 _entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()  # least recently used first
 _closed_owners: list[Hashable] = []
 _held = 0
 
-
-def capacity() -> int:
-    """Half of the budget holds data between uses. The other half is for work in progress."""
-    return memory_budget() // 2
-
-
-def size_of(value: Any) -> int:
-    """The bytes in an array, dense or CSR, or in a sequence of them."""
-    if isinstance(value, tuple | list):
-        return sum(map(size_of, value))
-    if isinstance(value, np.ndarray):
-        return value.nbytes + (sum(map(len, value.flat)) + 56 * value.size if value.dtype == object else 0)
-    if hasattr(value, "indptr"):
-        return size_of((value.data, value.indices, value.indptr))
-    return getattr(value, "nbytes", 0)
+# A fork waits until no thread is changing the cache, so the child gets whole entries and a free lock.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def peek(key: Key) -> Any:
+    """Return a cached value, or None."""
     with _lock:
         if key not in _entries:
             return None
@@ -43,12 +33,13 @@ def peek(key: Key) -> Any:
 
 
 def fetch(key: Key, load: Callable[[], T]) -> T:
+    """Return a cached value, or load it and keep it if it fits."""
     global _held
     value = peek(key)
     if value is None:
         value = load()
-        size = size_of(value) + 1000  # so that tiny entries cannot pile up for ever
-        if size <= capacity():
+        size = size_of(value) + _ENTRY_OVERHEAD
+        if size <= current_budget().cache:
             make_room(size)
             with _lock:
                 if key not in _entries:
@@ -58,17 +49,18 @@ def fetch(key: Key, load: Callable[[], T]) -> T:
 
 
 def make_room(size: int) -> None:
-    """Drop entries until `size` more bytes fit."""
+    """Drop the least recently used entries until `size` more bytes fit."""
     global _held
-    limit = capacity() - size
+    limit = current_budget().cache - size
     with _lock:
         _drop_closed()
         while _entries and _held > limit:
-            _held -= _entries.popitem(last=False)[1][1]
+            _, (_, dropped) = _entries.popitem(last=False)
+            _held -= dropped
 
 
 def release(owner: Hashable) -> None:
-    """Drop an owner's entries, now or at the next chance. The garbage collector calls it, so it cannot wait."""
+    """Drop an owner's entries, now or at the next chance. The garbage collector calls this, so it cannot wait."""
     _closed_owners.append(owner)
     if _lock.acquire(blocking=False):
         try:
@@ -82,4 +74,5 @@ def _drop_closed() -> None:
     while _closed_owners:
         owner = _closed_owners.pop()
         for key in [key for key in _entries if key[0] == owner]:
-            _held -= _entries.pop(key)[1]
+            _, dropped = _entries.pop(key)
+            _held -= dropped

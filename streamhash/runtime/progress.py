@@ -4,39 +4,42 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
-import dask
+from streamhash import settings
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _QUIET_SECONDS = 1.0  # quick work shows nothing
-_current: ContextVar["_Bar | None"] = ContextVar("progress", default=None)
-_nested: ContextVar[bool] = ContextVar("inside_progress", default=False)
 
 
 class _Bar:
+    """A bar that appears on standard error once the work has lasted for `delay` seconds."""
+
     def __init__(self, title: str, steps: float, delay: float) -> None:
         self._title, self._steps, self._done = title, steps, 0.0
         self._due = time.monotonic() + delay
-        self._display: Any = None
+        self._display: Progress | None = None
         self._lock = threading.Lock()
 
     def advance(self, steps: float) -> None:
         with self._lock:
-            self._advance(steps)
+            self._done += steps
+            if self._display is None and time.monotonic() >= self._due:
+                self._show()
+            if self._display is not None:
+                self._display.update(self._task, completed=self._done)
 
-    def _advance(self, steps: float) -> None:
-        self._done += steps
-        if self._display is None and time.monotonic() >= self._due:
-            from rich.console import Console
-            from rich.progress import Progress
+    def _show(self) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
 
-            self._display = Progress(console=Console(stderr=True), redirect_stdout=False)
-            self._task = self._display.add_task(self._title, total=self._steps)
-            self._display.start()
-        if self._display is not None:
-            self._display.update(self._task, completed=self._done)
+        self._display = Progress(console=Console(stderr=True), redirect_stdout=False)
+        self._task = self._display.add_task(self._title, total=self._steps)
+        self._display.start()
 
     def close(self, finished: bool) -> None:
         if self._display is not None:
@@ -44,13 +47,12 @@ class _Bar:
             self._display.stop()
 
 
+_current: ContextVar[_Bar | None] = ContextVar("streamhash_progress", default=None)
+_nested: ContextVar[bool] = ContextVar("streamhash_inside_progress", default=False)
+
+
 @contextmanager
-def progress(title: str, steps: float) -> Iterator[None]:
-    """Show a bar that `advance` moves. Work inside another bar's work shows none of its own."""
-    setting = dask.config.get("streamhash.progress", None)
-    watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    shown = (watched if setting is None else setting) and not _nested.get()
-    bar = _Bar(title, steps, 0 if setting else _QUIET_SECONDS) if shown else None
+def _using(bar: _Bar | None) -> Iterator[None]:
     token, nesting, finished = _current.set(bar), _nested.set(True), False
     try:
         yield
@@ -62,10 +64,27 @@ def progress(title: str, steps: float) -> Iterator[None]:
             bar.close(finished)
 
 
+def progress(title: str, steps: float) -> AbstractContextManager[None]:
+    """Show a bar that `advance` moves. Work inside another bar's work shows none of its own."""
+    setting = settings.current().get("progress")
+    watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    wanted = watched if setting is None else setting
+    if not wanted or _nested.get():
+        return hidden()
+    return _using(_Bar(title, steps, 0 if setting else _QUIET_SECONDS))
+
+
+def hidden() -> AbstractContextManager[None]:
+    """Keep the work inside from showing a bar, and from moving the one around it."""
+    return _using(None)
+
+
 def advance(steps: float) -> None:
+    """Move the current bar, if there is one."""
     if bar := _current.get():
         bar.advance(steps)
 
 
 def is_shown() -> bool:
+    """Say whether a bar is following this work."""
     return _current.get() is not None

@@ -1,13 +1,17 @@
 """Immutable Zarr 3 groups whose arrays are one checksummed chunk each.
 
-The chunks are written and read directly. That is about three times as fast as going through the zarr
-library, can be synced to disk, and makes a missing chunk an error where Zarr would read zeros.
+The chunks are written and read directly. That is about three times as fast as going through the zarr library, can be
+synced to disk, and makes a missing chunk an error where Zarr would read zeros.
+
+Pickles made by 0.1.0 name `Array` and `Group`, so both stay in this module with these fields.
 """
 
 import json
+import math
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -17,49 +21,83 @@ from streamhash.errors import StoreError
 from streamhash.storage.files import Content, Files
 
 GROUP_METADATA = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
-_TEXT = "string"
+TEXT = "string"  # Zarr's name for the dtype of Python strings
+
+# A large array of a segment can be read in pieces of this size. For that, the segment has one more array, with the
+# running checksum at the end of each piece of each large array.
+PIECE_BYTES = 1 << 16
+PIECE_CHECKSUMS = "piece_checksums"
+_MIN_BYTES_FOR_PIECES = 1 << 20
+_TEXT_BYTES = 80  # about what a short Python string takes, with its place in an array
 
 
 class Array(NamedTuple):
+    """What a commit records of an array: its dtype, its shape, and the checksums of its chunk and metadata."""
+
     dtype: str
     shape: list[int]
-    checksum: int  # of the chunk
+    checksum: int
     metadata_checksum: int
+
+    @property
+    def nbytes(self) -> int:
+        """The array's size in memory, which for text is an estimate."""
+        return math.prod(self.shape) * (_TEXT_BYTES if self.dtype == TEXT else np.dtype(self.dtype).itemsize)
+
+    @property
+    def n_pieces(self) -> int:
+        """The number of pieces that the array can be read in, or 0 if it is always read whole."""
+        if self.dtype == TEXT or self.nbytes < _MIN_BYTES_FOR_PIECES:
+            return 0
+        return math.ceil(self.nbytes / PIECE_BYTES)
 
 
 class Group(NamedTuple):
-    """All that a commit records of a group. It is enough to read the group and to check each byte."""
+    """What a commit records of a group. It is enough to read the group and to check each byte."""
 
     path: str
     arrays: dict[str, Array]
 
+    def chunk_path(self, name: str) -> str:
+        """Return the file that holds an array's values."""
+        return f"{self.path}/{name}/c" + ".0" * len(self.arrays[name].shape)
 
-def checksum(data: Any) -> int:
-    return google_crc32c.value(np.frombuffer(data, np.uint8))
+
+def checksum(data: Any, before: int = 0) -> int:
+    """Return the CRC-32C of a buffer. `before` is that of the bytes that precede it."""
+    return google_crc32c.extend(before, np.frombuffer(data, np.uint8))
+
+
+def running_checksums(data: np.ndarray, before: int = 0) -> list[int]:
+    """Return the checksum of all bytes up to the end of each piece."""
+    found = []
+    for start in range(0, len(data), PIECE_BYTES):
+        before = checksum(data[start : start + PIECE_BYTES], before)
+        found.append(before)
+    return found
 
 
 def now() -> int:
-    """Microseconds since 1970."""
+    """Return the microseconds since 1970."""
     return time.time_ns() // 1000
 
 
 def new_stamp(not_before: int = 0) -> str:
-    """What the names of one change's groups start with: the time at which it began, and a random part."""
+    """Return what the names of one change's groups start with: the time at which it began, and a random part."""
     return f"{max(now(), not_before)}-{uuid.uuid4().hex[:12]}"
 
 
 def stamp_of(path: str) -> int:
-    """When the change that wrote a group began. Raises ValueError for a name that is not a group's."""
+    """Return when the change that wrote a group began. Raises ValueError for a name that is not a group's."""
     stamp, _, _ = path.rsplit("/", 1)[-1].split("-")
     return int(stamp)
 
 
 def _metadata(dtype: str, shape: list[int]) -> bytes:
-    codec = (
-        {"name": "vlen-utf8", "configuration": {}}
-        if dtype == _TEXT
-        else {"name": "bytes", "configuration": {"endian": "little"}}
-    )
+    if dtype == TEXT:
+        codec = {"name": "vlen-utf8", "configuration": {}}
+    else:
+        codec = {"name": "bytes", "configuration": {"endian": "little"}}
     metadata = {
         "zarr_format": 3,
         "node_type": "array",
@@ -67,46 +105,67 @@ def _metadata(dtype: str, shape: list[int]) -> bytes:
         "data_type": dtype,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [max(1, size) for size in shape]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": "" if dtype == _TEXT else False if dtype == "bool" else 0,
+        "fill_value": {TEXT: "", "bool": False}.get(dtype, 0),
         "codecs": [codec, {"name": "crc32c"}],
     }
     return json.dumps(metadata).encode()
 
 
-def _chunk_path(path: str, name: str, shape: list[int]) -> str:
-    return f"{path}/{name}/c" + ".0" * len(shape)
+def _encoded(values: np.ndarray) -> tuple[str, np.ndarray]:
+    """Return an array's Zarr dtype and the bytes of its chunk. An object array holds strings."""
+    if values.dtype == object:
+        from numcodecs import VLenUTF8
+
+        return TEXT, np.frombuffer(VLenUTF8().encode(values.copy()), np.uint8)
+    native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    return values.dtype.name, native.reshape(-1).view(np.uint8)
 
 
-def write_group(files: Files, folder: str, stamp: str, arrays: Mapping[str, np.ndarray]) -> Group:
-    """Write arrays under a name that no other attempt has. Object arrays hold strings."""
-    path = f"{folder}/{stamp}-{uuid.uuid4().hex[:12]}"
-    contents: dict[str, Content] = {f"{path}/zarr.json": [GROUP_METADATA]}
-    described = {}
-    for name, values in arrays.items():
-        if values.dtype == object:
-            from numcodecs import VLenUTF8
+class GroupWriter(NamedTuple):
+    """Writes the groups of one change. It can be sent to a worker."""
 
-            dtype, data = _TEXT, VLenUTF8().encode(values.copy())
-        else:
-            dtype = values.dtype.name
-            data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-        shape = list(values.shape)
-        metadata = _metadata(dtype, shape)
-        described[name] = Array(dtype, shape, checksum(data), checksum(metadata))
-        contents[f"{path}/{name}/zarr.json"] = [metadata]
-        if values.size:
-            contents[_chunk_path(path, name, shape)] = [data, described[name].checksum.to_bytes(4, "little")]
-    files.write(contents)
-    return Group(path, described)
+    files: Files
+    stamp: str
+
+    def write(self, folder: str, arrays: Mapping[str, np.ndarray], in_pieces: bool = False) -> Group:
+        """Write arrays as a group whose name no other attempt has. With `in_pieces`, `PieceReader` gets its table."""
+        group = Group(f"{folder}/{self.stamp}-{uuid.uuid4().hex[:12]}", {})
+        contents: dict[str, Content] = {f"{group.path}/zarr.json": [GROUP_METADATA]}
+        table: list[int] = []
+
+        def add(name: str, values: np.ndarray) -> None:
+            dtype, data = _encoded(values)
+            metadata = _metadata(dtype, list(values.shape))
+            running = running_checksums(data)
+            array = Array(dtype, list(values.shape), running[-1] if running else 0, checksum(metadata))
+            group.arrays[name] = array
+            contents[f"{group.path}/{name}/zarr.json"] = [metadata]
+            if values.size:
+                contents[group.chunk_path(name)] = [data.data, array.checksum.to_bytes(4, "little")]
+            if array.n_pieces:
+                table.extend(running)
+
+        for name, values in arrays.items():
+            add(name, values)
+        if in_pieces and table:
+            add(PIECE_CHECKSUMS, np.array(table, np.uint32))
+        self.files.write(contents)
+        return group
 
 
-def damaged(files: Files, path: str, problem: str = "is damaged: its checksum does not match") -> StoreError:
-    return StoreError(f"{files.name_of(path)} {problem}. Restore the file from a backup, or rebuild the store.")
+def damaged(files: Files, path: str) -> StoreError:
+    """Return the error for a file whose checksum is wrong."""
+    return StoreError(
+        f"{files.name_of(path)} is damaged: its checksum does not match. Restore the file from a backup, or "
+        "rebuild the store."
+    )
 
 
-def read_required(files: Files, path: str) -> np.ndarray:
+@contextmanager
+def required(files: Files, path: str) -> Iterator[None]:
+    """Explain a missing file that a commit needs."""
     try:
-        return files.read(path)
+        yield
     except FileNotFoundError:
         raise StoreError(
             f"{files.name_of(path)} is missing. If vacuum has run since this commit was opened, refresh. "
@@ -114,18 +173,23 @@ def read_required(files: Files, path: str) -> np.ndarray:
         ) from None
 
 
+def read_required(files: Files, path: str) -> np.ndarray:
+    """Return the bytes of a file that a commit needs."""
+    with required(files, path):
+        return files.read(path)
+
+
 def read_array(files: Files, group: Group, name: str) -> np.ndarray:
-    """A read-only array, checked against the commit's checksum."""
+    """Return a whole array, read-only, checked against the commit's checksum."""
     array = group.arrays[name]
     if 0 in array.shape:
-        values = np.empty(array.shape, object if array.dtype == _TEXT else array.dtype)
+        values = np.empty(array.shape, object if array.dtype == TEXT else array.dtype)
     else:
-        path = _chunk_path(group.path, name, array.shape)
-        content = read_required(files, path)
+        content = read_required(files, group.chunk_path(name))
         data = content[:-4]
         if content[-4:].tobytes() != array.checksum.to_bytes(4, "little") or checksum(data) != array.checksum:
-            raise damaged(files, path)
-        if array.dtype == _TEXT:
+            raise damaged(files, group.chunk_path(name))
+        if array.dtype == TEXT:
             from numcodecs import VLenUTF8
 
             values = VLenUTF8().decode(data.tobytes()).reshape(array.shape)
@@ -136,15 +200,18 @@ def read_array(files: Files, group: Group, name: str) -> np.ndarray:
 
 
 def read_group(files: Files, group: Group) -> dict[str, np.ndarray]:
+    """Return all arrays of a group."""
     return {name: read_array(files, group, name) for name in group.arrays}
 
 
 def verify_file(files: Files, path: str, expected: int) -> None:
+    """Raise `StoreError` unless a file has the expected checksum."""
     if checksum(read_required(files, path)) != expected:
         raise damaged(files, path)
 
 
 def verify_group(files: Files, group: Group) -> None:
+    """Raise `StoreError` for the first file of a group that is missing or damaged."""
     verify_file(files, f"{group.path}/zarr.json", checksum(GROUP_METADATA))
     for name, array in group.arrays.items():
         verify_file(files, f"{group.path}/{name}/zarr.json", array.metadata_checksum)

@@ -1,11 +1,11 @@
 """The numbered commits of a store. Each is written last, with create-if-absent, so one writer wins it."""
 
+import logging
 import random
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import replace
 
 from streamhash.errors import ConflictError, StoreError
@@ -14,13 +14,14 @@ from streamhash.storage.files import Files
 from streamhash.storage.groups import (
     GROUP_METADATA,
     checksum,
-    new_stamp,
     now,
     read_required,
     stamp_of,
     verify_file,
 )
-from streamhash.storage.manifest import DATASET, Manifest
+from streamhash.storage.manifest import Manifest
+
+logger = logging.getLogger(__name__)
 
 FOLDERS = ("segments", "deletions", "weights")
 _ROOT = b'{"zarr_format": 3, "node_type": "group", "attributes": {"streamhash": "store"}}'
@@ -29,16 +30,18 @@ _COMMIT_NAME = re.compile(r"(\d{12})\.json")
 
 
 def commit_path(number: int) -> str:
+    """Return the file of a commit."""
     return f"commits/{number:012d}.json"
 
 
 def commit_numbers(files: Files, start: int = 0) -> list[int]:
-    """The numbers of the commits from `start` on."""
+    """List the numbers of the commits from `start` on."""
     names = files.names("commits", after=f"{start:012d}")
     return [int(match[1]) for name in names if (match := _COMMIT_NAME.fullmatch(name))]
 
 
 def read_commit(files: Files, number: int) -> Manifest | None:
+    """Return a commit's manifest, or None if it has been vacuumed."""
     path = commit_path(number)
     manifest = decode(read_required(files, path).tobytes(), files.name_of(path))
     if manifest and manifest.number != number:
@@ -47,7 +50,7 @@ def read_commit(files: Files, number: int) -> Manifest | None:
 
 
 def latest(files: Files, known: int = 0) -> Manifest | None:
-    """The newest commit, or None if there is none. `known` is the number of one that has been seen."""
+    """Return the newest commit, or None if there is none. `known` is the number of one that has been seen."""
     while numbers := commit_numbers(files, known):
         if manifest := read_commit(files, numbers[-1]):
             return manifest
@@ -58,6 +61,7 @@ def latest(files: Files, known: int = 0) -> Manifest | None:
 
 
 def require_latest(files: Files) -> Manifest:
+    """Return the newest commit, or raise FileNotFoundError."""
     manifest = latest(files)
     if manifest is None:
         raise FileNotFoundError(f"There is no store at {files.location}: it has no commit.")
@@ -65,27 +69,10 @@ def require_latest(files: Files) -> Manifest:
 
 
 def is_store(files: Files) -> bool:
-    """Whether a Zarr hierarchy is one of ours, with or without a commit."""
+    """Say whether a Zarr hierarchy is one of ours, with or without a commit."""
     return bool(commit_numbers(files)) or (
         "zarr.json" in files.names("") and files.read("zarr.json").tobytes() == _ROOT
     )
-
-
-def check_target(files: Files, overwrite: bool, for_data: bool = False) -> Manifest | None:
-    """Make sure that a new generation may be written here. Returns the commit that it would replace."""
-    if files.names(""):
-        if current := latest(files):
-            if not overwrite:
-                raise FileExistsError(f"{files.location} already holds a store. Pass overwrite=True to replace it.")
-            if (current.kind == DATASET) != for_data:
-                held, wanted = ("a model or an index", "data") if for_data else ("ingested data", "a model or an index")
-                raise FileExistsError(
-                    f"{files.location} holds {held}, which {wanted} never replaces. Use another path."
-                )
-            return current
-        if not is_store(files):
-            raise FileExistsError(f"{files.location} exists and is not a store, so it is left alone. Use another path.")
-    return None
 
 
 def lay_out(files: Files) -> None:
@@ -105,22 +92,8 @@ def require_exclusive_create(files: Files) -> None:
     files.exclusive = True
 
 
-@contextmanager
-def writing(files: Files, base: Manifest | None) -> Iterator[str]:
-    """Give a change its stamp, and remove the groups that it wrote if it fails. Commit after the block."""
-    stamp = new_stamp(base.fence if base else 0)
-    try:
-        yield stamp
-    except BaseException:
-        with suppress(OSError):  # whatever stays is left to vacuum
-            for folder in FOLDERS:
-                for name in files.names(folder):
-                    if name.startswith(stamp):
-                        files.remove(f"{folder}/{name}")
-        raise
-
-
 def verify_layout(files: Files, manifest: Manifest) -> None:
+    """Check the store's fixed metadata, and the file of one commit."""
     for path, content in _METADATA.items():
         verify_file(files, path, checksum(content))
     read_commit(files, manifest.number)
@@ -147,10 +120,12 @@ def commit(
         if _create(files, commit_path(new.number), encode(new)):
             return base, new
         attempt += 1
+        logger.info("Another writer took commit %d of %s. Trying again.", new.number, files.location)
         time.sleep(random.uniform(0, 0.002 * min(attempt, 50)))
 
 
 def outlived(files: Files) -> ConflictError:
+    """Return the error for a change that began before a vacuum's fence."""
     return ConflictError(
         f"A vacuum of {files.location} outlived this change and may have removed its files. "
         "Nothing was published. Run the change again."
@@ -158,7 +133,7 @@ def outlived(files: Files) -> ConflictError:
 
 
 def _create(files: Files, path: str, content: bytes) -> bool:
-    """Whether the file is ours. A request that was retried can collide with its own success."""
+    """Create a file, and say whether it is ours. A request that was retried can collide with its own success."""
     return files.create(path, content) or _holds(files, path, content)
 
 

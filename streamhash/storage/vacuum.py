@@ -20,6 +20,7 @@ Age = str | float | timedelta
 
 
 def microseconds(age: Age) -> int:
+    """Parse a duration such as "7d". A number counts seconds."""
     try:
         seconds = parse_timedelta(age)
         if seconds >= 0:
@@ -30,6 +31,7 @@ def microseconds(age: Age) -> int:
 
 
 def _groups_before(files: Files, cutoff: int) -> set[str]:
+    """Return the groups on disk whose change began before the cutoff."""
     paths = set()
     for folder in log.FOLDERS:
         for name in files.names(folder):
@@ -42,7 +44,7 @@ def _groups_before(files: Files, cutoff: int) -> set[str]:
 
 
 def _recent(files: Files, newest: Manifest, cutoff: int) -> tuple[set[str], int]:
-    """The groups of every commit that has been current since the cutoff, and the first such commit."""
+    """Return the groups of every commit that has been current since the cutoff, and the first such commit."""
     needed, oldest = newest.paths(), newest
     present = set(log.commit_numbers(files))
     while oldest.time >= cutoff and oldest.number - 1 in present:

@@ -9,6 +9,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, cross_val_score
 
 import streamhash as sh
+from streamhash.arrays.readers import ArrayReader
 from streamhash.evaluation import folds
 
 X, y = make_data(1003)
@@ -30,8 +31,8 @@ def test_evaluate_equals_scikit_learns_cross_validation(wrap):
 
 
 def test_folds_of_many_runs_cover_every_row_once(monkeypatch):
-    monkeypatch.setattr(folds, "_RUN", 250)
-    rows = folds.Reader(np.arange(1003))
+    monkeypatch.setattr(folds, "_SHUFFLED_ROWS", 250)
+    rows = ArrayReader(np.arange(1003))
     for number in range(4):
         train, test = (folds.FoldReader(rows, folds.Fold(1003, 4, 77, number, side)) for side in (True, False))
         both = [

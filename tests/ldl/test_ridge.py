@@ -11,7 +11,8 @@ from sklearn.model_selection import KFold
 
 import streamhash as sh
 from streamhash.hashing.cuts import cut_between
-from streamhash.hashing.linear import FactoredHash, LinearHash, composed, linear_from_arrays
+from streamhash.hashing.encoder import rebuild_encoder
+from streamhash.hashing.linear import FactoredHash, LinearHash, composed
 from streamhash.learning.landmarks import Landmarks
 from streamhash.learning.regression import Ridge, mapped_moments, moments
 from streamhash.learning.ridge import kernel_ridge
@@ -136,10 +137,11 @@ def test_either_form_of_a_linear_hash_gives_the_plain_signs(container, width, ra
         random.normal(size=(width, rank)),
     )
     cuts = LinearHash(np.zeros(rank), random.normal(size=(rank, 128)), random.normal(size=128))
-    hasher = linear_from_arrays(composed(centre, weights, cuts).arrays())
+    learned = composed(centre, weights, cuts)
+    hasher = rebuild_encoder(learned.spec(), learned.arrays())
     assert isinstance(hasher, kind)
     expected = np.packbits((rows - centre) @ weights @ cuts.directions > cuts.thresholds, axis=1, bitorder="little")
-    assert (hasher(container(rows)).view(np.uint8) == expected).all()
+    assert (hasher.encode(container(rows)).view(np.uint8) == expected).all()
     rows[7, 3] = np.inf
-    with pytest.raises(ValueError, match="7, 'has an infinite value in column 3"):
-        hasher(container(rows))
+    with pytest.raises(ValueError, match="row 7 has an infinite value in column 3"):
+        hasher.encode(container(rows))

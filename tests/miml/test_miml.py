@@ -16,11 +16,11 @@ from sklearn.linear_model import Ridge
 from sklearn.svm import SVC
 
 import streamhash as sh
-from streamhash.arrays import runs
-from streamhash.arrays.bags import as_bag_reader
+from streamhash.datasets.bags import as_bag_reader
 from streamhash.learning.landmarks import Landmarks
 from streamhash.miml import training
 from streamhash.miml.distances import CodeDistances, FloatDistances, hyperplanes
+from streamhash.runtime.budget import Budget
 
 BAGS, LABELS = make_bags(160)
 TEST_BAGS, TEST_LABELS = make_bags(60, seed=1)
@@ -70,16 +70,16 @@ def test_bag_distances_equal_scipys(sizes, hausdorff):
     cases = [
         (FloatDistances(Landmarks(packed.instances, np.ones(10), np.ones(10)), packed.offsets, hausdorff), cdist),
         (
-            CodeDistances(wta, wta(packed.instances), packed.offsets, hausdorff),
+            CodeDistances(wta, wta.encode(packed.instances), packed.offsets, hausdorff),
             lambda a, b: 90 * cdist(wta.symbols(a), wta.symbols(b), "hamming"),
         ),
         (
-            CodeDistances(planes, planes(packed.instances), packed.offsets, hausdorff),
-            lambda a, b: hamming(planes(a), planes(b)) ** 0.5,
+            CodeDistances(planes, planes.encode(packed.instances), packed.offsets, hausdorff),
+            lambda a, b: hamming(planes.encode(a), planes.encode(b)) ** 0.5,
         ),
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runs, "_RUN_VALUES", 4000)  # so that bags straddle runs
+        patch.setattr(Budget, "batch", 32_000)  # so that bags straddle batches
         found = [distances(block(bags)) for distances, _ in cases]
     for matrix, (_, pairs) in zip(found, cases, strict=True):
         np.testing.assert_allclose(matrix, [[bag_distance(pairs(a, b), hausdorff) for b in targets] for a in bags])

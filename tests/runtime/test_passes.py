@@ -2,9 +2,6 @@
 
 import errno
 import os
-import platform
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import dask
@@ -107,25 +104,3 @@ def test_a_missing_temporary_folder_only_costs_time(tmp_path, expected):
 def test_a_bad_setting_is_named():
     with pytest.raises(ValueError, match=r"streamhash\.spill must be a size such as '2GB', but is 'lots'"):
         fit(config={"spill": "lots"})
-
-
-PAGE_FAULTS = """
-import resource
-import numpy as np
-from streamhash.runtime.resources import as_task
-
-def faults():
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    for _ in range(50):
-        np.ones(1 << 17)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-print(as_task(None, faults), faults())
-"""
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc reads the setting")
-def test_a_task_reuses_memory_in_a_dask_worker_and_then_restores_its_setting():
-    environment = os.environ | {"MALLOC_TRIM_THRESHOLD_": "65536"}
-    inside, after = map(int, subprocess.check_output([sys.executable, "-c", PAGE_FAULTS], env=environment).split())
-    assert 5 * inside < after

@@ -13,6 +13,7 @@ from oracles import make_codes, make_data
 import streamhash as sh
 from streamhash.index import writing
 from streamhash.storage import log
+from streamhash.storage.files import LocalFiles
 
 X, y = make_data(400)
 ORIGIN = np.zeros((1, 1), np.uint64)
@@ -92,7 +93,9 @@ def test_saving_over_newer_rows_is_refused(place):
 def test_a_worker_that_cannot_see_the_store_commits_nothing(tmp_path, monkeypatch):
     model = sh.BCLDL().fit(X, y, store=tmp_path / "store")
     write = writing._write
-    monkeypatch.setattr(writing, "_write", lambda files, *args: write(type(files)(tmp_path / "elsewhere"), *args))
+    monkeypatch.setattr(
+        writing, "_write", lambda writer, *args: write(writer._replace(files=LocalFiles(tmp_path / "elsewhere")), *args)
+    )
     with pytest.raises(OSError, match="cannot see the store"):
         model.add(X, y)
     sh.load(tmp_path / "store").verify()

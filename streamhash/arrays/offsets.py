@@ -1,0 +1,43 @@
+"""Arithmetic on consecutive ranges of rows."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+
+def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Return where each range starts, and then where the last one stops."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def ceil_div(size: int, unit: int) -> int:
+    """Return how many units it takes to hold `size`."""
+    return (size + unit - 1) // unit
+
+
+def pack(sizes: Sequence[int], limit: int) -> list[slice]:
+    """Group consecutive items so that their sizes add up to `limit` at most. A larger item stands alone."""
+    slices, start, total = [], 0, 0
+    for index, size in enumerate(sizes):
+        if total and total + size > limit:
+            slices.append(slice(start, index))
+            start, total = index, 0
+        total += size
+    if sizes:
+        slices.append(slice(start, len(sizes)))
+    return slices
+
+
+def overlaps(offsets: np.ndarray, start: int, stop: int) -> list[tuple[int, int, int]]:
+    """Find the ranges that hold the rows from `start` to `stop`. There is at least one, even for no rows.
+
+    Each is given as its number, and as the first and last of those rows counted from its own start.
+    """
+    n_ranges = len(offsets) - 1
+    first = min(int(np.searchsorted(offsets, start, "right")), n_ranges) - 1
+    last = min(max(int(np.searchsorted(offsets, stop)), first + 1), n_ranges)
+    edges = offsets[first : last + 1].tolist()
+    return [
+        (first + step, max(0, start - low), min(high, stop) - low) for step, (low, high) in enumerate(pairwise(edges))
+    ]

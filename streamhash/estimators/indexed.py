@@ -1,0 +1,265 @@
+"""An estimator that keeps the code and the labels of every row, and predicts from Hamming neighbours."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import ClassVar, Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.types import ArrayLike, Block, Result
+from streamhash.arrays.values import as_features
+from streamhash.errors import whole_number
+from streamhash.estimators.base import StoredEstimator, require_features
+from streamhash.hashing.encoder import Encoder
+from streamhash.index import changes, lookup
+from streamhash.index.codes import n_words
+from streamhash.index.hamming import FollowingIndex, HammingIndex
+from streamhash.index.ids import known_ids, with_ids
+from streamhash.index.nearest import nearest_query
+from streamhash.index.schema import ROW_ARRAYS, RowSchema
+from streamhash.index.snapshot import Snapshot
+from streamhash.index.structures import STRUCTURES, SearchStructure
+from streamhash.index.tree import Tree
+from streamhash.index.upkeep import Upkeep
+from streamhash.index.votes import Encoded, votes_query
+from streamhash.index.writing import rows_to_store
+from streamhash.runtime import queries
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.planner import Output
+from streamhash.storage.locations import Location, Options, open_files
+from streamhash.storage.manifest import Manifest
+from streamhash.storage.transaction import Transaction
+
+RowArrays = Mapping[str, ArrayLike] | None  # the values of further per-row arrays, by their registered kinds
+
+
+class IndexedEstimator(StoredEstimator, Upkeep):
+    """A subclass has the parameter `n_bits`, and says in `_neighbours` how many rows a prediction uses."""
+
+    n_bits: int
+    _structure_class: ClassVar[type[SearchStructure]] = Tree
+
+    def _neighbours(self, snapshot: Snapshot) -> int:
+        """Return how many neighbours a prediction uses."""
+        raise NotImplementedError
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        ids: ArrayLike = None,
+        store: Location | None = None,
+        overwrite: bool = False,
+        storage_options: Options = None,
+    ) -> Self:
+        """Learn how to turn rows into codes, and index every row.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features, dense or sparse, in memory or on disk.
+        y : array of shape (n_rows, n_labels)
+            The label distributions, as shares, percentages or counts.
+        ids : array of integers or strings, optional
+            By default, ids count up from 0.
+        store : path or URL, optional
+            Where to keep the model. Without it, the model lives in memory.
+        overwrite : bool, default=False
+            Whether to replace a store that is there.
+        storage_options : dict, optional
+            The configuration of an object store.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(X, y, ids, Transaction.replacing(open_files(store, storage_options), overwrite))
+
+    def _fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        ids: ArrayLike,
+        transaction: Transaction,
+        file_keys: Sequence[str] = (),
+        row_arrays: RowArrays = None,
+    ) -> Self:
+        self._check_params()
+        head = self._head_class()
+        features, labels = as_matrix(X, "features"), head.column(y)
+        columns = {"features": Column(features, as_features), "labels": labels}
+        columns, id_kind = with_ids(columns | _row_columns(row_arrays), ids)
+        needed = [feature for kind in row_arrays or () for feature in ROW_ARRAYS.features(kind)]
+        manifest = Manifest(
+            n_bits=int(self.n_bits),
+            n_labels=labels.reader.shape[1],
+            id_kind=id_kind,
+            keys={key: ["fit", 0] for key in file_keys or features.file_keys},  # so that these files are not added
+            features=(*needed, *STRUCTURES.features(self._structure_class.kind)),
+        )
+        with rows_to_store(columns, RowSchema.of(manifest)) as rows:
+            if not rows.n:
+                raise ValueError("features have 0 rows, and a fit needs at least 1.")
+            return self._learn_and_commit(rows, head, manifest, transaction)
+
+    def add(
+        self, X: ArrayLike, y: ArrayLike, *, ids: ArrayLike = None, key: str | None = None, replace: bool = False
+    ) -> int:
+        """Index more rows in one commit. The encoder stays as it is.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features of the new rows.
+        y : array of shape (n_rows, n_labels)
+            Their labels.
+        ids : array of integers or strings, optional
+            They are needed if the fit had ids.
+        key : str, optional
+            A name for the change. Repeating it does nothing and returns 0.
+        replace : bool, default=False
+            Whether to drop the older rows that have these ids.
+
+        Returns
+        -------
+        int
+            The number of rows that were added.
+        """
+        return self._add(X, y, ids, changes.keys_of(key), replace)
+
+    def _add(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        ids: ArrayLike,
+        keys: Sequence[str],
+        replace: bool,
+        row_arrays: RowArrays = None,
+    ) -> int:
+        store = self._opened
+        snapshot = store.snapshot
+        features = _fitted_features(snapshot, X, "the new rows")
+        labels = self._head(snapshot).column(y, snapshot.manifest.description["label_names"])
+        if labels.reader.shape[1] != snapshot.manifest.n_labels:
+            raise ValueError(
+                f"The model has {snapshot.manifest.n_labels} labels, but the new rows have {labels.reader.shape[1]}."
+            )
+        columns = {"features": features, "labels": labels} | _row_columns(row_arrays)
+        return changes.add(store, snapshot, columns, self._encoder(snapshot).encode, ids, keys, replace)
+
+    def predict(self, X: ArrayLike) -> Result:
+        """Predict the labels of each row from its nearest stored rows.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            If both its columns and the model's have names, they are matched by name.
+
+        Returns
+        -------
+        array of shape (n_rows, n_labels)
+            A Dask array if X is lazy, and else a NumPy array.
+        """
+        snapshot = self._opened.snapshot
+        return self._predict(snapshot, _fitted_features(snapshot, X, "the queries"))
+
+    def _predict(self, snapshot: Snapshot, features: Column) -> Result:
+        manifest, encoder = snapshot.manifest, self._encoder(snapshot)
+        query = votes_query(snapshot, self._head(snapshot), self._neighbours(snapshot), features.reader.shape[0])
+        column = features.then(partial(_encode_and_predict, encoder), _code_bytes(snapshot, encoder))
+        return queries.run(column, query, "Predicting", manifest.description["label_names"])[0]
+
+    def transform(self, X: ArrayLike) -> Result:
+        """Turn rows into codes.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features.
+
+        Returns
+        -------
+        array of uint64, of shape (n_rows, ⌈n_bits / 64⌉)
+            A Dask array if X is lazy, and else a NumPy array.
+        """
+        snapshot = self._opened.snapshot
+        features, encoder = _fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
+        output = Output(n_words(snapshot.manifest.n_bits), np.uint64)
+        return queries.map_rows(features, encoder.encode, output, "Encoding", encoder.row_bytes)
+
+    def kneighbors(self, X: ArrayLike, n_neighbors: int | None = None) -> tuple[Result, Result]:
+        """Find each row's nearest stored rows: nearest first, and then in order of addition.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features.
+        n_neighbors : int, optional
+            How many to find. By default, as many as a prediction uses.
+
+        Returns
+        -------
+        distances, ids : arrays of shape (n_rows, n_neighbors)
+        """
+        snapshot = self._opened.snapshot
+        k = self._neighbours(snapshot) if n_neighbors is None else whole_number("n_neighbors", n_neighbors, 1)
+        features, encoder = _fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
+        column = features.then(encoder.encode, _code_bytes(snapshot, encoder))
+        distances, ids = queries.run(column, nearest_query(snapshot, k), "Searching")
+        return distances, ids
+
+    def get(self, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Look up stored rows. Where several share an id, this gives the newest.
+
+        Parameters
+        ----------
+        ids : array of any shape
+            The ids, such as those from `kneighbors`.
+
+        Returns
+        -------
+        codes, labels : NumPy arrays with one more axis than `ids`
+            The labels are normalised.
+        """
+        codes, labels = self._get(ids, ["codes", "labels"])
+        return codes, labels
+
+    def _get(self, ids: ArrayLike, names: Sequence[str]) -> list[np.ndarray]:
+        snapshot = self._opened.snapshot
+        return lookup.get(snapshot, known_ids(ids, snapshot.manifest.id_kind), names)
+
+    def refresh(self) -> None:
+        """Move to the newest commit, with the encoder and the rows together. Queries under way are not disturbed."""
+        store = self._opened
+        newest = store.newest()
+        if newest.manifest.generation != store.snapshot.manifest.generation:
+            self._adopt(newest)
+        store.move_to(newest)
+
+    @property
+    def index_(self) -> HammingIndex:
+        """A read-only index of the stored rows, which follows the model."""
+        check_is_fitted(self)
+        return FollowingIndex(self)
+
+
+def _fitted_features(snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
+    """Return the column of rows for a fitted model. Where both sides have names, columns are matched by name."""
+    reader = as_matrix(X, "features", snapshot.manifest.description["feature_names"])
+    require_features(snapshot, reader, name)
+    return Column(reader, as_features)
+
+
+def _row_columns(row_arrays: RowArrays) -> dict[str, Column]:
+    return {kind: ROW_ARRAYS[kind]().column(values) for kind, values in (row_arrays or {}).items()}
+
+
+def _encode_and_predict(encoder: Encoder, block: Block) -> Encoded:
+    return Encoded(encoder.encode(block), encoder.predict(block))
+
+
+def _code_bytes(snapshot: Snapshot, encoder: Encoder) -> int:
+    return 8 * n_words(snapshot.manifest.n_bits) + encoder.row_bytes

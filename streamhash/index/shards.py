@@ -1,0 +1,148 @@
+"""The shards of a snapshot: which there are under the budget, and how they are loaded and cached."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.arrays.offsets import ceil_div
+from streamhash.index.ids import IdSet
+from streamhash.index.lookup import locate
+from streamhash.index.segments import read_live
+from streamhash.index.snapshot import Snapshot
+from streamhash.index.structures import SearchStructure
+from streamhash.kernels.collect import Shard
+from streamhash.runtime import cache
+from streamhash.runtime.budget import Budget, current_budget
+from streamhash.runtime.threads import TaskContext, thread_count, thread_pool
+from streamhash.storage.groups import read_array
+from streamhash.storage.manifest import Segment
+
+_SCAN = SearchStructure()
+_FEW_ALLOWED = 16  # if fewer than one row in this many is allowed, it is quicker to scan those than to trim a tree
+
+
+class ShardPlan(NamedTuple):
+    """A shard that can be loaded.
+
+    Attributes
+    ----------
+    rows
+        None for the whole segment. A segment that was written under a larger budget is scanned in ranges of rows.
+    nbytes
+        The size of the arrays that are read for it.
+    """
+
+    segment: Segment
+    rows: range | None
+    nbytes: int
+
+
+class Shards:
+    """The shards of a snapshot: with label sums if `votes`, and else with serial numbers.
+
+    Attributes
+    ----------
+    nbytes
+        About what all of them take.
+    cost
+        A guess at how many codes one query is compared with.
+    """
+
+    def __init__(self, snapshot: Snapshot, votes: bool, budget: Budget) -> None:
+        self._votes, self._structure = votes, snapshot.schema.structure
+        segments = snapshot.manifest.segments
+        self._plans = [self._plans_for(segment, budget) for segment in segments]
+        self.nbytes = sum(plan.nbytes for plans in self._plans for plan in plans)
+        self.cost = sum(map(self._structure.cost, segments))
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, votes: bool, budget: Budget) -> "Shards":
+        """Return the shards, which are planned once for each commit and budget."""
+        return snapshot.for_commit(("shards", votes, budget.total), partial(cls, snapshot, votes, budget))
+
+    def _plans_for(self, segment: Segment, budget: Budget) -> list[ShardPlan]:
+        arrays = segment.group.arrays
+
+        def size(structure: SearchStructure) -> int:
+            return sum(arrays[name].nbytes for name in structure.needs(arrays, self._votes, segment.deleted is None))
+
+        if size(self._structure) <= budget.shard:
+            return [ShardPlan(segment, None, size(self._structure))]
+        row_bytes = ceil_div(size(_SCAN), segment.size)
+        step = max(1, max(budget.segment, budget.batch) // row_bytes)
+        ranges = [range(start, min(start + step, segment.size)) for start in range(0, segment.size, step)]
+        return [ShardPlan(segment, rows, len(rows) * row_bytes) for rows in ranges]
+
+    def waves(self, snapshot: Snapshot, share: slice, allowed: IdSet | None = None) -> Iterator[list[Shard]]:
+        """Yield the shards of a share of the segments, or of their `allowed` rows.
+
+        The cached shards come first and together, before a read can push one out. The others then come one at a
+        time, while the next are being read. Large ones come early, as they set tight limits for the rest.
+        """
+        plans = sorted((plan for plans in self._plans[share] for plan in plans), key=lambda plan: -plan.segment.size)
+        cached, unread = [], []
+        for plan in plans:
+            shard = cache.peek(self._key(snapshot, plan)) if allowed is None else None
+            if shard is None:
+                unread.append(plan)
+            else:
+                cached.append(shard)
+        if cached:
+            yield cached
+        if unread:
+            yield from ([shard] for shard in self._read_ahead(snapshot, unread, allowed) if shard and shard.size)
+
+    def _read_ahead(
+        self, snapshot: Snapshot, plans: Sequence[ShardPlan], allowed: IdSet | None
+    ) -> Iterator[Shard | None]:
+        ahead = min(thread_count(), current_budget().shards_ahead(max(plan.nbytes for plan in plans)))
+        load = partial(self._load, snapshot) if allowed is None else partial(self._load_allowed, snapshot, allowed)
+        context, pool = TaskContext.here(), thread_pool("read")
+        under_way: deque[Future[Shard | None]] = deque()
+        for plan in plans:
+            under_way.append(pool.submit(context.run, load, plan))
+            if len(under_way) > ahead:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+
+    def _key(self, snapshot: Snapshot, plan: ShardPlan) -> cache.Key:
+        segment = plan.segment
+        deletions = segment.deleted.path if segment.deleted else None
+        return snapshot.owner.name, segment.group.path, deletions, plan.rows, self._votes
+
+    def _load(self, snapshot: Snapshot, plan: ShardPlan) -> Shard:
+        def load() -> Shard:
+            segment = plan.segment
+            live = read_live(snapshot.files, segment) if segment.deleted else None
+            if plan.rows is not None:
+                return self._load_range(snapshot, segment, plan.rows, live)
+            read = partial(read_array, snapshot.files, segment.group)
+            return self._structure.load(read, segment.group.arrays, segment.first, live, self._votes)
+
+        return cache.fetch(self._key(snapshot, plan), load)
+
+    def _load_allowed(self, snapshot: Snapshot, allowed: IdSet, plan: ShardPlan) -> Shard | None:
+        """Such a shard serves one query, so the cache keeps the arrays that it is made from instead."""
+        segment = plan.segment
+        positions = locate(snapshot, segment, allowed)
+        if not len(positions):
+            return None
+        keep = np.zeros(segment.size, bool)
+        keep[positions] = True
+        if plan.rows is not None:
+            return self._load_range(snapshot, segment, plan.rows, keep)
+        structure = _SCAN if len(positions) < segment.size // _FEW_ALLOWED else self._structure
+        return structure.load(partial(snapshot.array, segment), segment.group.arrays, segment.first, keep, self._votes)
+
+    def _load_range(self, snapshot: Snapshot, segment: Segment, rows: range, keep: np.ndarray | None) -> Shard:
+        def read(name: str) -> np.ndarray:
+            return snapshot.pieces(segment, name).read(rows.start, rows.stop)
+
+        names = segment.group.arrays
+        first = segment.first if "serials" in names else segment.first + rows.start
+        return _SCAN.load(read, names, first, None if keep is None else keep[rows.start : rows.stop], self._votes)

@@ -1,0 +1,190 @@
+"""Queries that let the nearest stored rows vote.
+
+The kernels give each query its totals: for each distance, a count of rows and the sum of their labels. Those add
+up across shards, threads and workers. A head then weighs the distances, and makes an answer of the weighted sums.
+
+Totals are large where there are many labels. If a store does not fit the cache, batches of them would each read
+it again. Such a query takes two passes instead: one over the codes alone finds the weights, and one over the labels
+adds up a single row of sums for each query.
+"""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from streamhash.index.scan import scan
+from streamhash.index.shards import Shards
+from streamhash.index.snapshot import Snapshot
+from streamhash.index.structures import SearchStructure
+from streamhash.kernels.collect import VOTES, Found, Shard, share_votes
+from streamhash.kernels.jit import frozen
+from streamhash.runtime.budget import batches, current_budget
+from streamhash.runtime.planner import Output
+from streamhash.runtime.queries import Query
+
+_NO_RANKS = np.empty((0, 0), np.int64)
+_EVERY_ROW = 1 << 62  # as k, it keeps a query's limit from shrinking
+_LARGE_BATCH = 10_000  # comparing a row with this many queries takes longer than reading it, even from S3
+_MIN_BATCH = 16  # with fewer queries, threads each need their own totals
+
+
+class Voting(Protocol):
+    """What a head does with the votes of neighbours."""
+
+    def weights(self, counts: np.ndarray, k: int) -> np.ndarray:
+        """Return the weight of one row at each distance, from each query's number of rows there.
+
+        The counts are complete up to the distance of the k-th nearest row. Weights beyond it must be 0.
+        """
+
+    def answer(self, sums: np.ndarray, total_weights: np.ndarray, prediction: np.ndarray | None) -> np.ndarray:
+        """Return the answers from the weighted label sums, the sums of the weights, and the encoder's prediction."""
+
+
+class Encoded:
+    """A block of codes, with the encoder's own prediction for each row if it makes one."""
+
+    def __init__(self, codes: np.ndarray, prediction: np.ndarray | None) -> None:
+        self.codes, self.prediction, self.shape = codes, prediction, codes.shape
+
+    def __getitem__(self, rows: slice) -> "Encoded":
+        return Encoded(self.codes[rows], None if self.prediction is None else self.prediction[rows])
+
+    @staticmethod
+    def stacked(blocks: Sequence["Encoded"]) -> "Encoded":
+        """Join blocks."""
+        predictions = [block.prediction for block in blocks if block.prediction is not None]
+        codes = np.concatenate([block.codes for block in blocks])
+        return Encoded(codes, np.concatenate(predictions) if predictions else None)
+
+
+class _Partial(NamedTuple):
+    """The totals of a batch, or in two passes its weighted sums, and the predictions that came with it."""
+
+    values: np.ndarray
+    prediction: np.ndarray | None
+
+
+def require_rows(snapshot: Snapshot) -> None:
+    """Refuse to predict from a store whose rows have all been deleted."""
+    if not snapshot.size:
+        raise ValueError(f"Every row of {snapshot.files.location} has been deleted. Add rows before predicting.")
+
+
+def votes_query(snapshot: Snapshot, head: Voting, k: int, n_queries: float) -> Query:
+    """Return the query for a head's answers to `Encoded` rows, of which there are `n_queries`, or NaN if unknown."""
+    require_rows(snapshot)
+    manifest, budget, k = snapshot.manifest, current_budget(), min(k, snapshot.size)
+    n_distances, width = manifest.n_bits + 1, manifest.n_labels + 1
+    outputs = [Output(manifest.n_labels, np.float64)]
+    reads_store = Shards.of(snapshot, True, budget).nbytes > budget.cache
+    weighing_bytes = 8 * (4 * n_distances + 3 * width)
+    totals_bytes = 8 * n_distances * width + weighing_bytes
+    batch_rows = budget.search_state // totals_bytes
+    rereads = reads_store and batch_rows < _LARGE_BATCH and not n_queries <= batch_rows
+    if rereads or batch_rows < _MIN_BATCH:
+        chunk = partial(_sums_in_two_passes, snapshot, head, k)
+        return Query(outputs, chunk, finalise=partial(_answer, head), row_bytes=weighing_bytes, reads_store=reads_store)
+    return Query(
+        outputs,
+        chunk=partial(_totals, snapshot, k),
+        combine=_add_totals,
+        finalise=partial(_weigh_and_answer, head, k),
+        row_bytes=totals_bytes,
+        max_shares=len(manifest.segments),
+        reads_store=reads_store,
+    )
+
+
+def _new_found(k: int, limits: np.ndarray, totals: np.ndarray) -> Found:
+    return Found(VOTES, k, limits, np.zeros(len(limits), np.int64), _NO_RANKS, totals)
+
+
+class _Totals:
+    """Adds up totals, straight into the batch's array if it is the first to collect for its queries."""
+
+    def __init__(self, structure: SearchStructure, k: int, codes: np.ndarray, totals: np.ndarray) -> None:
+        self._structure, self._codes, self.totals = structure, frozen(codes), totals
+        self._found = _new_found(k, np.full(len(codes), totals.shape[1] - 1, np.int64), totals)
+
+    def collect(self, shard: Shard, start: int, stop: int) -> None:
+        if self.totals.shape[2] == 1:  # only rows are being counted
+            shard = shard._replace(label_sums=frozen(np.empty((shard.size, 0))))
+        self._structure.search(shard, self._codes, self._found, start, stop)
+
+
+def _collect_totals(snapshot: Snapshot, k: int, codes: np.ndarray, share: slice, n_labels: int) -> np.ndarray:
+    totals = np.zeros((len(codes), snapshot.manifest.n_bits + 1, 1 + n_labels))
+    taken: set[int] = set()
+
+    def new_collector(queries: slice) -> _Totals:
+        own = np.zeros_like(totals[queries]) if queries.start in taken else totals[queries]
+        taken.add(queries.start)
+        return _Totals(snapshot.schema.structure, k, codes[queries], own)
+
+    for first, *others in scan(snapshot, share, len(codes), new_collector, votes=n_labels > 0):
+        for other in others:
+            first.totals += other.totals
+    return totals
+
+
+def _totals(snapshot: Snapshot, k: int, rows: Encoded, share: slice) -> _Partial:
+    return _Partial(_collect_totals(snapshot, k, rows.codes, share, snapshot.manifest.n_labels), rows.prediction)
+
+
+def _add_totals(partials: list[_Partial]) -> _Partial:
+    """A partial count beyond its own limit is too low, but the true k-th distance is never beyond a limit."""
+    return _Partial(reduce(np.add, (one.values for one in partials)), partials[0].prediction)
+
+
+def _weighted(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    return np.matmul(weights[:, None, :], totals)[:, 0]
+
+
+def _weigh_and_answer(head: Voting, k: int, whole: _Partial) -> list[np.ndarray]:
+    weights = head.weights(whole.values[:, :, 0], k)
+    return _answer(head, _Partial(_weighted(weights, whole.values), whole.prediction))
+
+
+def _answer(head: Voting, whole: _Partial) -> list[np.ndarray]:
+    return [head.answer(whole.values[:, 1:], whole.values[:, 0], whole.prediction)]
+
+
+class _WeightedSums:
+    """Adds up label sums by weights that are known already. Totals exist only for a few queries and one shard."""
+
+    def __init__(self, snapshot: Snapshot, codes: np.ndarray, weights: np.ndarray, queries: slice) -> None:
+        self._structure, self._codes, self._weights = snapshot.schema.structure, codes[queries], weights[queries]
+        self._limits = ((self._weights != 0) * np.arange(weights.shape[1])).max(axis=1, initial=0)
+        self.sums = np.zeros((len(self._codes), 1 + snapshot.manifest.n_labels))
+
+    def collect(self, shard: Shard, start: int, stop: int) -> None:
+        n_distances, width = int(self._limits.max()) + 1, self.sums.shape[1]
+        for batch in batches(len(self._codes), n_distances * width):
+            limits = self._limits[batch].copy()
+            found = _new_found(_EVERY_ROW, limits, np.zeros((len(limits), n_distances, width)))
+            self._structure.search(shard, frozen(self._codes[batch]), found, start, stop)
+            met = np.flatnonzero(found.counts)
+            self.sums[batch][met] += _weighted(self._weights[batch][met, :n_distances], found.totals[met])
+
+
+def _sums_in_two_passes(snapshot: Snapshot, head: Voting, k: int, rows: Encoded, share: slice) -> _Partial:
+    weights = head.weights(_collect_totals(snapshot, k, rows.codes, share, 0)[:, :, 0], k)
+    teams = scan(snapshot, share, len(weights), partial(_WeightedSums, snapshot, rows.codes, weights), votes=True)
+    return _Partial(np.concatenate([sum(member.sums for member in team) for team in teams]), rows.prediction)
+
+
+def mean_labels_among(codes: np.ndarray, labels: np.ndarray, queries: np.ndarray, ks: Sequence[int]) -> np.ndarray:
+    """For a few rows in memory, return the mean labels of each query's nearest rows, for each of the rising `ks`."""
+    arrays, n_distances, width = {"codes": codes, "labels": labels}, 64 * codes.shape[1] + 1, labels.shape[1] + 1
+    structure = SearchStructure()
+    shard = structure.load(arrays.__getitem__, arrays, 0, None, votes=True)
+    means = np.empty((len(ks), len(queries), labels.shape[1]))
+    for batch in batches(len(queries), n_distances * width):
+        collector = _Totals(structure, ks[-1], queries[batch], np.zeros((len(queries[batch]), n_distances, width)))
+        collector.collect(shard, 0, shard.size)
+        for number, k in enumerate(ks):
+            means[number, batch] = share_votes(collector.totals, k)
+    return means

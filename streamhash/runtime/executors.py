@@ -1,0 +1,204 @@
+"""Run the planner's graphs on threads, on processes or on a cluster, whichever Dask is set to use."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import dask.base
+import dask.multiprocessing
+import dask.threaded
+from dask.callbacks import Callback
+from dask.typing import Key
+
+from streamhash.arrays.values import size_of
+from streamhash.runtime import progress
+from streamhash.runtime.budget import Budget, configured_total, current_budget, default_total
+from streamhash.runtime.planner import Graph, Node, as_node
+from streamhash.runtime.threads import thread_count
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_UNKNOWN_SLOTS = 64  # planned for while a cluster has no workers, so that those that come find enough tasks
+
+
+class Executor:
+    """Runs graphs on this process's threads. Use it in a `with` block, which frees what it has kept.
+
+    Attributes
+    ----------
+    remote
+        Whether tasks run in other processes.
+    slots
+        How many tasks can run at once.
+    slots_per_process
+        How many of those share one budget.
+    budget
+        The budget of each process that runs tasks.
+    room
+        The bytes that `keep` may hold, in all processes together.
+    """
+
+    remote = False
+
+    def __init__(self, get: Callable[..., Any] | None = None, pool: futures.Executor | None = None) -> None:
+        self._get, self._pool = get, pool
+        self.slots = self.slots_per_process = getattr(pool, "_max_workers", None) or thread_count()
+        self.budget = current_budget()
+
+    @property
+    def room(self) -> int:
+        return current_budget().cache
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free what has been kept."""
+
+    def map(self, name: str, function: Callable[[Any], T], items: Sequence[Any], task_bytes: float) -> list[T]:
+        """Call a function on each item, in a task of its own."""
+        graph = Graph()
+        return self.run(graph, graph.add(name, function, [[item] for item in items]), task_bytes) if items else []
+
+    def run(
+        self, graph: Graph, keys: Sequence[Key], task_bytes: float, steps: float = 1, watched: Sequence[Key] = ()
+    ) -> list[Any]:
+        """Compute `keys`, with as many tasks at once as fit the budget.
+
+        The progress bar moves by `steps` in all as the `watched` tasks finish, which by default are `keys`.
+        """
+        options: dict[str, Any] = {}
+        if progress.is_shown():
+            counted = set(watched or keys)
+
+            def count(key: Key, *details: object) -> None:
+                if key in counted:
+                    progress.advance(steps / len(counted))
+
+            options["callbacks"] = [*Callback.active, (None, None, None, count, None)]
+        at_once = min(self.slots, current_budget().tasks_at_once(task_bytes))
+        return list(self._compute(graph.needed_for(keys), list(keys), at_once, options))
+
+    def _compute(self, tasks: dict[Key, Any], keys: list[Key], at_once: int, options: dict[str, Any]) -> Any:
+        if self._get is not None:
+            return self._get(tasks, keys, num_workers=at_once, **options)
+        if self._pool is not None:
+            return dask.local.get_async(self._pool.submit, at_once, tasks, keys, **options)
+        if at_once == 1:
+            return dask.get(tasks, keys, **options)
+        # Dask's own pool does not survive a fork, and would let tasks run on after one has failed.
+        with futures.ThreadPoolExecutor(at_once) as pool:
+            return dask.threaded.get(tasks, keys, pool=pool, **options)
+
+    def keep(self, graph: Graph, keys: Sequence[Key], task_bytes: float) -> tuple[list[Node], int]:
+        """Compute `keys` and hold their results. Returns nodes that give those, and their bytes."""
+        values = self.run(graph, keys, task_bytes, steps=0)
+        return list(map(as_node, values)), size_of(values)
+
+
+class Processes(Executor):
+    """Runs graphs on a pool of processes that serves all passes. Nothing can be kept where its tasks run."""
+
+    remote = True
+
+    def __init__(self, pool: futures.Executor | None) -> None:
+        super().__init__(pool=pool)
+        self.slots_per_process, self._own_pool = 1, None
+        if pool is None:
+            self._pool = self._own_pool = futures.ProcessPoolExecutor(self.slots, dask.multiprocessing.get_context())
+
+    @property
+    def room(self) -> int:
+        return 0
+
+    def _compute(self, tasks: dict[Key, Any], keys: list[Key], at_once: int, options: dict[str, Any]) -> Any:
+        return dask.multiprocessing.get(tasks, keys, pool=self._pool, optimize_graph=False, chunksize=1, **options)
+
+    def close(self) -> None:
+        if self._own_pool is not None:
+            self._own_pool.shutdown(cancel_futures=True)
+
+
+class Cluster(Executor):
+    """Runs graphs on a Dask cluster, whose workers keep blocks between passes."""
+
+    remote = True
+
+    def __init__(self, client: "Client") -> None:
+        self._client = client
+        self._kept: list[Future] = []
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        self._totals = [configured_total() or default_total(worker["memory_limit"]) for worker in workers]
+        self.slots = sum(worker["nthreads"] for worker in workers) or _UNKNOWN_SLOTS
+        self.slots_per_process = max((worker["nthreads"] for worker in workers), default=1)
+        self.budget = Budget(min(self._totals, default=current_budget().total))
+
+    @property
+    def room(self) -> int:
+        """If there were no workers at first, this waits for one. Its task makes an adaptive cluster grow."""
+        if not self._totals:
+            with self._waiting():
+                self._client.submit(int, pure=False).result()
+            self._totals = Cluster(self._client)._totals
+        return sum(Budget(total).cache for total in self._totals)
+
+    def _waiting(self) -> AbstractContextManager[Any]:
+        """Inside a Dask task, give up the worker's thread while waiting, or the tasks that we wait for have none."""
+        from distributed import worker_client
+        from distributed.worker import thread_state
+
+        return worker_client() if getattr(thread_state, "key", None) else nullcontext()
+
+    def run(
+        self, graph: Graph, keys: Sequence[Key], task_bytes: float, steps: float = 1, watched: Sequence[Key] = ()
+    ) -> list[Any]:
+        from distributed import as_completed
+
+        wanted = list(dict.fromkeys([*keys, *watched])) if progress.is_shown() else list(keys)
+        submitted = self._client.get(graph.for_cluster(wanted), wanted, sync=False)
+        results = submitted[: len(keys)]
+        with self._waiting():
+            if progress.is_shown():
+                finished = as_completed(submitted)
+                del submitted  # so that each partial result is freed once it has been counted
+                for future in finished:
+                    if future.status == "error":
+                        future.result()
+                    progress.advance(steps / len(wanted))
+            return self._client.gather(results)
+
+    def keep(self, graph: Graph, keys: Sequence[Key], task_bytes: float) -> tuple[list[Node], int]:
+        kept = self._client.get(graph.for_cluster(keys), list(keys), sync=False)
+        self._kept += kept
+        with self._waiting():
+            return kept, sum(self._client.gather(self._client.map(size_of, kept)))
+
+    def close(self) -> None:
+        for future in self._kept:
+            future.release()
+
+
+def current_executor(in_memory: bool = False) -> Executor:
+    """Return the executor that Dask's settings ask for. Rows that are all in this process's memory stay in it."""
+    if in_memory:
+        return Executor()
+    pool = dask.config.get("scheduler", None)
+    if isinstance(pool, futures.Executor):
+        return Executor(pool=pool) if isinstance(pool, futures.ThreadPoolExecutor) else Processes(pool)
+    get = dask.base.get_scheduler()
+    owner = getattr(get, "__self__", None)
+    if "distributed" in sys.modules and isinstance(owner, sys.modules["distributed"].Client):
+        return Cluster(owner)
+    if get is dask.multiprocessing.get:
+        return Processes(dask.config.get("pool", None))
+    return Executor(None if get is dask.threaded.get else get)

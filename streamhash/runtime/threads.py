@@ -1,0 +1,136 @@
+"""Threads inside this process, and the context that a task runs in wherever it lands."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar, copy_context
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import dask
+import dask.system
+from threadpoolctl import ThreadpoolController
+
+from streamhash import settings
+from streamhash.runtime.budget import current_budget, held_bytes
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+_task_threads: ContextVar[int | None] = ContextVar("streamhash_task_threads", default=None)
+
+
+def thread_count() -> int:
+    """Return how many threads this call may use. A task mostly has one, since its neighbours have the others."""
+    return _task_threads.get() or dask.config.get("num_workers", None) or dask.system.CPU_COUNT
+
+
+class TaskContext(NamedTuple):
+    """What a task takes along from the call that planned it."""
+
+    settings: Mapping[str, Any]
+    held: int
+    threads: int
+
+    @classmethod
+    def here(cls, threads: int = 1) -> "TaskContext":
+        """Capture the settings, and the memory that the running job has set aside."""
+        return cls(settings.current(), held_bytes.get(), threads)
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function in this context."""
+        return copy_context().run(self._run, function, *args)
+
+    def _run(self, function: Callable[..., T], *args: Any) -> T:
+        settings.of_task.set(self.settings)
+        # A Dask worker's default budget shows only on the task's own thread, so it is settled here.
+        settings.of_task.set({**self.settings, "memory": current_budget().total})
+        held_bytes.set(self.held)
+        _task_threads.set(self.threads)
+        return function(*args)
+
+
+@cache
+def _pool(process: int, size: int, purpose: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(size, thread_name_prefix=f"streamhash-{purpose}")
+
+
+def thread_pool(purpose: str) -> ThreadPoolExecutor:
+    """Return a lasting pool. Each process has its own, since a fork inherits a pool without its threads."""
+    return _pool(os.getpid(), max(thread_count(), dask.system.CPU_COUNT), purpose)
+
+
+def in_threads(function: Callable[[Item], T], items: Sequence[Item], threads: int | None = None) -> list[T]:
+    """Map a function over items on at most `threads` threads. This one takes part, so a busy pool stalls nobody."""
+    threads = min(threads or len(items), len(items))
+    if threads > 1:
+        threads = min(threads, thread_count())
+    if threads <= 1:
+        return [function(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    pending = list(reversed(range(len(items))))
+
+    def work() -> None:
+        while True:
+            try:
+                index = pending.pop()
+            except IndexError:
+                return
+            try:
+                results[index] = function(items[index])
+            except BaseException:
+                pending.clear()
+                raise
+
+    context, pool = TaskContext.here(), thread_pool("work")
+    helpers = [pool.submit(copy_context().run, context.run, work) for _ in range(threads - 1)]
+    try:
+        context.run(work)
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
+    return results
+
+
+class ProcessLock:
+    """A re-entrant lock that starts out free in a forked child, where the thread that held it does not exist."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __enter__(self) -> None:
+        self._locks.setdefault(os.getpid(), threading.RLock()).acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._locks[os.getpid()].release()
+
+
+class _BlasLimit:
+    """BLAS has one setting for the whole process, so the first thread to enter sets it and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._limits, self._users = ProcessLock(), ExitStack(), 0
+        self._controller: ThreadpoolController | None = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._controller = self._controller or ThreadpoolController()
+                self._limits.enter_context(self._controller.limit(limits=1, user_api="blas"))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limits.close()
+
+
+# Inside `with single_blas():` BLAS uses one thread, as our own threads fill the cores already.
+single_blas = _BlasLimit()

@@ -1,0 +1,69 @@
+"""Read some rows of a stored array, and check just the pieces that hold them.
+
+A group lists the running checksum at the end of each piece. Any consecutive pieces are then checked by carrying
+on from the checksum before them, and the last running checksum is the one that the commit has for the whole array.
+"""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from streamhash.storage.files import Files
+from streamhash.storage.groups import (
+    PIECE_BYTES,
+    PIECE_CHECKSUMS,
+    Group,
+    checksum,
+    damaged,
+    read_array,
+    required,
+    running_checksums,
+)
+
+_PIECES_AT_ONCE = 64  # 4 MiB, when a whole file has to be gone through
+
+
+class PieceReader:
+    """The rows of one stored array. An array that is small, or holds text, is read whole each time."""
+
+    def __init__(self, files: Files, group: Group, name: str) -> None:
+        self._files, self._group, self._name, self._array = files, group, name, group.arrays[name]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Return the rows from `start` to `stop`, read-only."""
+        array = self._array
+        stop = min(stop, array.shape[0])
+        if not array.n_pieces or (start, stop) == (0, array.shape[0]):
+            return read_array(self._files, self._group, self._name)[start:stop]
+        if start >= stop:
+            return np.empty((0, *array.shape[1:]), array.dtype)
+        row_bytes = array.nbytes // array.shape[0]
+        first, last = start * row_bytes // PIECE_BYTES, math.ceil(stop * row_bytes / PIECE_BYTES)
+        data = self._read_pieces(first, last)
+        if checksum(data, self._checksums[first]) != self._checksums[last]:
+            raise damaged(self._files, self._group.chunk_path(self._name))
+        rows = data[start * row_bytes - first * PIECE_BYTES :][: (stop - start) * row_bytes]
+        values = np.require(rows.view(np.dtype(array.dtype)), requirements="A").reshape(-1, *array.shape[1:])
+        values.flags.writeable = False
+        return values
+
+    def _read_pieces(self, first: int, last: int) -> np.ndarray:
+        path, start, stop = self._group.chunk_path(self._name), first * PIECE_BYTES, last * PIECE_BYTES
+        with required(self._files, path):
+            return self._files.read_range(path, start, min(stop, self._array.nbytes))
+
+    @cached_property
+    def _checksums(self) -> list[int]:
+        """Item i is the checksum of all pieces before piece i."""
+        n_pieces, names = self._array.n_pieces, list(self._group.arrays)
+        if PIECE_CHECKSUMS in names:
+            skipped = sum(self._group.arrays[name].n_pieces for name in names[: names.index(self._name)])
+            table = read_array(self._files, self._group, PIECE_CHECKSUMS)
+            return [0, *table[skipped : skipped + n_pieces].tolist()]
+        found = [0]  # 0.1.0 wrote no table, so go through the file once
+        for first in range(0, n_pieces, _PIECES_AT_ONCE):
+            found += running_checksums(self._read_pieces(first, first + _PIECES_AT_ONCE), found[-1])
+        if len(found) != n_pieces + 1 or found[-1] != self._array.checksum:
+            raise damaged(self._files, self._group.chunk_path(self._name))
+        return found

@@ -111,7 +111,7 @@ def bags_from_list(bags: Iterable[ArrayLike], wanted: list[str] | None = None) -
     blocks: list[Block] = []
     names = None
     for number, bag in enumerate(bags):
-        if is_frame(bag) or hasattr(bag, "lineage"):
+        if is_frame(bag) or hasattr(type(bag), "lineage"):
             reader = as_matrix(bag, f"instances of bag {number}", wanted or names).with_sizes()
             bag, names = reader.read(0, reader.shape[0]), names or reader.names
         blocks.append(bag if is_sparse(bag) else np.asanyarray(bag))

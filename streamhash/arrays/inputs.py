@@ -5,7 +5,7 @@ import numpy as np
 from streamhash.arrays.dask_arrays import DaskReader, source_names
 from streamhash.arrays.disk import ChunkedReader, HDF5Reader, map_by_path
 from streamhash.arrays.frames import frame_reader, is_frame, names_of
-from streamhash.arrays.names import folded, positions
+from streamhash.arrays.names import Lineage, folded, positions
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import ArrayLike, is_instance, is_sparse
 from streamhash.arrays.views import Selection
@@ -66,6 +66,9 @@ def _xarray_reader(array: ArrayLike, name: str) -> Reader:
 
 def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> Reader:
     """Return a reader of a 2-D array of real numbers. If its columns have names, it gives those `wanted`."""
+    lineage = array.lineage if hasattr(type(array), "lineage") else Lineage()
+    if wanted and lineage.sliced and lineage.names and lineage.source_names:
+        _require_same_order([lineage.names], wanted, name)
     if is_frame(array):
         reader = frame_reader(array, name, wanted)
     else:
@@ -96,13 +99,13 @@ def in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
 
 
 def _require_same_order(sources: list[list[str]], wanted: list[str], name: str) -> None:
-    """Refuse an array that has lost its names, if it was made from some of the wanted columns in another order."""
+    """Refuse an array that was made from some of the wanted columns in another order."""
     order = list(map(folded, wanted))
     for names in sources:
         found = list(map(folded, names))
         if len(found) == len(order) and found != order and set(found) & set(order):
             advice = "labels=model.label_names_" if name == "labels" else "features=list(model.feature_names_in_)"
             raise ValueError(
-                f"The {name} come from a file whose columns are not the model's, in its order, and a changed "
-                f"array has no names to match. Read the file with {advice}."
+                f"The {name} come from a file whose columns are not the model's, in its order, and a sliced or "
+                f"changed array is not reordered. Read the file with {advice}."
             )

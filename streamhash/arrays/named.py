@@ -51,7 +51,7 @@ class NamedArray(da.Array):
         names = self.lineage.names if result.ndim == self.ndim else None
         if names and self.ndim == 2 and columns:
             names = _selected(names, rows, columns)
-        return named(result, Lineage(names, self.lineage.source_names))
+        return named(result, Lineage(names, self.lineage.source_names, sliced=True))
 
     def map_blocks(self, *args: Any, **options: Any) -> Any:
         """As for any Dask array. The function may move columns, so the result has no names of its own."""

@@ -15,11 +15,14 @@ class Lineage(NamedTuple):
         The column names of the array that it was made from.
     file_keys
         The keys of the files that its rows came from, while it has all rows of an ingested data set.
+    sliced
+        Whether it has been indexed. A model refuses such an array if its columns are in another order.
     """
 
     names: list[str] | None = None
     source_names: list[str] | None = None
     file_keys: Sequence[str] = ()
+    sliced: bool = False
 
 
 def folded(name: str) -> str:

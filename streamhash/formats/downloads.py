@@ -5,8 +5,8 @@ import logging
 import os
 from typing import IO, Any
 
+from streamhash.runtime.scratch import open_scratch
 from streamhash.storage.remote import RemoteFiles
-from streamhash.storage.scratch_files import open_scratch
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from streamhash.formats.downloads import PositionedFile
 from streamhash.formats.sources import Source
 from streamhash.runtime.budget import current_budget
-from streamhash.storage.scratch_files import open_scratch
+from streamhash.runtime.scratch import open_scratch
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from streamhash.runtime.scratch import open_scratch, path_of
 from streamhash.settings import option
 from streamhash.storage.files import TEMPORARY
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.remote import RemoteFiles
-from streamhash.storage.scratch_files import open_scratch, path_of
 from streamhash.storage.urls import split_url
 
 logger = logging.getLogger(__name__)

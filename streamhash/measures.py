@@ -2,95 +2,196 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.inputs import as_matrix, in_order
+from streamhash.arrays.inputs import as_matrix, as_reader, in_order
 from streamhash.arrays.names import folded
-from streamhash.arrays.values import as_dense, as_distributions, as_label_sets, require_finite
-from streamhash.runtime.blocks import Column
+from streamhash.arrays.readers import Reader
+from streamhash.arrays.types import ArrayLike, Block
+from streamhash.arrays.values import BadRow, as_dense, as_distributions, as_label_sets, require_finite
+from streamhash.runtime.blocks import Column, Prepare
 from streamhash.runtime.passes import Rows
 
-_PerRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# Takes blocks of true and of predicted rows. It gives NaN for a row that the measure leaves out.
+PerRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Decide = Callable[[np.ndarray], np.ndarray]  # turns scores into label sets
+
+DISTRIBUTION_MEASURES = ("chebyshev", "clark", "canberra", "kl_divergence", "cosine", "intersection")
+SET_MEASURES = ("hamming_loss", "accuracy")
+RANKING_MEASURES = ("one_error", "coverage", "ranking_loss", "average_precision", "roc_auc")
+HIGHER_IS_BETTER = ("cosine", "intersection", "accuracy", "average_precision", "roc_auc")
 
 
-def _clipped(measure: _PerRow) -> _PerRow:
+def _clipped(degrees: np.ndarray) -> np.ndarray:
     """Keep zeros out of ratios as PyLDL does, so that figures compare with published ones."""
-    return lambda true, predicted: measure(np.clip(true, 2.0**-52, 1), np.clip(predicted, 2.0**-52, 1))
+    return np.clip(degrees, 2.0**-52, 1)
 
 
-def _ranked(measure: Callable[..., np.ndarray], needs_false: bool = False) -> _PerRow:
-    """Give a measure the rows that count, with each label's rank among all labels and among the true ones."""
-
-    def of_rows(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        from scipy.stats import rankdata
-
-        counted = true.any(axis=1) & ~(needs_false & true.all(axis=1))
-        true, scores = true[counted], scores[counted]
-        ranks = (rankdata(values, "max", axis=1) for values in (-scores, np.where(true, -scores, np.inf)))
-        return measure(true, scores, *ranks)
-
-    return of_rows
+def _relative_differences(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    true, predicted = _clipped(true), _clipped(predicted)
+    return np.abs(true - predicted) / (true + predicted)
 
 
-PER_ROW: dict[str, _PerRow] = {
-    "chebyshev": lambda d, p: np.abs(d - p).max(axis=1),
-    "clark": _clipped(lambda d, p: np.linalg.norm((d - p) / (d + p), axis=1)),
-    "canberra": _clipped(lambda d, p: (np.abs(d - p) / (d + p)).sum(axis=1)),
-    "kl_divergence": _clipped(lambda d, p: (d * np.log(d / p)).sum(axis=1)),
-    "cosine": lambda d, p: (d * p).sum(axis=1) / (np.linalg.norm(d, axis=1) * np.linalg.norm(p, axis=1)),
-    "intersection": lambda d, p: np.minimum(d, p).sum(axis=1),
+def _kl_divergence(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    true = _clipped(true)
+    return (true * np.log(true / _clipped(predicted))).sum(axis=1)
+
+
+def _cosine(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    return (true * predicted).sum(axis=1) / (np.linalg.norm(true, axis=1) * np.linalg.norm(predicted, axis=1))
+
+
+def _ranks(scores: np.ndarray) -> np.ndarray:
+    """Rank the labels of each row from 1, best score first. Tied scores all take the worst of their ranks."""
+    from scipy.stats import rankdata
+
+    return rankdata(-scores, "max", axis=1)
+
+
+def _ratio(totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.where(counts > 0, totals / np.maximum(counts, 1), np.nan)
+
+
+def _one_error(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    return np.where(true.any(axis=1), ~true[np.arange(len(true)), scores.argmax(axis=1)], np.nan)
+
+
+def _coverage(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    return np.where(true.any(axis=1), (_ranks(scores) * true).max(axis=1) - 1, np.nan)
+
+
+def _ranking_loss(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    false_above = _ranks(scores) - _ranks(np.where(true, scores, -np.inf))
+    return _ratio((false_above * true).sum(axis=1), true.sum(axis=1) * (~true).sum(axis=1))
+
+
+def _average_precision(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    precisions = _ranks(np.where(true, scores, -np.inf)) / _ranks(scores)
+    return _ratio((precisions * true).sum(axis=1), true.sum(axis=1))
+
+
+PER_ROW: dict[str, PerRow] = {
+    "chebyshev": lambda true, predicted: np.abs(true - predicted).max(axis=1),
+    "clark": lambda true, predicted: np.linalg.norm(_relative_differences(true, predicted), axis=1),
+    "canberra": lambda true, predicted: _relative_differences(true, predicted).sum(axis=1),
+    "kl_divergence": _kl_divergence,
+    "cosine": _cosine,
+    "intersection": lambda true, predicted: np.minimum(true, predicted).sum(axis=1),
     "hamming_loss": lambda true, predicted: (true != predicted).mean(axis=1),
-    "one_error": _ranked(lambda true, scores, *_: ~true[np.arange(len(true)), scores.argmax(axis=1)]),
-    "coverage": _ranked(lambda true, _, ranks, __: (ranks * true).max(axis=1) - 1),
-    "ranking_loss": _ranked(
-        lambda true, _, ranks, among: ((ranks - among) * true).sum(axis=1) / true.sum(axis=1) / (~true).sum(axis=1),
-        needs_false=True,
-    ),
-    "average_precision": _ranked(lambda true, _, ranks, among: (among / ranks * true).sum(axis=1) / true.sum(axis=1)),
+    "accuracy": lambda true, predicted: (true == predicted).all(axis=1),
+    "one_error": _one_error,
+    "coverage": _coverage,
+    "ranking_loss": _ranking_loss,
+    "average_precision": _average_precision,
 }
-DISTRIBUTION_MEASURES = tuple(PER_ROW)[:6]
-RANKING_MEASURES = tuple(PER_ROW)[7:]
 
 
-def _as_scores(block: Any, name: str) -> np.ndarray:
+def _across_rows(name: str, true: np.ndarray, scores: np.ndarray, weights: np.ndarray | None) -> float:
+    """Measure how one label's scores rank the rows. Measures that need several labels are NaN."""
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
+    if name == "average_precision" and true.any():
+        return float(average_precision_score(true, scores, sample_weight=weights))
+    if name == "roc_auc" and true.any() and not true.all():
+        return float(roc_auc_score(true, scores, sample_weight=weights))
+    if name == "ranking_loss":
+        return float(_ranking_loss(true[None], scores[None])[0])
+    return np.nan
+
+
+def _as_scores(block: Block, name: str) -> np.ndarray:
     scores = np.ascontiguousarray(as_dense(block), np.float64)
     require_finite(scores, name)
     return scores
 
 
-def _totals(names: Sequence[str], decide: Any, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    values = [
-        PER_ROW[name](true, decide(predicted) if decide and name == "hamming_loss" else predicted) for name in names
-    ]
-    return np.array([[per_row.sum(), len(per_row)] for per_row in values])
+def _as_weights(block: Block) -> np.ndarray:
+    weights = np.asarray(block, np.float64)
+    usable = (weights >= 0) & (weights < np.inf)
+    if not usable.all():
+        row = int(usable.argmin())
+        raise BadRow("sample_weight", row, f"is {weights[row]}, but a weight must be finite and not negative.")
+    return weights
 
 
-def means(names: Sequence[str], y_true: Any, other: Any, decide: Any = None) -> list[float]:
-    """Several measures in one pass; NaN for one that counts no row. `decide` turns scores into label sets."""
-    prepare: Any = as_distributions if names[0] in DISTRIBUTION_MEASURES else as_label_sets
-    second, prepare_second = ("y_score", _as_scores) if names[-1] in RANKING_MEASURES else ("y_pred", prepare)
-    true, predicted = as_matrix(y_true, "y_true"), as_matrix(other, second)
-    if true.names and predicted.names and set(map(folded, true.names)) == set(map(folded, predicted.names)):
-        true = in_order(true, predicted.names, "the y_true")
+class _Measuring(NamedTuple):
+    """The measures of one pass. Those `across_rows` need every row's score, and the others only totals."""
+
+    per_row: Sequence[str]
+    across_rows: bool
+    decide: Decide | None
+
+    def of_block(
+        self, true: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None = None
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        weights = np.ones(len(true)) if weights is None else weights
+        totals = np.empty((len(self.per_row), 2))
+        for number, name in enumerate(self.per_row):
+            values = PER_ROW[name](true, self.decide(predicted) if self.decide and name in SET_MEASURES else predicted)
+            counted = ~np.isnan(values)
+            totals[number] = (values[counted] * weights[counted]).sum(), weights[counted].sum()
+        return totals, [np.column_stack([true, predicted, weights])] if self.across_rows else []
+
+
+def _aligned(y_true: ArrayLike, other: ArrayLike, other_name: str) -> tuple[Reader, Reader]:
+    """Match the labels by name if any names agree. Wholly different names, such as p_1 for y_1, go by position."""
+    true, predicted = as_matrix(y_true, "y_true"), as_matrix(other, other_name)
     if true.shape[1] != predicted.shape[1]:
-        raise ValueError(f"y_true has {true.shape[1]} labels, but {second} has {predicted.shape[1]}.")
+        raise ValueError(f"y_true has {true.shape[1]} labels, but {other_name} has {predicted.shape[1]}.")
+    if true.names and predicted.names:
+        ours, theirs = list(map(folded, true.names)), list(map(folded, predicted.names))
+        if any(name in theirs and name != across for name, across in zip(ours, theirs, strict=True)):
+            true = in_order(true, predicted.names, "the y_true")
+    return true, predicted
+
+
+def means(
+    names: Sequence[str],
+    y_true: ArrayLike,
+    other: ArrayLike,
+    decide: Decide | None = None,
+    sample_weight: ArrayLike = None,
+) -> list[float]:
+    """Return several measures from one pass. A measure that no row counts for is NaN.
+
+    `other` holds scores if a ranking measure is among the names, and `decide` then gives the label sets. With one
+    label there is nothing to rank within a row, so the rows are ranked, which holds 24 bytes for each in memory.
+    """
+    has_scores = any(name in RANKING_MEASURES for name in names)
+    other_name = "y_score" if has_scores else "y_pred"
+    true, predicted = _aligned(y_true, other, other_name)
+    prepare: Callable[..., np.ndarray] = as_distributions if names[0] in DISTRIBUTION_MEASURES else as_label_sets
+    prepare_other: Prepare = partial(_as_scores if has_scores else prepare, name=other_name)
     columns = {  # lazy predictions come first, so that they are read in their own chunks
-        second: Column(predicted, partial(prepare_second, name=second)),
-        "y_true": Column(true, partial(prepare, name="y_true")),
+        other_name: Column.dense(predicted, prepare_other),
+        "y_true": Column.dense(true, partial(prepare, name="y_true")),
     }
+    if sample_weight is not None:
+        columns["sample_weight"] = Column(as_reader(sample_weight, "sample_weight"), _as_weights)
+        if len(shape := columns["sample_weight"].reader.shape) != 1:
+            raise ValueError(f"sample_weight must be a 1-D array, but has shape {shape}.")
+    across_rows = has_scores and true.shape[1] == 1
+    per_row = [name for name in names if not (across_rows and name in RANKING_MEASURES)]
     with Rows(columns) as rows:
         if not rows.n:
             raise ValueError("y_true has no rows to measure.")
-        totals = rows.reduce(partial(_totals, names, decide), ["y_true", second])
-    return [float(total / count) if count else np.nan for total, count in totals]
+        order = ["y_true", other_name, *list(columns)[2:]]
+        totals, blocks = rows.reduce(_Measuring(per_row, across_rows, decide).of_block, order)
+    found = {name: total / count if count else np.nan for name, (total, count) in zip(per_row, totals, strict=True)}
+    if across_rows:
+        labels, scores, weights = np.concatenate(blocks).T
+        found |= {name: _across_rows(name, labels == 1, scores, weights) for name in names if name not in per_row}
+    return [float(found[name]) for name in names]
 
 
-def mean_of(name: str, y_true: Any, other: Any) -> float:
-    (mean,) = means([name], y_true, other)
+def mean_of(name: str, y_true: ArrayLike, other: ArrayLike, sample_weight: ArrayLike = None) -> float:
+    """Return one measure, or say why no row counts for it."""
+    (mean,) = means([name], y_true, other, sample_weight=sample_weight)
     if np.isnan(mean):
-        raise ValueError(
-            f"{name} needs a row of y_true with a true label{' and a false one' * (name == 'ranking_loss')}."
-        )
+        wanted = "a row of y_true with a true label" if name in RANKING_MEASURES else "a row with a positive weight"
+        if name in ("ranking_loss", "roc_auc"):
+            wanted += " and a false one"
+        raise ValueError(f"{name} needs {wanted}.")
     return mean

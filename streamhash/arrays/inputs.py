@@ -1,11 +1,15 @@
 """Turn whatever array a user passes into a reader, with its columns in the order that a model wants."""
 
+from numbers import Real
+
 import numpy as np
 
+from streamhash.arrays.completeness import check_hdf5_dataset, check_zarr_array
 from streamhash.arrays.dask_arrays import DaskReader, source_names
 from streamhash.arrays.disk import ChunkedReader, HDF5Reader, map_by_path
 from streamhash.arrays.frames import frame_reader, is_frame, names_of
 from streamhash.arrays.names import Lineage, folded, positions
+from streamhash.arrays.packing import Unpacked, packing_of
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import ArrayLike, is_instance, is_sparse
 from streamhash.arrays.views import Selection
@@ -22,9 +26,11 @@ def as_reader(array: ArrayLike, name: str) -> Reader:
     if is_sparse(array):
         return ArrayReader(array.tocsr())
     if is_instance(array, "h5py", "Dataset"):
-        return HDF5Reader(array)
+        check_hdf5_dataset(array, f"{array.name} in {array.file.filename}")
+        return _unpacked(HDF5Reader(array), array, name)
     if is_instance(array, "zarr", "Array"):
-        return ChunkedReader(array)
+        check_zarr_array(array, f"The Zarr array of the {name}")
+        return _unpacked(ChunkedReader(array), array, name)
     if is_instance(array, "dask.array", "Array"):
         return _dask_reader(array)
     if is_instance(array, "dask.dataframe", "Series"):
@@ -40,6 +46,12 @@ def as_reader(array: ArrayLike, name: str) -> Reader:
     if not values.ndim:
         raise TypeError(f"{name} must be an array, not {type(array).__name__}.")
     return ArrayReader(values)
+
+
+def _unpacked(reader: Reader, array: ArrayLike, name: str) -> Reader:
+    """Honour the attributes that say what an array's stored numbers mean, as `read` does."""
+    packing = None if name in ("codes", "ids") else packing_of(array, f"the {name}")
+    return reader if packing is None else Unpacked(reader, packing)
 
 
 def _dask_reader(array: ArrayLike) -> Reader:
@@ -75,6 +87,8 @@ def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> R
         reader = in_order(as_reader(array, name), wanted, f"the {name}")
     if wanted and not reader.names and isinstance(reader, DaskReader):
         _require_same_order(source_names(reader.array), wanted, name)
+    if isinstance(reader, ArrayReader) and reader.dtype == object and all(map(_is_real, reader.array.flat)):
+        reader = ArrayReader(reader.array.astype(np.float64), reader.names)  # as from a frame of several dtypes
     if reader.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, but have dtype {reader.dtype}.")
     if len(reader.shape) != 2:
@@ -83,6 +97,10 @@ def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> R
     if not reader.shape[1]:
         raise ValueError(f"{name} have no columns.")
     return reader
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Real | np.bool_)
 
 
 def _advice_for_1d(name: str) -> str:

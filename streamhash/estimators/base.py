@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
@@ -15,6 +15,7 @@ from streamhash.arrays.types import ArrayLike
 from streamhash.errors import ConflictError, whole_number
 from streamhash.estimators.heads import HEADS, Head
 from streamhash.hashing.encoder import ENCODERS, Encoder, Spec, rebuild_encoder, spec_of_first_release
+from streamhash.index.codes import n_words
 from streamhash.index.copying import copy_store
 from streamhash.index.schema import RowSchema
 from streamhash.index.snapshot import Snapshot
@@ -227,3 +228,9 @@ def require_features(snapshot: Snapshot, reader: Reader, name: str) -> None:
     if reader.shape[1] != expected:
         model = "The model" if snapshot.files.in_memory else snapshot.files.location
         raise ValueError(f"{model} was fitted on {expected} features, but {name} have {reader.shape[1]}.")
+
+
+def code_names(estimator: BaseEstimator, n_bits: int, input_features: ArrayLike) -> np.ndarray:
+    """Name the words of an estimator's codes as scikit-learn names new features, after checking those of the input."""
+    OneToOneFeatureMixin.get_feature_names_out(estimator, input_features)
+    return np.array([f"{type(estimator).__name__.lower()}{word}" for word in range(n_words(n_bits))], object)

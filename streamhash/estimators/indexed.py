@@ -5,13 +5,15 @@ from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
+from sklearn.base import TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import whole_number
-from streamhash.estimators.base import StoredEstimator, require_features
+from streamhash.estimators.base import StoredEstimator, code_names, require_features
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
 from streamhash.index.codes import n_words
@@ -35,7 +37,7 @@ from streamhash.storage.transaction import Transaction
 RowArrays = Mapping[str, ArrayLike] | None  # the values of further per-row arrays, by their registered kinds
 
 
-class IndexedEstimator(StoredEstimator, Upkeep):
+class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
     """A subclass has the parameter `n_bits`, and says in `_neighbours` how many rows a prediction uses."""
 
     n_bits: int
@@ -44,6 +46,11 @@ class IndexedEstimator(StoredEstimator, Upkeep):
     def _neighbours(self, snapshot: Snapshot) -> int:
         """Return how many neighbours a prediction uses."""
         raise NotImplementedError
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = []
+        return tags
 
     def fit(
         self,
@@ -189,6 +196,10 @@ class IndexedEstimator(StoredEstimator, Upkeep):
         features, encoder = _fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
         output = Output(n_words(snapshot.manifest.n_bits), np.uint64)
         return queries.map_rows(features, encoder.encode, output, "Encoding", encoder.row_bytes)
+
+    def get_feature_names_out(self, input_features: ArrayLike = None) -> np.ndarray:
+        """Name the columns that `transform` gives, for scikit-learn's `set_output`."""
+        return code_names(self, self._opened.snapshot.manifest.n_bits, input_features)
 
     def kneighbors(self, X: ArrayLike, n_neighbors: int | None = None) -> tuple[Result, Result]:
         """Find each row's nearest stored rows: nearest first, and then in order of addition.

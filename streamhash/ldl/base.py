@@ -1,10 +1,10 @@
 """What the estimators of label distributions share."""
 
-from streamhash import metrics
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike
 from streamhash.estimators.heads import Distributions
 from streamhash.estimators.indexed import IndexedEstimator
+from streamhash.measures import mean_of
 
 
 class HashedLDL(IndexedEstimator):
@@ -12,7 +12,7 @@ class HashedLDL(IndexedEstimator):
 
     _head_class = Distributions
 
-    def score(self, X: ArrayLike, y: ArrayLike) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
         """Measure the predictions by their mean intersection with the true distributions.
 
         Parameters
@@ -21,10 +21,12 @@ class HashedLDL(IndexedEstimator):
             The features.
         y : array of shape (n_rows, n_labels)
             The true distributions.
+        sample_weight : array of shape (n_rows,), optional
+            How much each row counts.
 
         Returns
         -------
         float
             From 0 to 1. Higher is better.
         """
-        return metrics.intersection(as_matrix(y, "labels", self.label_names_), self.predict(X))
+        return mean_of("intersection", as_matrix(y, "labels", self.label_names_), self.predict(X), sample_weight)

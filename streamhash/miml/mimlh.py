@@ -6,16 +6,18 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+from sklearn.utils import Tags
 
-from streamhash import metrics
 from streamhash.arrays.bags import as_instances
 from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.types import ArrayLike
 from streamhash.datasets.bags import as_bag_reader
 from streamhash.errors import one_of, whole_number
 from streamhash.estimators.base import Learned, StoredEstimator, generator, require_features
 from streamhash.estimators.heads import LabelSets
 from streamhash.hashing.encoder import Spec
 from streamhash.index.codes import MAX_BITS
+from streamhash.measures import mean_of
 from streamhash.miml.stages import Stages
 from streamhash.miml.training import MOST_MEDOIDS, Recipe, train
 from streamhash.runtime.blocks import Column
@@ -88,6 +90,11 @@ class MIMLH(StoredEstimator):
         self.gamma = gamma
         self.alpha = alpha
         self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        return tags
 
     def _check_params(self) -> None:
         generator(self.random_state)
@@ -165,9 +172,25 @@ class MIMLH(StoredEstimator):
         """1 for each label with a positive score, or for a bag's top label if it has none, and 0 elsewhere."""
         return self._map(bags, Stages.labels, np.int8)
 
-    def score(self, bags: Any, y: Any) -> float:
-        """The average precision of the labels' ranking, from 0 to 1."""
-        return metrics.average_precision(as_matrix(y, "labels", self.label_names_), self.decision_function(bags))
+    def score(self, bags: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
+        """Measure how well the scores rank each bag's labels or, if there is only one label, the bags.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            The bags.
+        y : array of shape (n_bags, n_labels)
+            Their true labels, as 0/1 or −1/+1.
+        sample_weight : array of shape (n_bags,), optional
+            How much each bag counts.
+
+        Returns
+        -------
+        float
+            The average precision, from 0 to 1.
+        """
+        labels = as_matrix(y, "labels", self.label_names_)
+        return mean_of("average_precision", labels, self.decision_function(bags), sample_weight)
 
     @property
     def hasher_(self) -> str | None:

@@ -5,24 +5,48 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.types import ArrayLike, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import one_of, whole_number
-from streamhash.estimators.base import generator
+from streamhash.estimators.base import Seed, code_names, generator
 from streamhash.hashing.wta import MOST_WINDOW, WTAHash, draw_windows
+from streamhash.index.codes import n_words
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import map_rows
 
 
 class WTAHasher(TransformerMixin, BaseEstimator):
-    """Each of `n_hashes` symbols is the place of the largest of `window` random features; the first wins a tie.
+    """Winner-take-all hashing: codes that keep the order of a row's features and nothing else.
 
-    With `encoding="onehot"`, the Hamming distance of two codes is twice the number of symbols that differ.
-    `"compact"` codes are shorter, and for storage only. Given `permutations` of the features, one in each row,
-    set the number of hashes.
+    Each symbol is the place of the largest of a few random features. The first wins a tie.
+
+    Parameters
+    ----------
+    n_hashes : int, default=256
+        The number of symbols.
+    window : int, default=4
+        The number of features that each symbol compares.
+    permutations : array of shape (n_hashes, at least window), optional
+        The features of each symbol, in place of random ones. They set the number of symbols.
+    encoding : {"onehot", "compact"}, default="onehot"
+        With "onehot", the Hamming distance of two codes is twice the number of symbols that differ. "compact" codes
+        are shorter, and are for storage only.
+    random_state : int, generator or None, default=0
+        Seeds the choice of features.
+
+    Attributes
+    ----------
+    n_bits_ : int
+        The length of the codes.
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : array of str
+        Their names, if they had any. Later columns are then matched by name.
     """
 
     def __init__(
@@ -30,9 +54,9 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         *,
         n_hashes: int = 256,
         window: int = 4,
-        permutations: Any = None,
+        permutations: ArrayLike = None,
         encoding: str = "onehot",
-        random_state: Any = 0,
+        random_state: Seed = 0,
     ) -> None:
         self.n_hashes = n_hashes
         self.window = window
@@ -40,50 +64,103 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         self.encoding = encoding
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Draw the permutations. Only the number of columns of X is used."""
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = []
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the windows, and not the private class that applies them."""
+        state = dict(vars(self))
+        if "_hash" in state:
+            state["_hash"] = self._hash.windows
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_hash" in state:
+            self._use(getattr(state["_hash"], "windows", state["_hash"]))  # 0.1.0 pickled the hash itself
+
+    def _use(self, windows: np.ndarray) -> None:
+        self._hash = WTAHash(windows, np.zeros(self.n_features_in_), np.ones(self.n_features_in_))
+
+    def fit(self, X: ArrayLike, y: ArrayLike = None) -> Self:
+        """Draw the features of each symbol.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            Only the number and the names of its columns are used.
+        y : None
+            It is ignored.
+
+        Returns
+        -------
+        self
+        """
         one_of("encoding", self.encoding, "onehot", "compact")
         window = whole_number("window", self.window, 2, MOST_WINDOW)
-        n_features = as_matrix(X, "features").shape[1]
+        features = as_matrix(X, "features")
+        n_features = features.shape[1]
         n_hashes = whole_number("n_hashes", self.n_hashes, 1) if self.permutations is None else 0
         windows = draw_windows(n_features, n_hashes, window, generator(self.random_state))
         if self.permutations is not None:
             windows = _given_windows(np.asarray(self.permutations), window, n_features)
-        self._hash = WTAHash(windows, np.zeros(n_features), np.ones(n_features))
-        self._onehot = self.encoding == "onehot"
-        self.n_features_in_, self.n_bits_ = n_features, len(windows) * self._hash.width(self._onehot)
+        self.n_features_in_, self._onehot = n_features, self.encoding == "onehot"
+        vars(self).pop("feature_names_in_", None)
+        if features.names:
+            self.feature_names_in_ = np.array(features.names, object)
+        self._use(windows)
+        self.n_bits_ = len(windows) * self._hash.width(self._onehot)
         return self
 
-    def _column(self, X: Any) -> Column:
+    def _column(self, X: ArrayLike) -> Column:
         check_is_fitted(self)
-        reader = as_matrix(X, "features")
+        reader = as_matrix(X, "features", list(getattr(self, "feature_names_in_", [])))
         if reader.shape[1] != self.n_features_in_:
             raise ValueError(f"The hasher was fitted on {self.n_features_in_} features, but got {reader.shape[1]}.")
         return Column(reader, as_features)
 
-    def transform(self, X: Any) -> Any:
-        """The rows' codes, as uint64 of shape (n, ⌈n_bits_ / 64⌉)."""
-        column = self._column(X)
-        return map_rows(
-            column,
-            partial(self._hash.encode, onehot=self._onehot),
-            Output(-(-self.n_bits_ // 64), np.uint64),
-            "Encoding",
-        )
+    def transform(self, X: ArrayLike) -> Result:
+        """Turn rows into codes.
 
-    def symbols(self, X: Any) -> Any:
-        """The rows' symbols, from 0 to window − 1, with one column for each hash."""
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features.
+
+        Returns
+        -------
+        array of uint64, of shape (n_rows, ⌈n_bits_ / 64⌉)
+        """
+        column, output = self._column(X), Output(n_words(self.n_bits_), np.uint64)
+        return map_rows(column, partial(self._hash.encode, onehot=self._onehot), output, "Encoding")
+
+    def symbols(self, X: ArrayLike) -> Result:
+        """Turn rows into symbols, from 0 to window − 1.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features.
+
+        Returns
+        -------
+        array of uint16, of shape (n_rows, n_hashes)
+        """
         column = self._column(X)
         return map_rows(column, self._hash.symbols, Output(len(self._hash.windows), np.uint16), "Encoding")
 
+    def get_feature_names_out(self, input_features: ArrayLike = None) -> np.ndarray:
+        """Name the columns that `transform` gives, for scikit-learn's `set_output`."""
+        check_is_fitted(self)
+        return code_names(self, self.n_bits_, input_features)
+
 
 def _given_windows(permutations: np.ndarray, window: int, n_features: int) -> np.ndarray:
-    if (
-        permutations.ndim != 2
-        or permutations.dtype.kind not in "iu"
-        or not len(permutations)
-        or permutations.shape[1] < window
-    ):
+    is_table = permutations.ndim == 2 and permutations.dtype.kind in "iu"
+    if not is_table or not len(permutations) or permutations.shape[1] < window:
         raise ValueError(
             f"permutations must be rows of at least {window} integers, but have shape {permutations.shape}."
         )

@@ -20,7 +20,7 @@ def two_columns(y):
     """The checks give classes or numbers. Nearly all of them would stop at that, and so check nothing."""
     if y is None:
         return None
-    y = np.asarray(y, float)
+    y = np.real(np.asarray(y)).astype(float)
     first = y.reshape(len(y), -1 if len(y) else 1)[:, 0]
     high = first > first.min(initial=np.inf)
     return np.column_stack([high, ~high]).astype(int)
@@ -87,7 +87,13 @@ def expected_failures(estimator):
             "check_estimators_nan_inf": "fit reads no values, and transform refuses NaN",
             "check_fit2d_1feature": WORDING,
         }
-    return reasons | {"check_estimators_empty_data_messages": WORDING, "check_requires_y_none": WRONG_TYPE}
+    one_column = "sparse rows work, but the check wants their predictions to have one column"
+    return reasons | {
+        "check_estimators_empty_data_messages": WORDING,
+        "check_requires_y_none": WRONG_TYPE,
+        "check_estimator_sparse_array": one_column,
+        "check_estimator_sparse_matrix": one_column,
+    }
 
 
 ESTIMATORS = [

@@ -94,15 +94,13 @@ def _rows_of(position: Position, chunk_shape: Sequence[int], shape: Sequence[int
 
 def check_hdf5_dataset(dataset: "h5py.Dataset", where: str, _depth: int = 0) -> None:
     """Raise if a dataset takes values from a file that lacks them, and warn if some were never written."""
-    if not dataset.size:
-        return
     if dataset.is_virtual:
         _check_virtual_sources(dataset, where, _depth)
     elif dataset.external:
         _check_external_files(dataset, where)
     elif dataset.chunks:
         _check_written_chunks(dataset, where)
-    elif not dataset.id.get_storage_size():
+    elif dataset.size and not dataset.id.get_storage_size():
         warn(f"{where} was never written, and reads as {dataset.fillvalue}.")
 
 
@@ -148,9 +146,9 @@ def _check_virtual_sources(dataset: "h5py.Dataset", where: str, depth: int) -> N
     if depth > _MAX_VIRTUAL_DEPTH:
         raise ValueError(f"{where} is a virtual dataset that takes its values from itself.")
     mappings = dataset.virtual_sources()
-    if any(_is_unlimited(mapping.vspace) for mapping in mappings):  # its shape follows from the sources that exist
-        return
     for mapping in mappings:
+        if "%b" in (mapping.file_name + mapping.dset_name).replace("%%", ""):
+            continue  # a pattern, which stands for as many numbered sources as exist
         file_name, name = (text.replace("%%", "%") for text in (mapping.file_name, mapping.dset_name))
         if file_name == ".":
             _check_source(dataset.file, name, mapping.src_space, where, depth)
@@ -161,6 +159,8 @@ def _check_virtual_sources(dataset: "h5py.Dataset", where: str, depth: int) -> N
             raise ValueError(f"{where} takes its values from {file_name}, which is absent. Put that file beside it.")
         with h5py.File(path, "r") as file:
             _check_source(file, name, mapping.src_space, where, depth)
+    if any(_is_unlimited(mapping.vspace) for mapping in mappings):  # the shape follows from the sources
+        return
     n_unmapped = dataset.size - sum(mapping.vspace.get_select_npoints() for mapping in mappings)
     if n_unmapped > 0:
         warn(f"{n_unmapped:,} values of the virtual dataset {where} have no source, and read as {dataset.fillvalue}.")
@@ -199,7 +199,7 @@ def _check_source(file: "h5py.File", name: str, selection: "h5py.h5s.SpaceID", w
     source, title = file.get(name), f"{name} in {file.filename}"
     if not isinstance(source, h5py.Dataset):
         raise ValueError(f"{where} takes its values from {title}, but that file has no such dataset.")
-    if selection.get_select_type() == h5py.h5s.SEL_HYPERSLABS:
+    if selection.get_select_type() == h5py.h5s.SEL_HYPERSLABS and not _is_unlimited(selection):
         _, last = selection.get_select_bounds()
         if any(index >= size for index, size in zip(last, source.shape, strict=False)):
             raise ValueError(f"{where} takes more values from {title} than its shape {source.shape} holds.")

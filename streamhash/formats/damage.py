@@ -33,7 +33,7 @@ class Guarded(View):
 
     def __init__(self, reader: Reader, location: str, kind: str) -> None:
         super().__init__(reader, reader.shape)
-        self._location, self._kind = location, kind
+        self._location, self._kind, self.names = location, kind, reader.names
 
     def read(self, start: int, stop: int) -> Block:
         with parsing(self._location, self._kind):

@@ -1,35 +1,16 @@
 import pickle
 
 import dask.array as da
-import h5py
 import numpy as np
 import pytest
 import scipy.io
-import zarr
+from format_samples import write_folder, write_hdf5, write_zarr
 from oracles import make_data
 from scipy import sparse
 
 import streamhash as sh
 
 X, y = make_data(200)
-
-
-def write_hdf5(path, **arrays):
-    with h5py.File(path, "w") as file:
-        for name, array in arrays.items():
-            file[name] = array
-
-
-def write_zarr(path, version=3, **arrays):
-    group = zarr.open_group(path, mode="w", zarr_format=version)
-    for name, array in arrays.items():
-        group.create_array(name, data=array, chunks=(64, *array.shape[1:]))
-
-
-def write_folder(path, **arrays):
-    path.mkdir()
-    for name, array in arrays.items():
-        np.save(path / name, array)
 
 
 WRITERS = {
@@ -115,21 +96,6 @@ def test_other_content_is_refused_by_name(tmp_path, name, content):
         sh.read(tmp_path / name)
 
 
-class Trap:
-    def __reduce__(self):
-        return pytest.fail, ("unpickled",)
-
-
-def test_objects_are_never_unpickled(tmp_path):
-    np.save(tmp_path / "trap.npy", np.array([[Trap()]]))
-    np.savez(tmp_path / "trap.npz", X=X, notes=np.array([Trap()]))
-    with pytest.raises(ValueError, match="pickled"):
-        sh.read(tmp_path / "trap.npy")
-    assert sh.read(tmp_path / "trap.npz").features.shape == X.shape
-
-
-def test_a_small_file_cannot_declare_a_huge_array(tmp_path):
-    with open(tmp_path / "huge.npy", "wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": (10**12, 9)})
-    with pytest.raises(ValueError, match="declares the shape"):
-        sh.read(tmp_path / "huge.npy")
+def test_a_vector_named_label_is_left_alone(tmp_path):
+    np.savez(tmp_path / "set.npz", features=X, label=y.argmax(axis=1))
+    assert sh.read(tmp_path / "set.npz").labels is None

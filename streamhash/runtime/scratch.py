@@ -25,6 +25,7 @@ from streamhash.runtime.threads import ProcessLock
 
 _CACHE_LINE = 64
 _SPILL_SHARE = 4  # by default, blocks that could be read again take at most a quarter of the free disk
+_MIN_MAPPED_BYTES = 1 << 20  # each mapping holds a descriptor, so fewer bytes are copied out of it
 
 
 class ScratchError(OSError):
@@ -207,7 +208,13 @@ class ScratchReader(Reader):
         return max(1, self._bytes / self.dtype.itemsize / max(1, self.shape[0]))
 
     def read(self, start: int, stop: int) -> Block:
-        return stack([self._blocks[number][low:high] for number, low, high in overlaps(self._offsets, start, stop)])
+        return stack([self._rows_of(*overlap) for overlap in overlaps(self._offsets, start, stop)])
+
+    def _rows_of(self, number: int, start: int, stop: int) -> Block:
+        rows = self._blocks[number][start:stop]
+        if size_of(rows) < _MIN_MAPPED_BYTES and (isinstance(rows, np.ndarray) or is_sparse(rows)):
+            return rows.copy()
+        return rows
 
     def read_rows(self, rows: np.ndarray) -> Block:
         if not len(rows):

@@ -93,7 +93,15 @@ def stamp_of(path: str) -> int:
     return int(stamp)
 
 
-def _metadata(dtype: str, shape: list[int]) -> bytes:
+def _dimension_names(name: str, shape: list[int], n_rows: int | None) -> list[str]:
+    """Name an array's axes, as xarray needs. In a segment of `n_rows`, the arrays of that length share "row"."""
+    names = [f"{name}_dim_{axis}" for axis in range(len(shape))]
+    if shape and shape[0] == n_rows:
+        names[0] = "row"
+    return names
+
+
+def _metadata(dtype: str, shape: list[int], dimension_names: list[str]) -> bytes:
     if dtype == TEXT:
         codec = {"name": "vlen-utf8", "configuration": {}}
     else:
@@ -107,6 +115,7 @@ def _metadata(dtype: str, shape: list[int]) -> bytes:
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "fill_value": {TEXT: "", "bool": False}.get(dtype, 0),
         "codecs": [codec, {"name": "crc32c"}],
+        "dimension_names": dimension_names,
     }
     return json.dumps(metadata).encode()
 
@@ -132,12 +141,14 @@ class GroupWriter(NamedTuple):
         group = Group(f"{folder}/{self.stamp}-{uuid.uuid4().hex[:12]}", {})
         contents: dict[str, Content] = {f"{group.path}/zarr.json": [GROUP_METADATA]}
         table: list[int] = []
+        n_rows = len(next(iter(arrays.values()))) if folder == "segments" else None
 
         def add(name: str, values: np.ndarray) -> None:
             dtype, data = _encoded(values)
-            metadata = _metadata(dtype, list(values.shape))
+            shape = list(values.shape)
+            metadata = _metadata(dtype, shape, _dimension_names(name, shape, n_rows))
             running = running_checksums(data)
-            array = Array(dtype, list(values.shape), running[-1] if running else 0, checksum(metadata))
+            array = Array(dtype, shape, running[-1] if running else 0, checksum(metadata))
             group.arrays[name] = array
             contents[f"{group.path}/{name}/zarr.json"] = [metadata]
             if values.size:

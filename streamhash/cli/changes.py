@@ -79,7 +79,8 @@ def fit(data: list[str], store: str, learning: Learning, reading: Reading, overw
         keys, before = keys_now(keys), keys
     model = estimator_for(learning, contents)
     if isinstance(model, HashedLDL):
-        model._fit(contents.features, contents.labels, contents.ids, target, keys)
+        contents.features.file_keys = keys
+        model._fit(contents.features, contents.labels, contents.ids, target)
     else:
         model.fit(contents.features, contents.labels, store=store, overwrite=overwrite)
     return f"Fitted {type(model).__name__} on {_described(contents)}."

@@ -1,6 +1,6 @@
 """What every estimator shares: a store that holds its parameters, its column names, its encoder and its head."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -57,6 +57,7 @@ class StoredEstimator(HasStore, BaseEstimator):
     names its head, checks its parameters in `_check_params`, and learns its encoder in `_learn`.
     """
 
+    takes_bags: ClassVar[bool] = False  # whether an example is a bag of instances, and not a single row
     _head_class: ClassVar[type[Head]]
 
     def _check_params(self) -> None:
@@ -71,10 +72,8 @@ class StoredEstimator(HasStore, BaseEstimator):
         """Learn from the columns "features" and "labels"."""
         raise NotImplementedError
 
-    def _fit(
-        self, X: ArrayLike, y: ArrayLike, ids: ArrayLike, transaction: Transaction, file_keys: Sequence[str] = ()
-    ) -> Self:
-        """Fit, in a transaction that has been begun. `file_keys` name the files that the rows came from."""
+    def _fit(self, X: ArrayLike, y: ArrayLike, ids: ArrayLike, transaction: Transaction) -> Self:
+        """Fit, in a transaction that has been begun. The reader of X knows which files its rows came from."""
         raise NotImplementedError
 
     def _spec_of_first_release(self, description: Description, names: Collection[str]) -> Spec:

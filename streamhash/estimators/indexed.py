@@ -91,7 +91,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         y: ArrayLike,
         ids: ArrayLike,
         transaction: Transaction,
-        file_keys: Sequence[str] = (),
         row_arrays: RowArrays = None,
     ) -> Self:
         self._check_params()
@@ -104,7 +103,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             n_bits=int(self.n_bits),
             n_labels=labels.reader.shape[1],
             id_kind=id_kind,
-            keys={key: ["fit", 0] for key in file_keys or features.file_keys},  # so that these files are not added
+            keys={key: ["fit", 0] for key in features.file_keys},  # so that these files are not added
             features=(*needed, *STRUCTURES.features(self._structure_class.kind)),
         )
         with rows_to_store(columns, RowSchema.of(manifest)) as rows:

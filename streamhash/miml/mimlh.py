@@ -1,6 +1,6 @@
 """The estimator of Liu and Xu, "A Framework of Hashing for Multi-instance Multi-label Learning" (2015)."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -58,6 +58,7 @@ class MIMLH(StoredEstimator):
     `standardize=False` and `bag_distance="hausdorff"`.
     """
 
+    takes_bags = True
     _head_class = LabelSets
 
     def __init__(
@@ -135,7 +136,7 @@ class MIMLH(StoredEstimator):
         """Learn from `Bags` or a list of 2-D arrays, and one row of 0/1 or −1/+1 labels for each bag."""
         return self._fit(bags, y, None, Transaction.replacing(open_files(store, storage_options), overwrite))
 
-    def _fit(self, X: Any, y: Any, ids: Any, transaction: Transaction, file_keys: Sequence[str] = ()) -> Self:
+    def _fit(self, X: Any, y: Any, ids: Any, transaction: Transaction) -> Self:
         """A model of bags keeps no rows, so it has no use for their ids or files."""
         self._check_params()
         head, features = self._head_class(), as_bag_reader(X)

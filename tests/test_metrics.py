@@ -1,5 +1,6 @@
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +8,7 @@ from oracles import make_data
 from scipy import stats
 from scipy.spatial import distance
 from sklearn import metrics
+from sklearn.metrics import accuracy_score, average_precision_score, roc_auc_score
 
 import streamhash as sh
 
@@ -63,3 +65,31 @@ def test_rows_that_cannot_be_ranked_are_left_out():
     assert found == [0.5, 1.5, 0.5, 0.75]
     with pytest.raises(ValueError, match="a true label"):
         sh.metrics.coverage([[0, 0]], [[1, 2]])
+
+
+def test_one_label_ranks_the_rows():
+    random = np.random.default_rng(0)
+    true = random.integers(2, size=(500, 1))
+    scores = np.round(true + random.normal(size=true.shape), 1)
+    lazy = da.from_array(scores, 70)
+    assert sh.metrics.roc_auc(true, lazy) == pytest.approx(roc_auc_score(true, scores))
+    assert sh.metrics.average_precision(true, lazy) == pytest.approx(average_precision_score(true, scores))
+    assert sh.metrics.ranking_loss(true, lazy) == pytest.approx(
+        (scores[true == 1][:, None] <= scores[true == 0]).mean()
+    )
+    assert sh.metrics.accuracy(true, scores > 0.5) == pytest.approx(accuracy_score(true, scores > 0.5))
+    for measure in (sh.metrics.one_error, sh.metrics.coverage):
+        with pytest.warns(sh.StreamhashWarning, match="0 whatever the scores"):
+            assert measure(true, scores) == 0
+    with pytest.raises(ValueError, match="a true label and a false one"):
+        sh.metrics.roc_auc(np.ones_like(true), scores)
+    with pytest.raises(ValueError, match="takes one label"):
+        sh.metrics.roc_auc(np.tile(true, 2), np.tile(scores, 2))
+
+
+def test_labels_that_partly_agree_in_name_are_not_matched_by_position():
+    true = pd.DataFrame([[1, 2, 3]], columns=list("abc"))
+    assert sh.metrics.chebyshev(true, true[list("cab")]) == 0
+    assert sh.metrics.chebyshev(true, true.add_prefix("predicted_")) == 0
+    with pytest.raises(ValueError, match="'d'"):
+        sh.metrics.chebyshev(true, true.set_axis(list("bad"), axis=1))

@@ -3,33 +3,42 @@
 from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from streamhash import metrics
-from streamhash.arrays.types import is_sparse
+from streamhash.arrays.offsets import ceil_div
+from streamhash.arrays.types import ArrayLike, is_sparse
 from streamhash.errors import one_of
 from streamhash.evaluation.validation import BASELINE
+from streamhash.measures import HIGHER_IS_BETTER
 from streamhash.storage.locations import Location
 from streamhash.storage.outputs import whole_file
 
-_HIGHER_IS_BETTER = ("cosine", "intersection", "average_precision")
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from streamhash.estimators.indexed import IndexedEstimator
+
+_MAX_COLUMNS = 3  # of panels
+_MAX_TICK_CHARACTERS = 30  # more do not fit side by side under a panel
 
 
-def _text(value: Any) -> str:
-    """Matplotlib would read text between dollar signs as a formula."""
+def _text(value: object) -> str:
+    """Escape a user's text, as Matplotlib would read what lies between dollar signs as a formula."""
     return str(value).replace("$", r"\$")
 
 
-def _panels(count: int, **options: Any) -> tuple[Any, list[Any]]:
+def _panels(count: int, **options: Any) -> "tuple[Figure, list[Axes]]":
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise ImportError("Plots need Matplotlib: pip install matplotlib, or streamhash's `plot` extra.") from None
-    columns = min(count, 3)
-    rows = -(-count // columns)
+    columns = min(count, _MAX_COLUMNS)
+    rows = ceil_div(count, columns)
     figure = Figure(figsize=(3.8 * columns, 3 * rows), layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for spare in panels[count:]:
@@ -37,27 +46,40 @@ def _panels(count: int, **options: Any) -> tuple[Any, list[Any]]:
     return figure, panels[:count]
 
 
-def _finish(figure: Any, path: Location | None) -> Any:
+def _finish(figure: "Figure", path: Location | None) -> "Figure":
     if path is not None:
         with whole_file(path, overwrite=True) as temporary:
             figure.savefig(temporary, format=Path(path).suffix[1:] or None)
     return figure
 
 
-def plot(results: pd.DataFrame, path: Location | None = None, *, measures: Sequence[str] | None = None) -> Any:
-    """Draw a frame from `evaluate` as bars, or one from `sweep` as curves over its first parameter.
+def plot(results: pd.DataFrame, path: Location | None = None, *, measures: Sequence[str] | None = None) -> "Figure":
+    """Draw the measures from `evaluate` as bars, or those from `sweep` as curves over its first parameter.
 
-    Returns the Matplotlib figure, and saves it if `path` is given. `measures` picks the columns to draw.
+    Parameters
+    ----------
+    results : pandas.DataFrame
+        What `evaluate` or `sweep` returned.
+    path : path or URL, optional
+        Where to save the picture, in the format that it ends in.
+    measures : list of str, optional
+        The columns to draw. By default, every measure that has a value.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
     """
     known = [name for name in results.columns if name in metrics.__all__] if isinstance(results, pd.DataFrame) else []
     if not known:
         raise TypeError("plot takes a frame from evaluate or sweep.")
     parameters = list(results.columns[: results.columns.get_loc(known[0])])
-    chosen = [measures] if isinstance(measures, str) else measures or known
+    chosen = (
+        [measures] if isinstance(measures, str) else measures or [name for name in known if results[name].notna().any()]
+    )
     figure, panels = _panels(len(chosen))
     for measure, axes in zip(chosen, panels, strict=True):
         one_of("A measure", measure, *results.columns[len(parameters) :])
-        axes.set_title(f"{measure} ({'higher' if measure in _HIGHER_IS_BETTER else 'lower'} is better)", size=10)
+        axes.set_title(f"{measure} ({'higher' if measure in HIGHER_IS_BETTER else 'lower'} is better)", size=10)
         if parameters:
             _curves(axes, results, parameters, measure)
         else:
@@ -69,9 +91,10 @@ def plot(results: pd.DataFrame, path: Location | None = None, *, measures: Seque
     return _finish(figure, path)
 
 
-def _curves(axes: Any, results: pd.DataFrame, parameters: list[str], measure: str) -> None:
+def _curves(axes: "Axes", results: pd.DataFrame, parameters: list[str], measure: str) -> None:
     across, *others = parameters
-    tried, curves = results[results.index != BASELINE], {}  # type: ignore[var-annotated]
+    tried = results[results.index != BASELINE]
+    curves: dict[str, list[tuple[int, float]]] = {}
     values = list(dict.fromkeys(tried[across]))
     if all(isinstance(value, Real) for value in values):
         values.sort()
@@ -86,8 +109,26 @@ def _curves(axes: Any, results: pd.DataFrame, parameters: list[str], measure: st
     axes.set_xlabel(_text(across))
 
 
-def plot_neighbors(model: Any, row: Any, path: Location | None = None, *, n_neighbors: int = 5) -> Any:
-    """Draw the prediction for one row of features, and the distributions of its nearest stored rows."""
+def plot_neighbors(
+    model: "IndexedEstimator", row: ArrayLike, path: Location | None = None, *, n_neighbors: int = 5
+) -> "Figure":
+    """Draw the prediction for one row, beside the distributions of its nearest stored rows.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted model of distributions.
+    row : array of shape (n_features,) or (1, n_features)
+        The row's features.
+    path : path or URL, optional
+        Where to save the picture, in the format that it ends in.
+    n_neighbors : int, default=5
+        How many stored rows to draw.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     if isinstance(row, pd.Series):
         row = row.to_frame().T.infer_objects()
     elif is_sparse(row) or np.ndim(row) == 1:
@@ -98,9 +139,10 @@ def plot_neighbors(model: Any, row: Any, path: Location | None = None, *, n_neig
     shares = [np.asarray(model.predict(row))[0], *model.get(ids)[1]]
     titles = ["prediction", *(f"{one} (distance {distance})" for one, distance in zip(ids, distances, strict=True))]
     names = list(map(_text, model.label_names_ or range(len(shares[0]))))
+    rotation = 90 if sum(map(len, names)) > _MAX_TICK_CHARACTERS else 0
     figure, panels = _panels(len(shares), sharey=True)
     for axes, title, heights in zip(panels, titles, shares, strict=True):
         axes.bar(range(len(names)), heights, color="C1" if axes is panels[0] else "C0")
-        axes.set_xticks(range(len(names)), names, rotation=90 * (sum(map(len, names)) > 30))
+        axes.set_xticks(range(len(names)), names, rotation=rotation)
         axes.set_title(_text(title), size=10)
     return _finish(figure, path)

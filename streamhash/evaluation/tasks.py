@@ -1,53 +1,84 @@
-"""What cross-validation does differently for distributions and for bags."""
+"""What cross-validation does differently for distributions, for bags, and for the raw input of another library."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing  # documented as public, despite its name
 
 from streamhash.arrays.bags import as_instances
+from streamhash.arrays.fingerprints import fingerprints
+from streamhash.arrays.frames import is_frame
 from streamhash.arrays.inputs import as_matrix
-from streamhash.arrays.readers import Reader
-from streamhash.arrays.values import as_distributions, as_features, as_label_sets, require_finite
+from streamhash.arrays.readers import ArrayReader, Reader
+from streamhash.arrays.types import ArrayLike, Block, is_instance
+from streamhash.arrays.values import as_distributions, as_features, as_label_sets, require_finite, stack
 from streamhash.datasets.bags import Bags, as_bag_reader, holds_bags
 from streamhash.estimators.base import StoredEstimator
-from streamhash.learning.sampling import take_sample
-from streamhash.measures import DISTRIBUTION_MEASURES, RANKING_MEASURES, means
+from streamhash.evaluation.copies import SORTING_BYTES
+from streamhash.measures import DISTRIBUTION_MEASURES, means
 from streamhash.miml.learners import decide
-from streamhash.runtime.blocks import Column
+from streamhash.runtime.blocks import Column, Prepare
+from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
+from streamhash.runtime.scratch import ScratchFile, ScratchReader
+
+Estimator = Any  # ours, or any that follows scikit-learn
 
 
 class Task:
-    """Rows with label distributions."""
+    """Rows with label distributions. The baseline predicts their mean.
 
-    measures = DISTRIBUTION_MEASURES
-    prepare_features: Callable[[Any], Any] = staticmethod(as_features)
-    prepare_labels: Callable[[Any], Any] = staticmethod(as_distributions)
+    Attributes
+    ----------
+    features, labels
+        Readers of all rows.
+    measures
+        The names of what is measured.
+    """
 
-    def readers(self, X: Any, y: Any) -> tuple[Reader, Reader]:
-        return as_matrix(X, "features"), as_matrix(y, "labels")
+    measures: tuple[str, ...] = DISTRIBUTION_MEASURES
+    _prepare_features: Prepare = staticmethod(as_features)
+    _prepare_labels: Prepare = staticmethod(as_distributions)
+
+    def __init__(self, features: Reader, y: ArrayLike) -> None:
+        self.features, self.labels = features.with_sizes(), as_matrix(y, "labels").with_sizes()
 
     def _rows(self, features: Reader, labels: Reader) -> Rows:
         return Rows(
-            {"features": Column(features, self.prepare_features), "labels": Column(labels, self.prepare_labels)}
+            {"features": Column(features, self._prepare_features), "labels": Column.dense(labels, self._prepare_labels)}
         )
 
-    def check(self, features: Reader, labels: Reader) -> int:
-        """Name any bad row by its place in the data, which a fold would not know. Returns the number of rows."""
-        with self._rows(features, labels) as rows:
+    def checked_fingerprints(self) -> Reader:
+        """Return the fingerprints of each row's features and labels.
+
+        The pass also names any bad row by its place in the data, which a fold would not know.
+        """
+        with self._rows(self.features, self.labels) as rows:
             if rows.n < 2:
                 raise ValueError(f"Cross-validation needs at least 2 rows, but there are {rows.n}.")
-            rows.reduce(_check, ["features", "labels"])
-            return rows.n
+            if rows.n * SORTING_BYTES <= current_budget().cache:
+                return ArrayReader(rows.reduce(self._fingerprints, ["features", "labels"], _joined))
+            prints = ScratchReader(ScratchFile(), np.empty((0, 2), np.uint64))
+            for block in rows.stream(self._fingerprints, ["features", "labels"]):
+                prints.append(block)
+            return prints
 
-    def loaded(self, features: Reader, labels: Reader) -> list[Any]:
-        """The rows in memory, for an estimator from another library."""
+    @staticmethod
+    def _fingerprints(features: Block, labels: np.ndarray) -> np.ndarray:
+        require_finite(features)
+        return np.column_stack([fingerprints(features), fingerprints(labels)])
+
+    def loaded(self, features: Reader, labels: Reader) -> tuple[ArrayLike, np.ndarray]:
+        """Return some rows in memory, for an estimator from another library."""
         with self._rows(features, labels) as rows:
-            return take_sample(rows, np.arange(rows.n))
+            blocks = rows.reduce(_listed, ["features", "labels"])
+        return stack([block for block, _ in blocks]), stack([block for _, block in blocks])
 
-    def measure(self, model: Any, features: Any, labels: Any) -> list[float]:
+    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike) -> list[float]:
+        """Return the measures of a fitted model on some rows."""
         predicted = model.predict(features)
         if not isinstance(model, StoredEstimator):  # a plain regression can leave the simplex
             predicted = np.maximum(np.asarray(predicted), 2.0**-52)
@@ -57,16 +88,20 @@ class Task:
         return means(self.measures, labels, _Repeated(mean, labels))
 
     def baseline(self, train: Reader, test: Reader) -> list[float]:
+        """Return the measures of the baseline on these labels, and then its times to fit and to predict."""
         start = time.perf_counter()
-        with Rows({"labels": Column(train, self.prepare_labels)}) as rows:
+        with Rows({"labels": Column.dense(train, self._prepare_labels)}) as rows:
             mean = rows.reduce(_column_sums, ["labels"]) / rows.n
         fitted = time.perf_counter()
         return [*self._measure_constant(test, mean), fitted - start, time.perf_counter() - fitted]
 
 
-def _check(features: Any, labels: np.ndarray) -> int:
-    require_finite(features)
-    return 0
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.concatenate([first, second])
+
+
+def _listed(features: Block, labels: np.ndarray) -> list[tuple[Block, np.ndarray]]:
+    return [(features, labels)]
 
 
 def _column_sums(labels: np.ndarray) -> np.ndarray:
@@ -76,35 +111,77 @@ def _column_sums(labels: np.ndarray) -> np.ndarray:
 class _Repeated(Reader):
     """One row, as many times as `like` has rows."""
 
-    in_memory = False
-
     def __init__(self, row: np.ndarray, like: Reader) -> None:
-        self.array, self.shape, self.dtype = row, like.shape, row.dtype
+        self._row, self.shape, self.dtype = row, like.shape, row.dtype
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return np.tile(self.array, (stop - start, 1))
+        return np.tile(self._row, (stop - start, 1))
 
 
 class _BagTask(Task):
     """Bags with label sets. The baseline scores each label by how common it is."""
 
-    measures = ("hamming_loss", *RANKING_MEASURES)
-    prepare_features = staticmethod(as_instances)
-    prepare_labels = staticmethod(as_label_sets)
+    _prepare_features = staticmethod(as_instances)
+    _prepare_labels = staticmethod(as_label_sets)
 
-    def readers(self, X: Any, y: Any) -> tuple[Reader, Reader]:
-        return as_bag_reader(X), as_matrix(y, "labels")
+    def __init__(self, features: Reader, y: ArrayLike) -> None:
+        super().__init__(features, y)
+        self.measures = ("hamming_loss", "one_error", "coverage", "ranking_loss", "average_precision")
+        if self.labels.shape[1] == 1:
+            self.measures = ("accuracy", "roc_auc", *self.measures)
 
-    def loaded(self, features: Reader, labels: Reader) -> list[Any]:
+    def loaded(self, features: Reader, labels: Reader) -> tuple[ArrayLike, np.ndarray]:
         block, sets = super().loaded(features, labels)
-        return [Bags(block.instances, block.offsets), sets.astype(np.int8)]
+        return Bags(block.instances, block.offsets), sets.astype(np.int8)
 
-    def measure(self, model: Any, features: Any, labels: Any) -> list[float]:
+    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike) -> list[float]:
         return means(self.measures, labels, model.decision_function(features), decide)
 
     def _measure_constant(self, labels: Reader, mean: np.ndarray) -> list[float]:
         return means(self.measures, labels, _Repeated(2 * mean - 1, labels), decide)
 
 
-def task_for(X: Any) -> Task:
-    return _BagTask() if holds_bags(X) else Task()
+class _RawTask(Task):
+    """Rows that another library's estimator takes as they are, such as a frame with text and gaps.
+
+    The folds are cut from a stand-in for the features, which has each row's number and its fingerprint.
+    """
+
+    _prepare_features = staticmethod(np.asarray)
+
+    def __init__(self, X: ArrayLike, y: ArrayLike) -> None:
+        self._raw = X
+        table = X if isinstance(X, pd.DataFrame) else pd.DataFrame(np.asarray(X, None if is_frame(X) else object))
+        try:
+            prints = pd.util.hash_pandas_object(table, index=False)
+        except TypeError:  # a cell holds a list or an array
+            prints = pd.util.hash_pandas_object(table.map(lambda cell: str(np.asarray(cell).tolist())), index=False)
+        super().__init__(ArrayReader(np.column_stack([np.arange(len(table), dtype=np.uint64), prints])), y)
+
+    @staticmethod
+    def _fingerprints(features: Block, labels: np.ndarray) -> np.ndarray:
+        return np.column_stack([features[:, 1], fingerprints(labels)])
+
+    def loaded(self, features: Reader, labels: Reader) -> tuple[ArrayLike, np.ndarray]:
+        stand_in, distributions = super().loaded(features, labels)
+        return _safe_indexing(self._raw, stand_in[:, 0].astype(np.intp)), distributions
+
+
+def task_for(estimator: Estimator, X: ArrayLike, y: ArrayLike) -> Task:
+    """Return the kind of cross-validation that suits an estimator and its data."""
+    if holds_bags(X):
+        return _BagTask(as_bag_reader(X), y)
+    if not isinstance(estimator, StoredEstimator) and _stays_raw(estimator, X):
+        return _RawTask(X, y)
+    return Task(as_matrix(X, "features"), y)
+
+
+def _stays_raw(estimator: Estimator, X: ArrayLike) -> bool:
+    """Say whether X is in memory and is not all finite numbers, or is a frame whose names a pipeline may use."""
+    is_table = is_frame(X) and not is_instance(X, "dask.dataframe", "DataFrame")
+    if not (is_table or isinstance(X, list | np.ndarray | pd.Series)) or np.ma.isMaskedArray(X):
+        return False
+    if is_table and any(isinstance(part, Pipeline) for part in (estimator, *estimator.get_params().values())):
+        return True
+    values = np.asarray(X, object if isinstance(X, list) and X and isinstance(X[0], str) else None)
+    return values.dtype.kind not in "biuf" or not np.isfinite(values).all()

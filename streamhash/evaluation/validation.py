@@ -1,11 +1,11 @@
 """Cross-validate an estimator, or a grid of its settings, beside the baseline of predicting the mean."""
 
+import logging
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,119 +13,174 @@ from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
 from streamhash.arrays.readers import Reader
+from streamhash.arrays.types import ArrayLike
 from streamhash.errors import whole_number
 from streamhash.estimators.base import StoredEstimator
-from streamhash.evaluation.folds import Fold, FoldReader
-from streamhash.evaluation.tasks import Task, task_for
-from streamhash.ldl.base import HashedLDL
+from streamhash.estimators.indexed import IndexedEstimator
+from streamhash.evaluation.copies import folds_with_copies_together
+from streamhash.evaluation.folds import FoldReader, MarkedFold, Members, SeededFold, Split
+from streamhash.evaluation.tasks import Estimator, Task, task_for
 from streamhash.ldl.ridge import RidgeHashLDL
 from streamhash.runtime import progress
+from streamhash.runtime.scratch import scratch_folder
 from streamhash.storage.locations import Location
 
+logger = logging.getLogger(__name__)
+
 BASELINE = "mean"
+Setting = dict[str, Any]  # a value for each parameter of a grid
 
 
 def evaluate(
-    estimator: Any, X: Any, y: Any, *, folds: int = 10, random_state: int = 0, scratch: Location | None = None
+    estimator: Estimator,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    folds: int = 10,
+    random_state: int = 0,
+    scratch: Location | None = None,
 ) -> pd.DataFrame:
-    """Cross-validate an estimator. Returns a frame with its row, and the row "mean" for the baseline.
+    """Cross-validate an estimator, beside the baseline of predicting the mean.
 
-    The columns are each measure's mean over the folds, `fit_time` and `predict_time` in seconds, and each
-    measure's deviation over the folds (`<measure>_std`). For data on disk, the folds' models are stored under
-    `scratch`: by default the temporary folder, and on a cluster a folder that all machines share.
+    Parameters
+    ----------
+    estimator : estimator
+        One of streamhash's, or any that follows scikit-learn, such as a pipeline.
+    X : array of shape (n_rows, n_features), or bags
+        The features. Copies of a row are held out together.
+    y : array of shape (n_rows, n_labels)
+        The label distributions, or the label sets of bags.
+    folds : int, default=10
+        The number of folds.
+    random_state : int, default=0
+        Seeds the division into folds.
+    scratch : path, optional
+        Where the folds' models are stored if the data is on disk. By default it is Dask's `temporary-directory`. On a
+        cluster, it must be a folder that all machines share.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for the estimator, and the row "mean" for the baseline. The columns are each measure's mean over the
+        folds, `fit_time` and `predict_time` in seconds, and each measure's deviation, as `<measure>_std`.
     """
     return sweep(estimator, X, y, {}, folds=folds, random_state=random_state, scratch=scratch)
 
 
 def sweep(
-    estimator: Any,
-    X: Any,
-    y: Any,
+    estimator: Estimator,
+    X: ArrayLike,
+    y: ArrayLike,
     grid: Mapping[str, Sequence[Any]],
     *,
     folds: int = 10,
     random_state: int = 0,
     scratch: Location | None = None,
 ) -> pd.DataFrame:
-    """`evaluate` for each combination in `grid`, such as `{"n_bits": [32, 64], "n_neighbors": [10, 30]}`.
+    """Cross-validate each combination of some settings.
 
-    The frame starts with a column for each parameter. Values of `n_neighbors` share one fit, and the code
-    lengths of ridge hashing share one regression, whose time only the first of them counts.
+    Values of `n_neighbors` share one fit. The code lengths of ridge hashing share one regression, whose time only
+    the first of them counts.
+
+    Parameters
+    ----------
+    estimator, X, y, folds, random_state, scratch
+        As for `evaluate`.
+    grid : dict
+        The values to try for each parameter, such as `{"n_bits": [32, 64], "n_neighbors": [10, 30]}`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        As from `evaluate`, with a row for each combination, and first a column for each parameter.
     """
     settings = list(ParameterGrid({name: list(values) for name, values in grid.items()}))
     for setting in settings:
         if isinstance(model := clone(estimator).set_params(**setting), StoredEstimator):
             model._check_params()
-    task = task_for(X)
-    features, labels = (reader.with_sizes() for reader in task.readers(X, y))
-    n = task.check(features, labels)
-    folds, seed = whole_number("folds", folds, 2, n), whole_number("random_state", random_state, 0)
+    task = task_for(estimator, X, y)
+    prints = task.checked_fingerprints()
+    n_rows = prints.shape[0]
+    split = Split(n_rows, whole_number("folds", folds, 2, n_rows), whole_number("random_state", random_state, 0))
+    row_folds = folds_with_copies_together(prints, split)
+    del prints
+
+    def side(number: int, training: bool) -> _Side:
+        members: Members
+        members = SeededFold(split, number, training) if row_folds is None else MarkedFold(row_folds, number, training)
+        return _Side(FoldReader(task.features, members), FoldReader(task.labels, members))
+
     results = []
-    with progress.progress("Cross-validating", folds):
-        for number in range(folds):
-            train, test = (
-                [FoldReader(reader, Fold(n, folds, seed, number, training)) for reader in (features, labels)]
-                for training in (True, False)
-            )
+    with progress.progress("Cross-validating", split.n_folds):
+        for number in range(split.n_folds):
+            train, test = side(number, True), side(number, False)
             with progress.hidden():
-                results.append(
-                    [*_try_settings(estimator, settings, task, train, test, scratch), task.baseline(train[1], test[1])]
-                )
+                tried = _try_settings(estimator, settings, task, train, test, scratch)
+                results.append([*tried, task.baseline(train.labels, test.labels)])
+            logger.info("Fold %d of %d is done", number + 1, split.n_folds)
             progress.advance(1)
-    columns, values = [*task.measures, "fit_time", "predict_time"], np.array(results)
-    frame = pd.DataFrame(
-        values.mean(axis=0), pd.Index([type(estimator).__name__] * len(settings) + [BASELINE], name="model"), columns
-    )
-    frame[[f"{name}_std" for name in task.measures]] = values.std(axis=0, ddof=1)[:, :-2]
+    frame = _summary(results, [type(estimator).__name__] * len(settings) + [BASELINE], task.measures)
     for name in reversed(list(grid)):
         frame.insert(0, name, np.array([*(setting[name] for setting in settings), None], object))
     return frame
 
 
+def _summary(results: list[list[list[float]]], models: list[str], measures: Sequence[str]) -> pd.DataFrame:
+    """Average over the folds, leaving out those in which a measure is undefined, as ROC AUC is for one class."""
+    by_fold = pd.concat(pd.DataFrame(fold, columns=[*measures, "fit_time", "predict_time"]) for fold in results)
+    by_model = by_fold.groupby(level=0)
+    frame = pd.concat([by_model.mean(), by_model[list(measures)].std().add_suffix("_std")], axis=1)
+    return frame.set_axis(pd.Index(models, name="model"))
+
+
+class _Side(NamedTuple):
+    """The training rows or the test rows of a fold."""
+
+    features: Reader
+    labels: Reader
+
+
 @contextmanager
-def _place(estimator: Any, features: Reader, scratch: Location | None) -> Iterator[dict[str, Any]]:
-    """The arguments of `fit` that keep an index of rows on disk out of memory."""
-    if isinstance(estimator, HashedLDL) and not features.in_memory:
-        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+def _store_option(estimator: Estimator, features: Reader, scratch: Location | None) -> Iterator[dict[str, str]]:
+    """Give the arguments of `fit` that keep an index of rows on disk out of memory."""
+    if isinstance(estimator, IndexedEstimator) and not features.in_memory:
+        with tempfile.TemporaryDirectory(dir=scratch or scratch_folder()) as folder:
             yield {"store": folder}
     else:
         yield {}
 
 
 def _try_settings(
-    estimator: Any,
-    settings: list[dict[str, Any]],
-    task: Task,
-    train: list[Any],
-    test: list[Any],
-    scratch: Location | None,
+    estimator: Estimator, settings: list[Setting], task: Task, train: _Side, test: _Side, scratch: Location | None
 ) -> list[list[float]]:
-    """The measures and times of each setting on one fold."""
+    """Return the measures and then the two times of each setting on one fold."""
+    training: tuple[ArrayLike, ArrayLike] = train
+    testing: tuple[ArrayLike, ArrayLike] = test
     if not isinstance(estimator, StoredEstimator):
-        train, test = task.loaded(*train), task.loaded(*test)
-    elif not test[0].in_memory:
-        test[0].lazy = True  # so that predictions are measured a block at a time
-    regroup = partial(_grouped, settings)
+        training, testing = task.loaded(*train), task.loaded(*test)
+    elif not test.features.in_memory:
+        test.features.lazy = True  # so that predictions are measured a block at a time
+    needs_no_fit = {"n_neighbors"} if isinstance(estimator, IndexedEstimator) else set()
     results: dict[int, list[float]] = {}
-    for related in regroup(range(len(settings)), {"n_bits", "n_neighbors"}):
+    for same_regression in _grouped(settings, range(len(settings)), {"n_bits", "n_neighbors"}):
         regressions: list[Any] = []
-        for same_fit in regroup(related, {"n_neighbors"} if isinstance(estimator, HashedLDL) else set()):
+        for same_fit in _grouped(settings, same_regression, needs_no_fit):
             model = clone(estimator).set_params(**settings[same_fit[0]])
             if isinstance(model, RidgeHashLDL):
                 model._regressions = regressions
-            with _place(model, train[0], scratch) as place:
+            with _store_option(model, train.features, scratch) as store_option:
                 start = time.perf_counter()
-                model.fit(*train, **place)
+                model.fit(*training, **store_option)
                 fit_time = time.perf_counter() - start
                 for index in same_fit:
                     start = time.perf_counter()
-                    measures = task.measure(model.set_params(**settings[index]), *test)
+                    measures = task.measure(model.set_params(**settings[index]), *testing)
                     results[index] = [*measures, fit_time, time.perf_counter() - start]
     return [results[index] for index in range(len(settings))]
 
 
-def _grouped(settings: list[dict[str, Any]], indices: Sequence[int], free: set[str]) -> list[list[int]]:
-    """Groups of settings that differ only in the free parameters. A grid reuses each value's object."""
+def _grouped(settings: list[Setting], indices: Sequence[int], free: set[str]) -> list[list[int]]:
+    """Group the settings that differ only in the free parameters. A grid reuses the object of each value."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index in indices:
         fixed = tuple(id(value) for name, value in settings[index].items() if name not in free)

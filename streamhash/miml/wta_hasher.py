@@ -78,7 +78,7 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if "_hash" in state:
             self._use(getattr(state["_hash"], "windows", state["_hash"]))  # 0.1.0 pickled the hash itself
 
@@ -108,7 +108,7 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         if self.permutations is not None:
             windows = _given_windows(np.asarray(self.permutations), window, n_features)
         self.n_features_in_, self._onehot = n_features, self.encoding == "onehot"
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if features.names:
             self.feature_names_in_ = np.array(features.names, object)
         self._use(windows)

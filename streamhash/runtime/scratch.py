@@ -32,13 +32,14 @@ class ScratchError(OSError):
     """The scratch folder is missing or full, or a scratch file is out of this process's reach."""
 
 
-def _folder() -> Path:
+def scratch_folder() -> Path:
+    """Return the folder for scratch files."""
     return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir()).resolve()
 
 
 def _failed(error: OSError) -> ScratchError:
     return ScratchError(
-        f"Cannot write a scratch file in {_folder()}: {error.strerror}. Set Dask's temporary-directory to a "
+        f"Cannot write a scratch file in {scratch_folder()}: {error.strerror}. Set Dask's temporary-directory to a "
         "folder with room."
     )
 
@@ -47,7 +48,7 @@ def open_scratch() -> IO[bytes]:
     """Open a new scratch file. Where there is no /proc to reach it by, it has a name until it is closed."""
     opener: Any = tempfile.TemporaryFile if os.path.isdir("/proc/self/fd") else tempfile.NamedTemporaryFile
     try:
-        return opener(dir=_folder(), prefix="streamhash-")
+        return opener(dir=scratch_folder(), prefix="streamhash-")
     except OSError as error:
         raise _failed(error) from error
 
@@ -62,7 +63,7 @@ def spill_room() -> int:
     setting = settings.size("spill")
     if setting is not None:
         return setting
-    folder = _folder()
+    folder = scratch_folder()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     if not folder.is_dir() or (innermost and innermost.fstype in ("tmpfs", "ramfs")):

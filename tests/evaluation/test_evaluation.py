@@ -1,12 +1,24 @@
+from collections import Counter
+from typing import ClassVar
+
 import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import zarr
 from oracles import make_bags, make_data
+from scipy import sparse
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
+from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import streamhash as sh
 from streamhash.arrays.readers import ArrayReader
@@ -34,7 +46,9 @@ def test_folds_of_many_runs_cover_every_row_once(monkeypatch):
     monkeypatch.setattr(folds, "_SHUFFLED_ROWS", 250)
     rows = ArrayReader(np.arange(1003))
     for number in range(4):
-        train, test = (folds.FoldReader(rows, folds.Fold(1003, 4, 77, number, side)) for side in (True, False))
+        train, test = (
+            folds.FoldReader(rows, folds.SeededFold(folds.Split(1003, 4, 77), number, side)) for side in (True, False)
+        )
         both = [
             side.read(start, min(start + 33, side.shape[0]))
             for side in (train, test)
@@ -93,3 +107,87 @@ def test_plots_keep_names_as_text(tmp_path):
     assert [label.get_text().replace(r"\$", "$") for label in figure.axes[0].get_xticklabels()] == names
     sh.plot(sh.evaluate(sh.BCTable(), X, y, folds=2), tmp_path / "bars.png")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bars.png", "row.svg"]
+
+
+class Memorizer(RegressorMixin, BaseEstimator):
+    """Fails if it is asked about a row that it was fitted on, and counts the rows that it is asked about."""
+
+    asked: ClassVar[list] = []
+
+    def fit(self, X, y):
+        self.seen_, self.mean_ = set(map(tuple, self.rows(X))), y.mean(axis=0)
+        return self
+
+    def predict(self, X):
+        rows = list(map(tuple, self.rows(X)))
+        assert not self.seen_.intersection(rows)
+        self.asked.extend(rows)
+        return np.tile(self.mean_, (len(rows), 1))
+
+    @staticmethod
+    def rows(X):
+        return X.toarray() if sparse.issparse(X) else np.asarray(X)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [np.asarray, sparse.csr_array, lambda a: da.from_array(a, 3000), lambda a: pd.DataFrame(a).assign(note="text")],
+)
+@pytest.mark.parametrize("memory", ["1MB", "1GB"])
+def test_copies_of_a_row_are_held_out_together(wrap, memory, monkeypatch):
+    monkeypatch.setattr(folds, "_MARKED_ROWS", 1024)
+    monkeypatch.setattr(Memorizer, "asked", [])
+    features, labels = make_data(3000, 2)
+    order = np.random.default_rng(0).permutation(np.arange(9000) % 3000)
+    with dask.config.set({"streamhash.memory": memory}):
+        sh.evaluate(Memorizer(), wrap(features[order]), labels[order], folds=3)
+    assert sorted(Counter(Memorizer.asked).values()) == [3] * 3000
+
+
+def test_copies_do_not_flatter_a_model_of_noise():
+    random = np.random.default_rng(0)
+    features, noise = random.normal(size=(400, 8)).repeat(3, axis=0), random.dirichlet([1] * 4, 400).repeat(3, axis=0)
+    ours, mean = sh.evaluate(sh.BCLDL(n_bits=32, n_neighbors=1), da.from_array(features, 500), noise, folds=3)["clark"]
+    assert ours > mean
+
+
+def test_features_that_repeat_with_other_labels_keep_the_folds_of_scikit_learn():
+    features = np.round(X[:, :2] / 9 + X[:, 2:4] / 9 > 0).astype(float)
+    frame = sh.evaluate(sh.BCTable(n_bits=2), features, y, folds=4, random_state=3)
+    expected = cross_val_score(sh.BCTable(n_bits=2), features, y, cv=FOLDS).mean()
+    assert frame.loc["BCTable", "intersection"] == pytest.approx(expected)
+
+
+def test_too_few_distinct_rows_get_a_warning():
+    with pytest.warns(sh.StreamhashWarning, match="Only 2 of the 40 rows are distinct"):
+        sh.evaluate(Ridge(), np.tile(X[:2], (20, 1)), np.tile(y[:2], (20, 1)), folds=4)
+
+
+def test_a_pipeline_takes_the_raw_frame():
+    frame = pd.DataFrame({"x": np.where(np.arange(len(X)) % 9, X[:, 0], np.nan), "kind": y.argmax(axis=1).astype(str)})
+    columns = make_column_transformer((SimpleImputer(), ["x"]), (OneHotEncoder(), ["kind"]))
+    pipeline = make_pipeline(columns, sh.BCLDL(n_bits=8))
+    for raw in (frame, frame.astype({"kind": int}).fillna(0), pl.from_pandas(frame)):
+        found = sh.evaluate(pipeline, raw, y, folds=4, random_state=3).loc["Pipeline", "intersection"]
+        assert found == pytest.approx(cross_val_score(pipeline, raw, y, cv=FOLDS).mean())
+    texts = [f"class{best} row{row}" for row, best in enumerate(y.argmax(axis=1))]
+    ours, mean = sh.evaluate(make_pipeline(CountVectorizer(min_df=2), Ridge()), texts, y, folds=2)["chebyshev"]
+    assert ours < 0.7 * mean
+
+
+def test_one_label_is_measured_by_ranking_the_bags():
+    bags, labels = make_bags(80)
+    label, model = labels[:, :1], sh.MIMLH(hashing=None, standardize=False, n_medoids=3)
+    frame = sh.evaluate(model, bags, label, folds=4, random_state=3)
+    expected = []
+    for train, test in FOLDS.split(bags):
+        model.fit([bags[bag] for bag in train], label[train])
+        scores = model.decision_function([bags[bag] for bag in test])
+        expected.append([((scores > 0) == label[test]).mean(), roc_auc_score(label[test], scores)])
+    np.testing.assert_allclose(frame.loc["MIMLH", ["accuracy", "roc_auc"]], np.mean(expected, axis=0))
+    assert frame.loc["mean", "roc_auc"] == 0.5
+    assert frame[["one_error", "coverage"]].isna().all(axis=None)
+    assert len(sh.plot(frame).axes) == 5
+    scores = model.decision_function(bags)
+    for truth in (label, 1 - label):
+        assert model.score(bags, truth) == pytest.approx(average_precision_score(truth, scores))

@@ -1,5 +1,6 @@
 """Pickles made by 0.1.0 load and answer as they did. They are never regenerated."""
 
+import io
 import json
 import pickle
 import shutil
@@ -75,3 +76,17 @@ def test_bags_and_data_sets_in_memory():
     data = released("dataset")
     assert isinstance(data, sh.Dataset)
     assert (data.features.tolist(), data.feature_names) == (QUERIES.tolist(), list("abcde"))
+
+
+class PublicOnly(pickle.Unpickler):
+    def find_class(self, module, name):
+        found = super().find_class(module, name)
+        assert not module.startswith("streamhash") or getattr(sh, name, None) is found, f"{module}.{name} is private"
+        return found
+
+
+@pytest.mark.parametrize("path", sorted(PICKLES.glob("*.pickle")), ids=lambda path: path.stem)
+def test_new_pickles_name_only_public_classes(path, monkeypatch):
+    monkeypatch.chdir(HERE / "stores" / "format-1")
+    thing = released(path.stem)
+    assert type(PublicOnly(io.BytesIO(pickle.dumps(thing))).load()) is type(thing)

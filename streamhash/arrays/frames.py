@@ -23,6 +23,12 @@ def is_frame(value: ArrayLike) -> bool:
 def frame_reader(table: ArrayLike, name: str, wanted: list[str] | None = None) -> Reader:
     """Return a reader of a frame's `wanted` columns, or of all if it has no names. The others may hold anything."""
     frame = _as_pandas(table, name)
+    if len(frame.columns) == 1 and str(frame.dtypes.iloc[0]).startswith("fixed_size_list"):  # such as an embedding
+        column = frame.iloc[:, 0]
+        if column.hasnans:
+            raise ValueError(f"{name} row {column.isna().argmax()} is missing. Fill it in or drop it.")
+        width = column.dtype.pyarrow_dtype.list_size
+        return ArrayReader(column.list.flatten().to_numpy().reshape(len(column), width))
     names = names_of(frame.columns)
     if wanted and names and names != wanted:
         frame, names = frame.iloc[:, positions(names, wanted, f"the {name}")], wanted

@@ -38,7 +38,7 @@ def folds_with_copies_together(prints: Reader, split: Split) -> np.ndarray | Non
     if len(used) < split.n_folds:
         warn(
             f"Only {split.n_rows - n_copies:,} of the {split.n_rows:,} rows are distinct, too few to keep copies in "
-            f"one of {split.n_folds} folds. The model is tested on rows that it has learned, so the measures flatter it."
+            f"one of {split.n_folds} folds. The model is tested on rows that it has learned, which flatters it."
         )
         return None
     logger.info("%d rows are copies of earlier ones, and are held out together with those", n_copies)

@@ -141,6 +141,8 @@ class Shards:
 
     def _load_range(self, snapshot: Snapshot, segment: Segment, rows: range, keep: np.ndarray | None) -> Shard:
         def read(name: str) -> np.ndarray:
+            if not segment.group.arrays[name].n_pieces:  # it is small, so all ranges can share one read
+                return snapshot.array(segment, name)[rows.start : rows.stop]
             return snapshot.pieces(segment, name).read(rows.start, rows.stop)
 
         names = segment.group.arrays

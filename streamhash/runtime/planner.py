@@ -138,13 +138,10 @@ def results_of(keys: Sequence[Key]) -> Node:
 
 
 class _Box:
-    """Holds a value in a lazy array's graph. Dask names it at random, where it would hash all that it holds."""
+    """Holds a value in a lazy array's graph. Its random token keeps Dask from taking two arrays for the same one."""
 
     def __init__(self, value: Any) -> None:
         self.value, self._token = value, uuid.uuid4().hex
-
-    def __dask_tokenize__(self) -> str:
-        return self._token
 
 
 def _boxed(values: Sequence[Any], name: str) -> "da.Array":
@@ -167,6 +164,7 @@ def to_dask(reader: Reader) -> "da.Array":
     reader.lazy = True
     boundaries = cut([Column(reader, np.asarray)])
     slices, _ = _split(reader, boundaries)
+    context = TaskContext.here()
     lineage = Lineage(reader.names, reader.names if len(reader.shape) == 2 else None, reader.file_keys)
     meta: Any = np.empty((0,) * len(reader.shape), reader.dtype)
     if reader.sparse:
@@ -176,19 +174,19 @@ def to_dask(reader: Reader) -> "da.Array":
     array = da.blockwise(
         _read_slice,
         "ij"[: len(reader.shape)],
-        *(_boxed([(one, TaskContext.here()) for one in slices], "slices"), "i"),
+        *(_boxed([_Box((one, context)) for one in slices], "slices"), "i"),
         *(_boxed([lineage], "columns"), "c"),  # only so that `source_names` finds it in the graph
         new_axes=dict(zip("j", reader.shape[1:], strict=False)),
         adjust_chunks={"i": tuple(np.diff(boundaries).tolist())},
         concatenate=False,
         meta=meta,
-        name=_unique("read"),
+        token="read",
     )
     return named(array, lineage, reader)
 
 
 def _read_slice(boxed: np.ndarray, lineage: object) -> Block:
-    reader, context = boxed[0]
+    reader, context = boxed[0].value
     return context.run(reader.read, 0, reader.shape[0]).astype(reader.dtype, copy=False)
 
 
@@ -240,9 +238,9 @@ def lazy_results(
     if source is not None:
         inputs += [source, "ik"]
     common: dict[str, Any] = {"concatenate": False, "align_arrays": False}
-    answers = da.blockwise(_answer, "is", *inputs, meta=np.empty((0, 0), object), name=_unique("answer"), **common)
+    answers = da.blockwise(_answer, "is", *inputs, meta=np.empty((0, 0), object), token="answer", **common)
     inputs = [*shared, answers, "is"]
-    finished = da.blockwise(_finish, "i", *inputs, meta=np.empty(0, object), name=_unique("finish"), **common)
+    finished = da.blockwise(_finish, "i", *inputs, meta=np.empty(0, object), token="finish", **common)
     return [
         da.blockwise(
             _pick,
@@ -251,7 +249,7 @@ def lazy_results(
             new_axes={"j": output.width},
             adjust_chunks={"i": sizes},
             meta=np.empty((0, 0), output.dtype),
-            name=_unique("result"),
+            token="result",
         )
         for number, output in enumerate(outputs)
     ]

@@ -14,14 +14,17 @@ from streamhash.errors import StreamhashWarning as StreamhashWarning
 if TYPE_CHECKING:
     from streamhash import metrics as metrics
     from streamhash.datasets.bags import Bags as Bags
+    from streamhash.datasets.dataset import Added as Added
     from streamhash.datasets.dataset import Dataset as Dataset
     from streamhash.datasets.reading import ingest as ingest
     from streamhash.datasets.reading import read as read
     from streamhash.datasets.writing import write as write
+    from streamhash.estimators.files import fit_files as fit_files
     from streamhash.evaluation.plots import plot as plot
     from streamhash.evaluation.plots import plot_neighbors as plot_neighbors
     from streamhash.evaluation.validation import evaluate as evaluate
     from streamhash.evaluation.validation import sweep as sweep
+    from streamhash.handle import StoreHandle as StoreHandle
     from streamhash.index.hamming import HammingIndex as HammingIndex
     from streamhash.ldl.bcldl import BCLDL as BCLDL
     from streamhash.ldl.bcldl import BCTable as BCTable
@@ -35,6 +38,7 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, so that a program pays only for the dependencies that it needs.
 _HOMES = {
+    "Added": "datasets.dataset",
     "BCLDL": "ldl.bcldl",
     "BCTable": "ldl.bcldl",
     "Bags": "datasets.bags",
@@ -44,9 +48,11 @@ _HOMES = {
     "MIMLH": "miml.mimlh",
     "RidgeHashLDL": "ldl.ridge",
     "StoreError": "errors",
+    "StoreHandle": "handle",
     "StreamhashWarning": "errors",
     "WTAHasher": "miml.wta_hasher",
     "evaluate": "evaluation.validation",
+    "fit_files": "estimators.files",
     "ingest": "datasets.reading",
     "load": "loading",
     "methods": "registry",

@@ -1,30 +1,39 @@
-"""The options that several commands share."""
+"""The arguments and options that several commands share."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from enum import StrEnum
+from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, BadParameter, Option
+from typer.models import OptionInfo
+
+import streamhash as sh
+
+Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs or URLs.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="Path or URL of a model.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Discard what --to already holds.")]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
-class Method(StrEnum):
-    ridge = "ridge"
-    bcldl = "bcldl"
-    bctable = "bctable"
-    mimlh = "mimlh"
-
-
-def _columns(role: str) -> Any:
+def columns_option(role: str) -> OptionInfo:
     return Option(metavar="NAMES", help=f"Array or columns of the {role}: names or globs, joined by commas.")
+
+
+def known_method(method: str | None) -> str | None:
+    """Look a method up as the command runs, so that one that a program has registered counts too."""
+    if method is not None and method not in sh.methods():
+        raise BadParameter(f"{method!r} is not one of {', '.join(map(repr, sh.methods()))}.")
+    return method
 
 
 @dataclass
 class Reading:
-    features: Annotated[list[str] | None, _columns("features")] = None
-    labels: Annotated[list[str] | None, _columns("labels")] = None
+    """How to parse the files. The fields are named as the arguments of `sh.read`."""
+
+    features: Annotated[list[str] | None, columns_option("features")] = None
+    labels: Annotated[list[str] | None, columns_option("labels")] = None
     ids: Annotated[str | None, Option(metavar="NAME", help="Array or column of the ids.")] = None
     bag: Annotated[
         str | None, Option(metavar="NAME", help="Column that groups rows into bags, or array of offsets.")
@@ -37,10 +46,29 @@ class Reading:
     text_ids: Annotated[bool, Option("--text-ids", help="Read ids as text even if they look like integers.")] = False
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Drop bad rows, and report them.")] = False
 
+    def arguments(self) -> dict[str, Any]:
+        """Return the keyword arguments for `sh.read` and its like."""
+        arguments = asdict(self)
+        if self.separator in ("tab", r"\t"):
+            arguments["separator"] = "\t"
+        for role in ("features", "labels"):  # these options can be repeated
+            given = arguments[role] or [None]
+            arguments[role] = given[0] if len(given) == 1 else given
+        return arguments
+
 
 @dataclass
 class Learning:
-    method: Annotated[Method | None, Option(help="Estimator. By default ridge, or mimlh for bags.")] = None
+    """Which estimator to fit, and its parameters."""
+
+    method: Annotated[
+        str | None,
+        Option(
+            metavar=f"[{'|'.join(sh.methods())}]",
+            callback=known_method,
+            help="Estimator. By default ridge, or mimlh for bags.",
+        ),
+    ] = None
     bits: Annotated[int | None, Option(help="Length of the codes.")] = None
     neighbors: Annotated[int | None, Option(help="Neighbours that a prediction averages.")] = None
     set: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Any other parameter, such as kernel=rbf.")] = (
@@ -50,6 +78,8 @@ class Learning:
 
 @dataclass
 class Running:
+    """Where and how the work runs."""
+
     memory: Annotated[str | None, Option(metavar="SIZE", help="Memory budget of each process, such as 2GB.")] = None
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Dask scheduler: tcp://HOST:PORT.")] = None
     quiet: Annotated[bool, Option("--quiet", help="Show no progress and no summary.")] = False
@@ -73,6 +103,6 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     own = [one for name, one in parameters.items() if name not in groups]
     shared = [one for group in groups.values() for one in inspect.signature(group).parameters.values()]
     flat = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in own + shared]
-    vars(spread)["__signature__"] = inspect.Signature(flat)
+    vars(spread)["__signature__"] = inspect.Signature(flat)  # Typer reads the options from these two
     spread.__annotations__ = {one.name: one.annotation for one in flat}
     return spread

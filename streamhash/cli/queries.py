@@ -1,62 +1,88 @@
 """The commands that print or write results."""
 
-import json
 import sys
-from typing import Any
+from json import loads
+from typing import Annotated, Any
+
+from typer import Option
 
 import streamhash as sh
-from streamhash.cli.inputs import estimator_for, opened, request_for, require_shape, units_for, with_index
-from streamhash.cli.options import Learning, Reading
-from streamhash.cli.session import printable
-from streamhash.datasets.dataset import Dataset, to_dataset
-from streamhash.datasets.writing import Result, write_csv
+from streamhash.cli.models import load_indexed, load_model, new_estimator
+from streamhash.cli.options import Data, Json, Learning, Model, Overwrite, Reading, Running
+from streamhash.cli.session import session
+from streamhash.cli.text import print_report, printable
+
+Output = Annotated[
+    str | None, Option(metavar="FILE", help="A .csv, .parquet, .zarr or .npy file. By default, CSV on stdout.")
+]
 
 
-class _Terminal:
-    def write(self, data: Any) -> None:
-        sys.stdout.write(printable(bytes(data).decode()))
+class Terminal:
+    """Standard output as a binary file that shows control characters as escapes."""
+
+    def write(self, data: bytes) -> None:
+        sys.stdout.write(printable(data.decode()))
 
 
-def _queries(model: Any, data: list[str], reading: Reading) -> Dataset:
-    request = request_for(reading, model, without=("labels",))
-    contents = opened(units_for(data, request), request)
-    require_shape(contents, model)
-    return to_dataset(contents)
+def is_npy(path: str | None) -> bool:
+    """Say whether the output is a .npy file, which holds one array and no ids."""
+    return path is not None and path.lower().endswith(".npy")
 
 
-def _output(result: Any, ids: Any, names: list[str] | None, path: str | None, overwrite: bool) -> None:
+def output(result: Any, ids: Any, names: list[str] | None, path: str | None, overwrite: bool) -> None:
+    """Write a result to its file, or else to standard output."""
     if path is None:
-        file: Any = _Terminal() if sys.stdout.isatty() else sys.stdout.buffer
-        write_csv(file, Result(result, ids, names))
+        sh.write(Terminal() if sys.stdout.isatty() else sys.stdout.buffer, result, ids=ids, names=names)
     else:
-        sh.write(path, result, ids=None if path.lower().endswith(".npy") else ids, names=names, overwrite=overwrite)
+        sh.write(path, result, ids=None if is_npy(path) else ids, names=names, overwrite=overwrite)
 
 
-def predict(store: str, data: list[str], reading: Reading, path: str | None, overwrite: bool) -> None:
-    model = sh.load(store)
-    queries = _queries(model, data, reading)
-    predicted = model.predict(queries.features)
-    names = model.label_names_ or [f"label_{label}" for label in range(predicted.shape[1])]
-    _output(predicted, queries.ids, names, path, overwrite)
+def predict(
+    model: Model, data: Data, reading: Reading, running: Running, to: Output = None, overwrite: Overwrite = False
+) -> None:
+    """Predict a distribution for each row, or labels for each bag."""
+    with session(running):
+        loaded = load_model(model)
+        queries = sh.read(data, like=loaded, **reading.arguments())
+        predicted = loaded.predict(queries.features)
+        names = loaded.label_names_ or [f"label_{label}" for label in range(predicted.shape[1])]
+        output(predicted, queries.ids, names, to, overwrite)
 
 
-def search(store: str, data: list[str], reading: Reading, k: int | None, path: str | None, overwrite: bool) -> None:
-    model = with_index(sh.load(store), store)
-    queries = _queries(model, data, reading)
-    found = model.kneighbors(queries.features, k)
-    _output(found[1] if path and path.lower().endswith(".npy") else found, queries.ids, None, path, overwrite)
+def search(
+    model: Model,
+    data: Data,
+    reading: Reading,
+    running: Running,
+    neighbors: Annotated[int | None, Option(help="How many. By default, as many as a prediction uses.")] = None,
+    to: Output = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """List the nearest stored rows of each row."""
+    with session(running):
+        loaded = load_indexed(model)
+        queries = sh.read(data, like=loaded, **reading.arguments())
+        distances, ids = loaded.kneighbors(queries.features, neighbors)
+        output(ids if is_npy(to) else (distances, ids), queries.ids, None, to, overwrite)
 
 
 def evaluate(
-    data: list[str], learning: Learning, reading: Reading, folds: int, plot: str | None, as_json: bool
+    data: Data,
+    learning: Learning,
+    reading: Reading,
+    running: Running,
+    folds: Annotated[int, Option(help="Number of folds.")] = 10,
+    plot: Annotated[str | None, Option(metavar="FILE", help="Draw the measures to a .png, .svg or .pdf file.")] = None,
+    json: Json = False,
 ) -> None:
-    request = request_for(reading, without=("ids",))
-    contents = opened(units_for(data, request), request)
-    dataset = to_dataset(contents)
-    results = sh.evaluate(estimator_for(learning, contents), dataset.features, dataset.labels, folds=folds)
-    if as_json:
-        print(json.dumps(json.loads(results.to_json(orient="index")), indent=2))
-    else:
-        print(results.loc[:, :"predict_time"].T.rename_axis(columns=None).to_string(float_format="{:.4f}".format))
-    if plot:
-        sh.plot(results, plot)
+    """Cross-validate, beside the baseline of predicting the mean."""
+    with session(running):
+        dataset = sh.read(data, only=["features", "labels"], **reading.arguments())
+        results = sh.evaluate(new_estimator(learning, dataset), dataset.features, dataset.labels, folds=folds)
+        if json:
+            print_report(loads(results.to_json(orient="index")), as_json=True)
+        else:
+            means = results.loc[:, :"predict_time"].T.rename_axis(columns=None)
+            print(means.to_string(float_format="{:.4f}".format))
+        if plot:
+            sh.plot(results, plot)

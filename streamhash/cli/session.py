@@ -1,51 +1,39 @@
 """What surrounds every command: its settings, its messages, and how it ends."""
 
 import os
-import re
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import streamhash as sh
 from streamhash.cli.options import Running
-from streamhash.errors import ConflictError, StoreError
-
-# Messages name Python's arguments. These turn them into options, and leave quoted text, which is the user's.
-_ARGUMENTS = re.compile(
-    r"""(?<![\w=])(?:'[^']*'|"[^"]*")|(?<= )(overwrite|replace|header|text_ids|skip_bad_rows)=(True|False)"""
-    r"|(?<= )(features|labels|ids|bag|separator|decimal|thousands|encoding)=('[^']*')?|streamhash\.memory"
-)
+from streamhash.cli.text import printable
 
 
-def _as_option(match: re.Match[str]) -> str:
-    if match[1]:
-        return f"--{'no-' * (match[2] == 'False')}{match[1].replace('_', '-')}"
-    if match[3]:
-        return f"--{match[3]} {match[4] or ''}".strip()
-    return "--memory" if match[0] == "streamhash.memory" else match[0]
-
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that a name cannot steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
-def _tell(message: object) -> None:
-    print(printable(_ARGUMENTS.sub(_as_option, str(message))), file=sys.stderr)
+def tell(message: str) -> None:
+    """Print a message on standard error."""
+    print(printable(message), file=sys.stderr)
 
 
 @contextmanager
-def _settings(running: Running) -> Iterator[None]:
+def configured(running: Running) -> Iterator[None]:
+    """Apply the options through Dask's configuration, and connect to any scheduler."""
     import dask
+    from dask.utils import parse_bytes
 
-    from streamhash.runtime.budget import current_budget
-
-    settings = {"streamhash.memory": running.memory} if running.memory else {}
-    settings["streamhash.messages"] = "shell"
+    settings: dict[str, object] = {"streamhash.messages": "shell"}  # so that messages name options, not arguments
+    if running.memory:
+        try:
+            parse_bytes(running.memory)
+        except ValueError:
+            raise ValueError(f"--memory must be a size such as '2GB', but is {running.memory!r}.") from None
+        settings["streamhash.memory"] = running.memory
+    if running.quiet:
+        settings["streamhash.progress"] = False
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set(settings | ({"streamhash.progress": False} if running.quiet else {})))
-        current_budget()  # refuses a bad size at once
+        stack.enter_context(dask.config.set(settings))
         if running.scheduler:
             from distributed import Client
 
@@ -55,18 +43,23 @@ def _settings(running: Running) -> Iterator[None]:
 
 @contextmanager
 def session(running: Running) -> Iterator[Callable[[str], None]]:
-    """Gives a function that prints a summary. A user's mistake ends in one message and status 1."""
+    """Run a command, and give it a function that prints its summary. A user's mistake ends in one message."""
+
+    def summarise(summary: str) -> None:
+        if not running.quiet:
+            tell(summary)
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings(), _settings(running):
-            warnings.showwarning = lambda message, *_, **__: _tell(f"Warning: {message}")
-            yield (lambda summary: None) if running.quiet else _tell
+        with warnings.catch_warnings(), configured(running):
+            warnings.showwarning = lambda message, *details, **more: tell(f"Warning: {message}")
+            yield summarise
             sys.stdout.flush()
     except BrokenPipeError:  # the reader has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
-        _tell("Interrupted. Nothing was left half-written.")
+        tell("Interrupted. Nothing was left half-written.")
         sys.exit(130)
-    except (ValueError, TypeError, OSError, ImportError, StoreError, ConflictError) as error:
-        _tell(f"Error: {error}")
+    except (ValueError, TypeError, OSError, ImportError, sh.StoreError, sh.ConflictError) as error:
+        tell(f"Error: {error}")
         sys.exit(1)

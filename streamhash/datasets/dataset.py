@@ -1,28 +1,66 @@
-"""What a data source holds."""
+"""What `read` and `ingest` return."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from streamhash.arrays.bags import BagReader
+from streamhash.arrays.types import ArrayLike
 from streamhash.datasets.bags import Bags
 from streamhash.formats.contents import Contents
 from streamhash.runtime.planner import to_dask
 
 
+@dataclass(frozen=True, kw_only=True)
+class Added:
+    """What one call of `ingest` or `add_files` took in.
+
+    Attributes
+    ----------
+    rows : int
+        The number of rows, or of bags, that were added.
+    files : int
+        The number of files that they came from.
+    skipped : int
+        The number of files that were in already.
+    """
+
+    rows: int
+    files: int
+    skipped: int
+
+
 @dataclass(frozen=True)
 class Dataset:
-    """Lazy Dask arrays with one row for each example; `features` may be `Bags`. What is absent is None."""
+    """Lazy arrays with one row for each example. Whatever the data lacks is None.
 
-    features: Any
-    labels: Any = None
-    ids: Any = None
+    Attributes
+    ----------
+    features : Dask array of shape (n_rows, n_features), or Bags
+        Dense or sparse, as the files have them.
+    labels : Dask array of shape (n_rows, n_labels)
+        As the files have them. An estimator normalises them.
+    ids : Dask array of shape (n_rows,)
+        Integers or strings.
+    feature_names, label_names : list of str
+        The names of the columns.
+    added : Added
+        What the call of `ingest` that returned this data set added and skipped.
+    """
+
+    features: ArrayLike
+    labels: ArrayLike = None
+    ids: ArrayLike = None
     feature_names: list[str] | None = None
     label_names: list[str] | None = None
+    added: Added | None = field(default=None, kw_only=True, repr=False, compare=False)
 
 
-def to_dataset(contents: Contents) -> Dataset:
-    features, labels, ids = contents
-    lazy = Bags(to_dask(features.inner), features.offsets) if isinstance(features, BagReader) else to_dask(features)
-    return Dataset(
-        lazy, labels and to_dask(labels), ids and to_dask(ids), features.names, labels.names if labels else None
-    )
+def to_dataset(contents: Contents, added: Added | None = None) -> Dataset:
+    """Show readers to the user as lazy arrays. Features that were not asked for have no columns, and become None."""
+    features: ArrayLike = None
+    if isinstance(contents.features, BagReader):
+        features = Bags(to_dask(contents.features.inner), contents.features.offsets)
+    elif contents.features.shape[1]:
+        features = to_dask(contents.features)
+    labels = to_dask(contents.labels) if contents.labels else None
+    ids = to_dask(contents.ids) if contents.ids else None
+    return Dataset(features, labels, ids, contents.features.names, contents.label_names, added=added)

@@ -1,104 +1,106 @@
 """An ingested data set: a store whose segments hold rows, and whose keys name the files that they came from."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock, BagReader
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.types import is_sparse
+from streamhash.arrays.types import Arrays, is_sparse
 from streamhash.arrays.views import concatenated
 from streamhash.datasets.ledger import MOVED, Origin, origins_in
+from streamhash.datasets.segment_readers import SegmentReaders
 from streamhash.formats.contents import Contents
 from streamhash.formats.tables import TableBlock
 from streamhash.storage.files import Files
-from streamhash.storage.groups import Group, read_array
-from streamhash.storage.manifest import DATASET, Manifest, Segment
+from streamhash.storage.groups import read_array
+from streamhash.storage.manifest import DATASET, Keys, Manifest, Segment
 
 
-def to_arrays(block: TableBlock) -> dict[str, np.ndarray]:
-    """The arrays of a segment. The first has one entry for each row, which is a bag if there are bags."""
+class Delivery(NamedTuple):
+    """Files that came in together, and the segments with their rows. Files that have only moved have no segments."""
+
+    origins: list[Origin]
+    segments: Sequence[Segment]
+
+    @property
+    def n_rows(self) -> int:
+        return sum(segment.size for segment in self.segments)
+
+    def to_keys(self) -> Keys:
+        """Return a key for each file. The first counts the rows of all."""
+        keys: Keys = {origin.key: ["ingest" if self.segments else MOVED, 0] for origin in self.origins}
+        keys[self.origins[0].key][1] = self.n_rows
+        return keys
+
+
+def deliveries_in(files: Files, manifest: Manifest) -> list[Delivery]:
+    """Return what has brought rows to a data set, in order."""
+    _require_data(files, manifest)
+    deliveries: list[Delivery] = []
+    remaining = iter(manifest.segments)
+    for origin in origins_in(manifest.keys):
+        kind, n_rows = manifest.keys[origin.key]
+        segments = []
+        while n_rows > 0:
+            segments.append(next(remaining))
+            n_rows -= segments[-1].size
+        if segments:
+            deliveries.append(Delivery([], segments))
+        if kind != MOVED:
+            deliveries[-1].origins.append(origin)
+    return deliveries
+
+
+def to_arrays(block: TableBlock) -> Arrays:
+    """Return the arrays of a segment. The first has one entry for each row, which is a bag if there are bags."""
     features, arrays = block.features, {}
     if isinstance(features, BagBlock):
-        arrays["bag_sizes"], features = np.diff(features.offsets), features.instances
+        arrays["bag_sizes"] = np.diff(features.offsets)
+        features = features.instances
     if is_sparse(features):
         arrays |= {"row_sizes": np.diff(features.indptr), "values": features.data, "columns": features.indices}
     else:
-        arrays["features"] = features
-    return arrays | {name: array for name, array in (("labels", block.labels), ("ids", block.ids)) if array is not None}
+        arrays["features"] = np.asarray(features)
+    if block.labels is not None:
+        arrays["labels"] = block.labels
+    if block.ids is not None:
+        arrays["ids"] = block.ids
+    return arrays
 
 
-class _SegmentReader(Reader):
-    in_memory = False
-
-    def __init__(self, files: Files, group: Group, name: str, width: int) -> None:
-        self._files, self._group, self._name = files, group, name
-        self.sparse = name not in group.arrays
-        array = group.arrays["values" if self.sparse else name]
-        self.shape = (group.arrays["row_sizes"].shape[0], width) if self.sparse else tuple(array.shape)
-        self.dtype = np.dtype(object if array.dtype == "string" else array.dtype)
-        self.chunk_rows = self.shape[0]
-
-    @property
-    def values_per_row(self) -> float:
-        return 1 + 2 * self._group.arrays["values"].shape[0] / self.shape[0] if self.sparse else super().values_per_row
-
-    def take(self, index: Any) -> Any:
-        if not self.sparse:
-            return read_array(self._files, self._group, self._name)[index]
-        from scipy import sparse
-
-        values, columns, sizes = (
-            read_array(self._files, self._group, name) for name in ("values", "columns", "row_sizes")
-        )
-        return sparse.csr_array((values, columns, offsets_of(sizes)), self.shape)[index]
+def contents_of(files: Files, manifest: Manifest) -> Contents:
+    """Return all rows of a data set. The features know which files they came from."""
+    _require_data(files, manifest)
+    contents = contents_of_segments(files, manifest, manifest.segments)
+    contents.features.file_keys = list(manifest.keys)
+    return contents
 
 
-def contents_of(files: Files, manifest: Manifest, segments: Sequence[Segment] | None = None) -> Contents:
-    description = manifest.description
-    groups = [segment.group for segment in segments or manifest.segments]
-    if manifest.kind != DATASET:
-        raise ValueError(f"{files.location} holds a model or an index, not data.")
-    if not groups:
-        raise ValueError(f"{files.location} has no rows yet.")
+def contents_of_segments(files: Files, manifest: Manifest, segments: Sequence[Segment]) -> Contents:
+    """Return the rows of one or more segments of a data set."""
+    description, groups = manifest.description, [segment.group for segment in segments]
+    readers = SegmentReaders(files, description["n_features"])
 
-    def column(name: str, names: list[str] | None = None) -> Any:
-        if name != "features" and name not in groups[0].arrays:
-            return None
-        reader = concatenated([_SegmentReader(files, group, name, description["n_features"]) for group in groups])
+    def column(name: str, names: list[str] | None) -> Reader:
+        reader = concatenated([readers.reader(group, name) for group in groups])
         reader.names = names
         return reader
 
+    stored, id_name = groups[0].arrays, description.get("id_name")
     features = column("features", description["feature_names"])
-    if "bag_sizes" in groups[0].arrays:
+    if "bag_sizes" in stored:
         sizes = np.concatenate([read_array(files, group, "bag_sizes") for group in groups])
         features = BagReader(features, offsets_of(sizes))
-    if not segments:
-        features.file_keys = list(manifest.keys)
-    id_name = description.get("id_name")
-    return Contents(features, column("labels", description["label_names"]), column("ids", id_name and [id_name]))
+    labels = column("labels", description["label_names"]) if "labels" in stored else None
+    ids = column("ids", [id_name] if id_name else None) if "ids" in stored else None
+    return Contents(features, labels, ids)
 
 
-def keys_for(origins: Sequence[Origin], segments: Sequence[Segment]) -> dict[str, list[Any]]:
-    """Files that came in together. The first counts their rows; with none, they have only moved."""
-    keys = {origin.key: ["ingest" if segments else MOVED, 0] for origin in origins}
-    keys[origins[0].key][1] = sum(segment.size for segment in segments)
-    return keys
-
-
-def parts_of(files: Files, manifest: Manifest) -> list[tuple[list[Origin], Contents]]:
-    """The files that came in together, and their rows."""
-    parts: list[tuple[list[Origin], Contents]] = []
-    segments = list(reversed(manifest.segments))
-    for origin in origins_in(manifest.keys):
-        taken, (kind, rows) = [], manifest.keys[origin.key]
-        while rows > 0:
-            taken.append(segments.pop())
-            rows -= taken[-1].size
-        if taken:
-            parts.append(([], contents_of(files, manifest, taken)))
-        if kind != MOVED:
-            parts[-1][0].append(origin)
-    return parts
+def _require_data(files: Files, manifest: Manifest) -> None:
+    if manifest.kind != DATASET:
+        raise ValueError(f"{files.location} holds a model or an index, not data.")
+    if not manifest.segments:
+        raise ValueError(f"{files.location} has no rows yet.")

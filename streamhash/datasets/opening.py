@@ -1,50 +1,76 @@
-"""Open each source by its format, as arrays that are read in place or as a table that is streamed."""
+"""Open each unit of files by its format, and join several as one data set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from streamhash.arrays.bags import BagReader
-from streamhash.arrays.readers import Reader
+from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.values import as_dense, as_features
 from streamhash.datasets import ingested
-from streamhash.datasets.spool import spool_bags, spool_rows
+from streamhash.datasets.ledger import Ledger
+from streamhash.datasets.spool import Spool
 from streamhash.formats.bad_rows import CheckedBlock, find_problems, split_off
 from streamhash.formats.contents import Contents, join_contents, require_outline
-from streamhash.formats.names import Names, match_names
+from streamhash.formats.names import Names, join_names, match_names
 from streamhash.formats.request import Expected, Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import EmptyFileError, Table, TableBlock
 from streamhash.formats.units import Unit, parse_unit
 from streamhash.runtime.blocks import Column, cut
+from streamhash.settings import option
 from streamhash.storage import log
 from streamhash.storage.locations import open_files
 
+if TYPE_CHECKING:
+    from streamhash.estimators.base import StoredEstimator
+
 
 def open_unit(unit: Unit, request: Request, stream: bool = False) -> Contents | Table:
-    """With the columns in the expected order. `stream` asks for a table where a format could be either."""
-    opened = _open_store(unit[0], request) if unit[0].format == "store" else parse_unit(unit, request, stream)
-    if isinstance(opened, Contents):
-        return opened.in_order(request.expected, str(unit[0]))
-    return opened.in_order(request.expected)
+    """Open a unit with its columns in the expected order. `stream` asks for a table where a format could be either."""
+    source = unit[0]
+    if source.format == "store":
+        files = open_files(source.location, source.options)
+        return select_stored(ingested.contents_of(files, log.require_latest(files)), request, str(source))
+    opened = parse_unit(unit, request, stream)
+    if isinstance(opened, Table):
+        return opened.in_order(request.expected)
+    return _with_roles(opened, request).in_order(request.expected, str(source))
 
 
-def _open_store(source: Source, request: Request) -> Contents:
-    files = open_files(source.location, source.options)
-    contents = ingested.contents_of(files, log.require_latest(files))
-    features = _stored_names(contents.features, request.features, "features", source)
-    labels = _stored_names(contents.labels, request.labels, "labels", source)
-    contents = contents.select(features, labels, str(source))
-    return contents if "labels" in request.roles else contents._replace(labels=None)
+def select_stored(contents: Contents, request: Request, where: str) -> Contents:
+    """Return what a request asks for of ingested rows, whose roles were settled when they went in."""
+    contents = _with_roles(contents, request)
+    features = _stored_names(contents.features, request.features, "features", where)
+    labels = _stored_names(contents.labels, request.labels, "labels", where)
+    return contents.select(features, labels, where).in_order(request.expected, where)
 
 
-def _stored_names(reader: Reader | None, wanted: Names, role: str, source: Source) -> list[str] | None:
-    """The columns of an ingested data set that were asked for. Their roles were settled when they went in."""
-    return (
-        match_names(wanted, reader.names, role, f"the {role} of {source}")
-        if wanted and reader and reader.names
-        else None
-    )
+def _stored_names(reader: Reader | None, wanted: Names, role: str, where: str) -> list[str] | None:
+    if not wanted or reader is None or not reader.names:
+        return None
+    return match_names(wanted, reader.names, role, f"the {role} of {where}")
+
+
+def _with_roles(contents: Contents, request: Request) -> Contents:
+    """Drop what was not asked for. The features then keep their number of rows, but have no columns."""
+    features, labels, ids = contents
+    if "features" not in request.roles:
+        features = ArrayReader(np.empty((ids.shape[0] if ids else 0, 0)))
+    return Contents(features, labels if "labels" in request.roles else None, ids if "ids" in request.roles else None)
+
+
+def as_table(opened: Contents | Table, request: Request, where: str) -> Table:
+    """Return rows as a stream of blocks that have been checked for bad rows."""
+    if isinstance(opened, Table):
+        return opened
+    expected = opened.expected()
+    numbered_by = "bag" if isinstance(opened.features, BagReader) else "row"
+    blocks = request.bad_rows.good_rows(_checked_blocks(opened), where, numbered_by)
+    return Table(where, expected.feature_names, expected.label_names, False, blocks, expected.id_name)
 
 
 def _checked_blocks(contents: Contents) -> Iterator[CheckedBlock]:
@@ -65,45 +91,108 @@ def _checked_blocks(contents: Contents) -> Iterator[CheckedBlock]:
         yield split_off(block, problems, range(start, stop))
 
 
-def as_table(opened: Contents | Table, request: Request, where: str) -> Table:
-    if isinstance(opened, Table):
-        return opened
-    expected = opened.expected()
-    unit = "bag" if isinstance(opened.features, BagReader) else "row"
-    blocks = request.bad_rows.good_rows(_checked_blocks(opened), where, unit)
-    return Table(where, expected.feature_names, expected.label_names, False, blocks, expected.id_name)
+def open_all(units: Sequence[Unit], request: Request, ledger: Ledger | None = None) -> Contents:
+    """Open units as one data set, and match the columns of later ones to those before them.
 
-
-def _to_contents(opened: Contents | Table, request: Request, where: str) -> Contents:
-    if isinstance(opened, Contents) and (not request.bad_rows.skip or isinstance(opened.features, BagReader)):
-        return opened
-    return spool_rows(as_table(opened, request, where))
-
-
-def open_all(units: Sequence[Unit], request: Request) -> Contents:
-    """The units as one data set. Later ones are matched to the first."""
-    parts: list[Contents] = []
-    bag_tables: list[Table] = []
+    The features' `file_keys` name the files behind any ingested data sets and, given a ledger, the other files too.
+    """
+    joiner = _Joiner(request)
     for unit in units:
+        joiner.add(unit, ledger, is_last=unit is units[-1])
+    return joiner.joined()
+
+
+class _Joiner:
+    """Gathers the rows of one unit after another. Tables of bags wait to the end, as a bag may span several."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._spool = Spool()
+        self._opened: list[tuple[str, Contents]] = []
+        self._bag_tables: list[Table] = []
+        self._file_keys: list[str] = []
+
+    def add(self, unit: Unit, ledger: Ledger | None, is_last: bool) -> None:
+        """Take in a unit. One with no rows is passed over, unless there is nothing else."""
+        where = str(unit[0])
+        only_hope = is_last and not self._opened and not self._bag_tables
+        # A file is noted before it is read, so a change in between shows as a change and loses no row unseen.
+        keys = [ledger.origin_of(source).key for source in unit if source.format != "store"] if ledger else []
         try:
-            opened = open_unit(unit, request)
+            opened = open_unit(unit, self._request)
         except EmptyFileError:
-            if parts or bag_tables or unit is not units[-1]:
-                continue
-            raise
+            if only_hope:
+                raise
+            return
         if isinstance(opened, Table) and opened.has_bags:
-            bag_tables.append(opened)
-            request = replace(
-                request, expected=request.expected or Expected(0, opened.feature_names, opened.label_names, False)
-            )
-            continue
-        part = _to_contents(opened, request, str(unit[0]))
-        if not part.features.shape[0] and (parts or unit is not units[-1]):  # an empty file cannot show its kind of ids
-            continue
-        parts.append(part)
-        require_outline(part.outline(), str(unit[0]), parts[0].outline(), str(units[0][0]))
-        request = replace(request, expected=request.expected or parts[0].expected())
-    if bag_tables:
-        parts.append(spool_bags(bag_tables, request.wants_text_ids))
-        require_outline(parts[-1].outline(), bag_tables[0].where, parts[0].outline(), "the data before it")
-    return join_contents(parts)
+            self._bag_tables.append(opened)
+            self._expect(Expected(0, opened.feature_names, opened.label_names, False))
+            return
+        if isinstance(opened, Contents):
+            keys += opened.features.file_keys
+        contents = self._readable(opened, where)
+        if contents.features.shape[0] or only_hope:
+            self._append(where, contents)
+            self._expect(contents.expected())
+            self._file_keys += keys
+        elif contents.ids is None and "features" not in self._request.roles:
+            require_roles(contents, ["ids"], unit[0])  # with no ids, its rows could not even be counted
+
+    def _readable(self, opened: Contents | Table, where: str) -> Contents:
+        """Arrays stay where they are, unless bad rows have to be dropped from them."""
+        if isinstance(opened, Contents) and (not self._request.bad_rows.skip or isinstance(opened.features, BagReader)):
+            return opened
+        return self._spool.rows(as_table(opened, self._request, where))
+
+    def _append(self, where: str, contents: Contents) -> None:
+        if self._opened:
+            first_place, first = self._opened[0]
+            require_outline(contents.outline(), where, first.outline(), first_place)
+        self._opened.append((where, contents))
+
+    def _expect(self, found: Expected) -> None:
+        """Settle the columns. Their names come from the first file that has any."""
+        settled = self._request.expected or found
+        expected = settled._replace(
+            feature_names=settled.feature_names or found.feature_names,
+            label_names=settled.label_names or found.label_names,
+            id_name=settled.id_name or found.id_name,
+        )
+        self._request = replace(self._request, expected=expected)
+
+    def joined(self) -> Contents:
+        """Return all rows that were taken in."""
+        if self._bag_tables:
+            bags = self._spool.bags(self._bag_tables, self._request.wants_text_ids)
+            self._append(self._bag_tables[0].where, _with_roles(bags, self._request))
+        parts = [contents for _, contents in self._opened]
+        joined = join_contents(parts)
+        for reader, readers in zip(joined, zip(*parts, strict=True), strict=True):
+            if reader:
+                reader.names = next((one.names for one in readers if one.names), None)
+        if isinstance(joined.features, BagReader):
+            joined.features.inner.names = joined.features.names
+        joined.features.file_keys = self._file_keys
+        return joined
+
+
+def require_roles(contents: Contents, roles: Collection[str], source: Source) -> None:
+    """Raise if the labels or the ids are among the roles, and the data lacks them."""
+    if "labels" in roles and contents.labels is None:
+        if source.format == "store":
+            advice = f"Ingest its files again with {option('labels')} and {option('overwrite', True)}."
+        else:
+            advice = f"Name them with {option('labels')}."
+        columns = f" Its columns are {join_names(contents.features.names)}." if contents.features.names else ""
+        raise ValueError(f"Found no labels in {source}. {advice}{columns}")
+    if "ids" in roles and contents.ids is None:
+        raise ValueError(f"Found no ids in {source}. Name them with {option('ids')}.")
+
+
+def require_suitable(contents: Contents, estimator: "StoredEstimator") -> None:
+    """Refuse bags for an estimator of single rows, and the reverse."""
+    name, has_bags = type(estimator).__name__, isinstance(contents.features, BagReader)
+    if has_bags and not estimator.takes_bags:
+        raise ValueError(f"{name} takes single rows, but the data holds bags.")
+    if estimator.takes_bags and not has_bags:
+        raise ValueError(f"{name} takes bags. Name their column with {option('bag')}.")

@@ -1,16 +1,23 @@
 """Open data files as one lazy data set, or copy them into one store."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from streamhash.datasets.dataset import Dataset, to_dataset
 from streamhash.datasets.ingestion import Ingestion
-from streamhash.datasets.opening import open_all
-from streamhash.formats.bad_rows import BadRowLog
+from streamhash.datasets.opening import open_all, require_roles, require_suitable
+from streamhash.datasets.requests import for_model, make_request, with_roles
+from streamhash.errors import one_of
 from streamhash.formats.names import Names
-from streamhash.formats.request import Request
 from streamhash.formats.sources import Paths, find_sources
 from streamhash.formats.units import units_of
 from streamhash.storage.locations import Location, Options, open_files
+
+if TYPE_CHECKING:
+    from streamhash.estimators.base import StoredEstimator
+
+_ALL_ROLES = ("features", "labels", "ids")
+_ROLES_OF_QUERIES = ("features", "ids")
 
 
 def read(
@@ -28,20 +35,83 @@ def read(
     text_ids: bool = False,
     skip_bad_rows: bool = False,
     storage_options: Options = None,
+    like: "StoredEstimator | None" = None,
+    only: str | Sequence[str] | None = None,
 ) -> Dataset:
-    """Open a file, URL, folder, glob or list of files as one lazy data set.
+    """Open data files as one lazy data set.
 
-    `features`, `labels`, `ids` and `bag` name arrays or columns, by a name, a glob or a list of them. They are
-    needed only where a file does not use the usual names. `separator`, `decimal`, `thousands`, `encoding` and
-    `header` settle what a text file leaves open. `text_ids` reads ids as strings even if they look like
-    integers. `skip_bad_rows` drops bad rows with a warning, where by default the first is an error.
+    Arrays and Parquet files are read in place. CSV and ARFF files are parsed now, into one scratch file.
+
+    Parameters
+    ----------
+    path : path, URL, glob or list of them
+        Files, folders of files, or ingested data sets.
+    features, labels, ids, bag : name, glob or list of them, optional
+        The array or the columns of each role. They are needed only where a file does not use the usual names.
+    separator, decimal, thousands : str, optional
+        The marks of a text file, where the file leaves them open.
+    encoding : str, default="utf-8"
+        The encoding of text files.
+    header : bool, optional
+        Whether the first row of a text file holds names.
+    text_ids : bool, default=False
+        Whether to read ids as strings even if they look like integers.
+    skip_bad_rows : bool, default=False
+        Whether to drop bad rows with a warning. By default, the first is an error.
+    storage_options : dict, optional
+        The configuration of an object store.
+    like : fitted estimator, optional
+        Find the columns by the names that this model was fitted on, and leave the others out. Its labels are not
+        needed, and are read only if `only` lists them.
+    only : str or list of str, optional
+        What to read: "ids" alone, or "features" with any of "labels" and "ids". One that is absent is an error.
+
+    Returns
+    -------
+    Dataset
+
+    Examples
+    --------
+    >>> data = sh.read("exports", labels="stars_*", ids="film")
+    >>> model = sh.RidgeHashLDL().fit(data.features, data.labels, ids=data.ids)
+    >>> new = sh.read("new.csv", like=model)
+    >>> predicted = model.predict(new.features)
     """
-    request = Request(
-        features, labels, ids, bag, separator, decimal, thousands, encoding, header, text_ids, BadRowLog(skip_bad_rows)
-    )
-    contents = open_all(units_of(find_sources(path, storage_options), request), request)
+    options = {
+        "features": features,
+        "labels": labels,
+        "ids": ids,
+        "bag": bag,
+        "separator": separator,
+        "decimal": decimal,
+        "thousands": thousands,
+        "encoding": encoding,
+        "header": header,
+        "text_ids": text_ids,
+        "skip_bad_rows": skip_bad_rows,
+    }
+    required = _listed_roles(only)
+    request = with_roles(make_request("read", options), required or (_ALL_ROLES if like is None else _ROLES_OF_QUERIES))
+    if like is not None:
+        if not hasattr(like, "takes_bags"):
+            raise TypeError(f"like must be a fitted streamhash estimator, not {type(like).__name__}.")
+        request = for_model(request, like._opened.snapshot.manifest)
+    units = units_of(find_sources(path, storage_options), request)
+    contents = open_all(units, request)
     request.bad_rows.report()
+    require_roles(contents, required, units[0][0])
+    if like is not None and "features" in request.roles:
+        require_suitable(contents, like)
     return to_dataset(contents)
+
+
+def _listed_roles(only: str | Sequence[str] | None) -> list[str]:
+    if only is None:
+        return []
+    roles = [one_of("only", role, *_ALL_ROLES) for role in ([only] if isinstance(only, str) else only)]
+    if "features" not in roles and set(roles) != {"ids"}:
+        raise ValueError(f"only must include 'features', or be 'ids' alone, but is {only!r}.")
+    return roles
 
 
 def ingest(
@@ -53,17 +123,39 @@ def ingest(
     storage_options: Options = None,
     **options: Any,
 ) -> Dataset:
-    """Stream files into one Zarr data set, and return all that it holds. It takes the arguments of `read`.
+    """Stream data files into one Zarr data set.
 
-    Each file is added whole or not at all. A rerun skips the files that are in, and adds the new ones. A file
-    that has changed since is a `ValueError`, raised after the others are in. `overwrite` starts afresh.
+    Each file is added whole or not at all. A rerun skips the files that are in, and adds the new ones. A file that
+    has changed since is a `ValueError`, raised after the others are in.
+
+    Parameters
+    ----------
+    sources : path, URL, glob or list of them
+        Files, or folders of files.
+    store : path or URL
+        The data set to create or to add to.
+    overwrite : bool, default=False
+        Whether to start afresh. The old rows stay until all new ones are in.
+    skip_bad_rows : bool, default=False
+        Whether to drop bad rows with a warning. By default, the first is an error.
+    storage_options : dict, optional
+        The configuration of an object store, for the sources and the store alike.
+    **options
+        How to parse the files, as for `read`: `labels`, `ids`, `separator` and so on.
+
+    Returns
+    -------
+    Dataset
+        All that the store now holds. Its `added` says what this call added and skipped.
+
+    Examples
+    --------
+    >>> sh.ingest("exports", "films-data.zarr", labels="stars_*", ids="film").added
+    Added(rows=3000, files=2, skipped=0)
     """
     if store is None:
         raise TypeError("ingest needs the path or URL of a store.")
-    if unknown := set(options) - set(read.__kwdefaults__ or ()):
-        raise TypeError(f"ingest() got an unexpected keyword argument {min(unknown)!r}")
-    ingestion = Ingestion(
-        open_files(store, storage_options), Request(**options, bad_rows=BadRowLog(skip_bad_rows)), overwrite
-    )
-    ingestion.run(find_sources(sources, storage_options))
-    return to_dataset(ingestion.contents())
+    request = make_request("ingest", options | {"skip_bad_rows": skip_bad_rows})
+    ingestion = Ingestion(open_files(store, storage_options), request, overwrite)
+    added = ingestion.run(find_sources(sources, storage_options))
+    return to_dataset(ingestion.contents(), added)

@@ -1,178 +1,134 @@
-"""Tables that cannot be read in place, parsed once into temporary files that can."""
+"""Parse tables that cannot be read in place into a scratch file that can."""
 
-import os
-import tempfile
-import weakref
+import logging
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import pairwise
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
 from streamhash.arrays.bags import BagReader
-from streamhash.arrays.disk import map_by_path
 from streamhash.arrays.offsets import offsets_of
-from streamhash.arrays.readers import ArrayReader, Reader, View
-from streamhash.arrays.types import is_sparse
-from streamhash.arrays.views import CSRReader
-from streamhash.formats.contents import Contents
+from streamhash.arrays.readers import ArrayReader, Reader
+from streamhash.arrays.types import Block
+from streamhash.arrays.values import as_dense
+from streamhash.arrays.views import Reordered
+from streamhash.formats.contents import Contents, outline, require_outline
 from streamhash.formats.ids import is_integer_id
 from streamhash.formats.tables import Table, TableBlock
+from streamhash.runtime.scratch import ScratchFile, ScratchReader
+
+logger = logging.getLogger(__name__)
 
 
-def _remove(path: str, process: int) -> None:
-    if process == os.getpid():  # not a fork
-        with suppress(FileNotFoundError):
-            os.unlink(path)
+class Spool:
+    """The one scratch file for the tables of a data set. It lasts as long as something can read it."""
 
+    @cached_property
+    def _file(self) -> ScratchFile:
+        return ScratchFile()
 
-class _Spool:
-    """Rows appended to a file, which lasts as long as something can read it."""
-
-    def __init__(self) -> None:
-        descriptor, self._path = tempfile.mkstemp(prefix="streamhash-")
-        os.close(descriptor)
-        weakref.finalize(self, _remove, self._path, os.getpid())
-        self.size, self._like = 0, np.empty(0)
-
-    def append(self, rows: np.ndarray) -> None:
-        with open(self._path, "ab") as file:
-            file.write(np.ascontiguousarray(rows).data)
-        self.size, self._like = self.size + len(rows), rows[:0].copy()
-
-    def reader(self) -> Reader:
-        if not self.size or not np.prod(self._like.shape[1:]):
-            return ArrayReader(np.empty((self.size, *self._like.shape[1:]), self._like.dtype))
-        reader = map_by_path(np.memmap(self._path, self._like.dtype, "r", shape=(self.size, *self._like.shape[1:])))
-        vars(reader)["spool"] = self
-        return reader
-
-
-class _TextReader(View):
-    def __init__(self, text: Reader, ends: Reader) -> None:
-        super().__init__(ends, (ends.shape[0] - 1,))
-        self._text, self.dtype = text, np.dtype(object)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        edges = self.inner.read(start, stop + 1)
-        data = self._text.read(int(edges[0]), int(edges[-1])).tobytes()
-        edges = (edges - edges[0]).tolist()
-        return np.array([data[low:high].decode() for low, high in pairwise(edges)], object)
-
-
-class _Column:
-    """Spools dense rows, sparse rows or strings, whichever comes first."""
-
-    def __init__(self) -> None:
-        self._values, self._columns, self._ends = _Spool(), _Spool(), _Spool()
-        self._ends.append(np.zeros(1, np.int64))
-        self._first: Any = None
-
-    def append(self, rows: Any) -> None:
-        self._first = first = rows[:0].copy() if self._first is None else self._first
-        if is_sparse(first):
+    def _extended(self, reader: ScratchReader | None, block: Block) -> ScratchReader:
+        """Start a reader with a block, or append the block in the form that the first had."""
+        if reader is None:
+            return ScratchReader(self._file, block)
+        if reader.sparse:
             from scipy import sparse
 
-            rows = sparse.csr_array(rows)
-            self._ends.append(self._values.size + rows.indptr[1:].astype(np.int64))
-            self._values.append(rows.data.astype(first.dtype))
-            self._columns.append(rows.indices.astype(np.int32))
-        elif first.dtype == object:
-            encoded = [str(one).encode() for one in rows]
-            self._ends.append(self._values.size + np.cumsum([len(one) for one in encoded], dtype=np.int64))
-            self._values.append(np.frombuffer(b"".join(encoded), np.uint8))
+            block = sparse.csr_array(block)
         else:
-            self._values.append(rows)
+            block = as_dense(block)
+        reader.append(block.astype(reader.dtype, casting="safe", copy=False))
+        return reader
 
-    def reader(self) -> Any:
-        if is_sparse(self._first):
-            shape = (self._ends.size - 1, self._first.shape[1])
-            return CSRReader(self._values.reader(), self._columns.reader(), self._ends.reader(), shape)
-        if self._first is not None and self._first.dtype == object:
-            return _TextReader(self._values.reader(), self._ends.reader())
-        return None if self._first is None else self._values.reader()
+    def rows(self, table: Table) -> Contents:
+        """Parse a table of single rows."""
+        features = labels = ids = None
+        for block in table.blocks:
+            features = self._extended(features, block.features)
+            if block.labels is not None:
+                labels = self._extended(labels, block.labels)
+            if block.ids is not None:
+                ids = self._extended(ids, block.ids)
+        if features is None:
+            raise ValueError(f"{table.where} has no rows.")
+        logger.debug("Parsed %d rows of %s into a scratch file", features.shape[0], table.where)
+        return _named(Contents(features, labels, ids), [table])
+
+    def bags(self, tables: Sequence[Table], text_ids: bool) -> Contents:
+        """Parse tables of instances. Bags come in the order of their first rows, and the others may be anywhere."""
+        parsed, grouping = None, _Grouping()
+        for table in tables:
+            for block in table.blocks:
+                grouping.add(block, table.where)
+                parsed = self._extended(parsed, block.features.astype(np.float64, copy=False))
+        if parsed is None or not grouping.ids:
+            raise ValueError(f"{tables[0].where} has no rows.")
+        instances: Reader = parsed
+        members = np.concatenate(grouping.members)
+        if (np.diff(members) < 0).any():
+            logger.info("The rows of some bags in %s lie apart, and are gathered on each read", tables[0].where)
+            instances = Reordered(parsed, ScratchReader(self._file, np.argsort(members, kind="stable")))
+        bags = BagReader(instances, offsets_of(np.bincount(members)))
+        contents = _named(Contents(bags, grouping.label_reader(), grouping.id_reader(text_ids)), tables)
+        instances.names = bags.names
+        return contents
 
 
-def _named(contents: Contents, table: Table) -> Contents:
-    contents.features.names = table.feature_names
-    if contents.labels:
-        contents.labels.names = table.label_names
-    if contents.ids and table.id_name:
-        contents.ids.names = [table.id_name]
+def _named(contents: Contents, tables: Sequence[Table]) -> Contents:
+    """Name the columns of each role as the first table that has names for them does."""
+    for table in tables:
+        id_names = [table.id_name] if table.id_name else None
+        for reader, names in zip(contents, (table.feature_names, table.label_names, id_names), strict=True):
+            if reader and not reader.names:
+                reader.names = names
     return contents
 
 
-def spool_rows(table: Table) -> Contents:
-    columns = [_Column() for _ in Contents._fields]
-    for block in table.blocks:
-        for column, rows in zip(columns, block, strict=False):
-            if rows is not None:
-                column.append(rows)
-    contents = Contents._make(column.reader() for column in columns)
-    if contents.features is None:
-        raise ValueError(f"{table.where} has no rows.")
-    return _named(contents, table)
-
-
-class _Regrouped(View):
-    """The rows of a spooled reader in another order."""
-
-    def __init__(self, reader: Reader, order: Reader) -> None:
-        super().__init__(reader, reader.shape)
-        self._order = order
-
-    def read(self, start: int, stop: int) -> Any:
-        rows = self._order.read(start, stop)
-        return self.inner.read(0, self.shape[0])[rows] if len(rows) else self.inner.read(0, 0)
-
-
 class _Grouping:
-    """Numbers bags as they first appear, and keeps each one's labels and id."""
+    """Numbers the bags as they first appear, and keeps the labels and the id of each.
+
+    Attributes
+    ----------
+    ids
+        The id of each bag, as text.
+    members
+        For each block, the number of each row's bag.
+    """
 
     def __init__(self) -> None:
-        self.numbers: dict[Any, int] = {}
-        self.ids: list[Any] = []
+        self.ids: list[str] = []
         self.members: list[np.ndarray] = []
+        self._numbers: dict[str, int] = {}
         self._labels: list[bytes] = []
+        self._first: tuple[list[str], str] | None = None  # the outline of the first table, and its place
 
     def add(self, block: TableBlock, where: str) -> None:
+        """Find the bag of each row of a block."""
         assert block.bag is not None
+        found = outline(True, block.features, block.labels, None)
+        self._first = self._first or (found, where)
+        require_outline(found, where, *self._first)
         ids = block.bag if block.ids is None else block.ids
         labels = np.zeros((len(ids), 0), bool) if block.labels is None else block.labels == 1
         members = np.empty(len(ids), np.int32)
-        for row, (key, present) in enumerate(zip(block.bag.tolist(), map(bytes, labels.view(np.uint8)), strict=True)):
-            members[row] = number = self.numbers.setdefault(key, len(self.numbers))
+        for row, (bag, present) in enumerate(zip(block.bag.tolist(), map(bytes, labels.view(np.uint8)), strict=True)):
+            members[row] = number = self._numbers.setdefault(bag, len(self._numbers))
             if number == len(self.ids):
                 self.ids.append(str(ids[row]))
                 self._labels.append(present)
             elif self._labels[number] != present:
                 raise ValueError(
-                    f"The rows of bag {key!r} in {where} have different labels. Each must repeat its bag's."
+                    f"The rows of bag {bag!r} in {where} have different labels. Each must repeat its bag's."
                 )
         self.members.append(members)
 
-    def labels(self) -> Reader | None:
+    def label_reader(self) -> Reader | None:
+        """Return the bags' labels as 0/1, if they have any."""
         present = np.frombuffer(b"".join(self._labels), np.int8).reshape(len(self.ids), -1)
         return ArrayReader(present) if present.size else None
 
-
-def spool_bags(tables: Sequence[Table], text_ids: bool) -> Contents:
-    """Bags in the order of their first rows. Their other rows may be anywhere in the tables."""
-    column, grouping = _Column(), _Grouping()
-    for table in tables:
-        for block in table.blocks:
-            column.append(block.features.astype(np.float64))
-            grouping.add(block, table.where)
-    if not grouping.ids:
-        raise ValueError(f"{tables[0].where} has no rows.")
-    members, instances = np.concatenate(grouping.members), column.reader()
-    if (np.diff(members) < 0).any():
-        order = _Spool()
-        order.append(np.argsort(members, kind="stable"))
-        instances = _Regrouped(instances, order.reader())
-    instances.names = tables[0].feature_names
-    integers = not text_ids and all(map(is_integer_id, grouping.ids))
-    ids = np.array(list(map(int, grouping.ids)), np.int64) if integers else np.array(grouping.ids, object)
-    bags = BagReader(instances, offsets_of(np.bincount(members)))
-    return _named(Contents(bags, grouping.labels(), ArrayReader(ids)), tables[0])
+    def id_reader(self, as_text: bool) -> Reader:
+        """Return the bags' ids, which are integers only if all of them are."""
+        if as_text or not all(map(is_integer_id, self.ids)):
+            return ArrayReader(np.array(self.ids, object))
+        return ArrayReader(np.array(list(map(int, self.ids)), np.int64))

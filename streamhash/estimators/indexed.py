@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import TransformerMixin
@@ -33,6 +33,10 @@ from streamhash.runtime.planner import Output
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest
 from streamhash.storage.transaction import Transaction
+
+if TYPE_CHECKING:
+    from streamhash.datasets.dataset import Added
+    from streamhash.formats.sources import Paths
 
 RowArrays = Mapping[str, ArrayLike] | None  # the values of further per-row arrays, by their registered kinds
 
@@ -135,6 +139,34 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             The number of rows that were added.
         """
         return self._add(X, y, ids, changes.keys_of(key), replace)
+
+    def add_files(
+        self, paths: "Paths", *, replace: bool = False, storage_options: Options = None, **options: Any
+    ) -> "Added":
+        """Index the rows of the files that the model does not have yet, so that a rerun adds nothing twice.
+
+        Each file is one commit. A file that has changed since it went in is a `ValueError`, raised after the others
+        are in. Columns are found by the names that the model was fitted on.
+
+        Parameters
+        ----------
+        paths : path, URL, glob or list of them
+            Files, folders of files, or ingested data sets, which stand for the files that they came from.
+        replace : bool, default=False
+            Whether to drop the older rows that have the same ids, and to take files that have changed.
+        storage_options : dict, optional
+            The configuration of the object store that has the files.
+        **options
+            How to parse the files, as for `read`: `labels`, `ids`, `separator` and so on.
+
+        Returns
+        -------
+        Added
+            The numbers of rows and files that were added, and of files that were skipped.
+        """
+        from streamhash.estimators.files import add_files  # the parsers would slow the start of every query
+
+        return add_files(self, paths, replace, storage_options, options)
 
     def _add(
         self,

@@ -14,8 +14,8 @@ from oracles import make_bags, make_data
 from typer.testing import CliRunner
 
 import streamhash as sh
-from streamhash.cli import changes
 from streamhash.cli.app import app
+from streamhash.estimators import files
 
 X, y = make_data(300)
 LABELS = ["=stars", "[red]", "$5", 'the "rest"']
@@ -170,9 +170,9 @@ def test_a_correction_can_be_taken_back():
 
 def test_a_refit_notices_an_add_while_it_parses(monkeypatch):
     run("fit exports --to model --method bctable", *COLUMNS)
-    opened = changes.opened
+    opened = files.open_all
     monkeypatch.setattr(
-        changes, "opened", lambda *args: sh.load("model").add(X[:1], y[:1], ids=["new"]) and opened(*args)
+        files, "open_all", lambda *args: sh.load("model").add(X[:1], y[:1], ids=["new"]) and opened(*args)
     )
     assert "Rows were added" in run("fit exports --to model --method bctable --overwrite", *COLUMNS, status=1).stderr
     assert rows() == 201

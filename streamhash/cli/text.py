@@ -1,0 +1,54 @@
+"""Put names, data sets and reports into words."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import streamhash as sh
+
+MAX_LISTED, MAX_NAME_LENGTH = 30, 80  # a list should fit on a screen
+
+
+def printable(text: str) -> str:
+    """Show control characters as escapes, so that a name cannot steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def listed(names: Sequence[str]) -> str:
+    """Join names, and leave out the middle of a long list."""
+    if len(names) > MAX_LISTED:
+        half = MAX_LISTED // 2
+        names = [*names[:half], f"… {len(names) - MAX_LISTED} more …", *names[-half:]]
+    return ", ".join(str(name)[:MAX_NAME_LENGTH] for name in names) or "nothing"
+
+
+def described(data: "sh.Dataset") -> str:
+    """Return a phrase such as "200 rows with 12 features, 4 labels and text ids"."""
+    if isinstance(data.features, sh.Bags):
+        size, n_features = f"{len(data.features)} bags", data.features.instances.shape[1]
+    else:
+        size, n_features = f"{data.features.shape[0]} rows", data.features.shape[1]
+    n_labels = "no" if data.labels is None else data.labels.shape[1]
+    id_kind = "no"
+    if data.ids is not None:
+        id_kind = "text" if data.ids.dtype == object else "integer"
+    return f"{size} with {n_features} features, {n_labels} labels and {id_kind} ids"
+
+
+def summary_of(added: "sh.Added", unit: str) -> str:
+    """Return the sentence that says what was added. `unit` is "rows" or "bags"."""
+    files = "file" if added.files == 1 else "files"
+    return f"Added {added.rows} {unit} from {added.files} {files}, and skipped {added.skipped} already in."
+
+
+def print_report(fields: dict[str, Any], as_json: bool) -> None:
+    """Print fields as JSON, or as a line for each that has a value."""
+    if as_json:
+        print(json.dumps(fields, indent=2))
+        return
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            value = [f"{key}={setting}" for key, setting in value.items()]
+        if value is not None:
+            print(printable(f"{name:14} {listed(value) if isinstance(value, list) else value}"))

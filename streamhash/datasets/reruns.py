@@ -1,0 +1,102 @@
+"""Keep a rerun of `ingest` or `add_files` from taking any row twice."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from streamhash.datasets.ledger import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
+from streamhash.errors import warn
+from streamhash.index.ids import IdSet
+from streamhash.storage.files import Files
+from streamhash.storage.groups import TEXT, read_array
+from streamhash.storage.manifest import Segment
+
+T = TypeVar("T")
+
+# These bound the cost of the spot check, whatever the size of the files and of the store.
+PROBED_IDS = 100  # from the top of each new file
+_PROBED_ROWS = 2_000_000  # the newest of those stored
+
+
+class SortedFiles(Generic[T]):
+    """Units of files, sorted by what a store has taken in before.
+
+    Parameters
+    ----------
+    units
+        Each is a file, or several that go in together.
+    origins_of
+        Gives the versions of a unit's files.
+    retake
+        Whether files that have changed or moved count as new, as when their rows replace older ones.
+
+    Attributes
+    ----------
+    new
+        The units to take in, each with its files.
+    moved
+        The files of each unit that is known from another place. Noting the new place makes a later change show.
+    n_skipped
+        How many files are in already, the moved ones included.
+    """
+
+    def __init__(
+        self, ledger: Ledger, units: Sequence[T], origins_of: Callable[[T], list[Origin]], retake: bool = False
+    ) -> None:
+        self.new: list[tuple[T, list[Origin]]] = []
+        self.moved: list[list[Origin]] = []
+        self.n_skipped = 0
+        self._changed: list[str] = []
+        found = [origins_of(unit) for unit in units]
+        for unit, origins, status in zip(units, found, ledger.statuses(found), strict=True):
+            if status == NEW or (retake and status != TAKEN):
+                self.new.append((unit, origins))
+            elif status == CHANGED:
+                self._changed += [origin.location for origin in origins]
+            else:
+                self.n_skipped += len(origins)
+                if status == MOVED:
+                    self.moved.append(origins)
+
+    def require_unchanged(self, store: str, advice: str) -> None:
+        """Raise if a file is no longer as it was when the store took it in."""
+        if self._changed:
+            raise changed_error(self._changed, store, advice)
+
+
+def first_stored(files: Files, segments: Iterable[Segment], ids: np.ndarray) -> int | str | None:
+    """Return one of the ids that a live row of the segments has, or None if there is none."""
+    wanted = IdSet(ids)
+    for segment in segments:
+        array = segment.group.arrays.get("ids")
+        if array is None or (array.dtype == TEXT) != (ids.dtype == object):
+            continue
+        if segment.id_range and not len(wanted.between(*segment.id_range)):
+            continue
+        stored = read_array(files, segment.group, "ids")
+        found = wanted.contains(stored)
+        if segment.deleted:
+            found[read_array(files, segment.deleted, "positions")] = False
+        if found.any():
+            return stored[found][:1].tolist()[0]
+    return None
+
+
+def warn_of_repeats(files: Files, earlier: Sequence[Segment], probes: Sequence[np.ndarray], advice: str) -> None:
+    """Make a spot check for rows that came again under another file name. `probes` are the new files' first ids."""
+    repeated = first_stored(files, _newest(earlier), np.concatenate(probes)) if probes else None
+    if repeated is not None:
+        warn(
+            f"Some new rows have ids that {files.location} already had, such as {repeated!r}. It now holds both rows. "
+            + advice
+        )
+
+
+def _newest(segments: Sequence[Segment]) -> Iterator[Segment]:
+    n_rows = 0
+    for segment in reversed(segments):
+        if n_rows >= _PROBED_ROWS:
+            return
+        yield segment
+        n_rows += segment.size

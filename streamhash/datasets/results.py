@@ -1,0 +1,123 @@
+"""A result that is about to be written, as a stream of blocks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.arrays.frames import is_frame
+from streamhash.arrays.inputs import as_reader, in_order
+from streamhash.arrays.readers import Reader
+from streamhash.arrays.types import ArrayLike, Arrays, Block
+from streamhash.arrays.values import as_dense
+from streamhash.runtime import progress
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.passes import Rows
+
+
+class Stream(NamedTuple):
+    """The blocks of a result. There is at least one, and each comes after the number of its first row."""
+
+    n_rows: int
+    max_block_rows: int
+    blocks: Iterator[tuple[int, Arrays]]
+
+
+class ResultRows:
+    """The arrays of a result by their names: "result", or "distances" and "neighbors", and then any "ids".
+
+    Attributes
+    ----------
+    is_neighbors
+        Whether the result is the pair from a search.
+    is_one_array
+        Whether it is a single array with no ids.
+    names
+        The names of the columns.
+    """
+
+    def __init__(self, result: ArrayLike, ids: ArrayLike, names: Sequence[str] | None) -> None:
+        self.is_neighbors = isinstance(result, tuple)
+        if self.is_neighbors:
+            self._readers = _neighbor_readers(result)
+            self.names = _column_names(result[0], self._readers["distances"], names)
+        else:
+            reader = _matrix(result, "result")
+            self.names = _column_names(result, reader, names)
+            if reader.names and sorted(reader.names) == sorted(self.names):  # the same names, perhaps in another order
+                reader = in_order(reader, self.names, "the result")
+            self._readers = {"result": reader}
+        if ids is not None:
+            self._readers["ids"] = _id_reader(ids)
+        self.is_one_array = len(self._readers) == 1
+
+    @contextmanager
+    def stream(self) -> Iterator[Stream]:
+        """Compute the result a few blocks at a time, as dense arrays."""
+        columns = {name: Column.dense(reader, as_dense) for name, reader in self._readers.items()}
+        with Rows(columns) as rows, progress.progress("Writing", 1):
+            longest = max(stop - start for part in rows.parts for start, stop in pairwise(part))
+            yield Stream(rows.n, longest, self._blocks(rows))
+
+    def _blocks(self, rows: Rows) -> Iterator[tuple[int, Arrays]]:
+        start = 0
+        for arrays in rows.stream(_together, list(self._readers)):
+            yield start, dict(zip(self._readers, arrays, strict=True))
+            start += len(arrays[0])
+
+
+def _together(*blocks: Block) -> tuple[Block, ...]:
+    return blocks
+
+
+def _matrix(array: ArrayLike, name: str) -> Reader:
+    reader = as_reader(array, name)
+    if len(reader.shape) != 2:
+        raise ValueError(f"result must be a 2-D array, but has shape {reader.shape}.")
+    return reader
+
+
+def _neighbor_readers(pair: tuple[ArrayLike, ...]) -> dict[str, Reader]:
+    if len(pair) != 2:
+        raise TypeError("result must be an array, or the pair (distances, ids).")
+    distances, neighbors = _matrix(pair[0], "distances"), _matrix(pair[1], "neighbors")
+    if distances.shape[1] != neighbors.shape[1]:
+        raise ValueError(f"result has {distances.shape[1]} distances in a row, but {neighbors.shape[1]} neighbors.")
+    return {"distances": distances, "neighbors": neighbors}
+
+
+def _column_names(array: ArrayLike, reader: Reader, given: Sequence[str] | None) -> list[str]:
+    """Return the given names, or else the array's own. Those of a frame may be numbers, such as stars from 1 to 5."""
+    names: ArrayLike = reader.names if given is None else given
+    if names is None and is_frame(array):
+        names = getattr(array, "columns", None)
+    if names is None:
+        names = range(reader.shape[1])
+    names = list(map(str, names))
+    if len(names) != reader.shape[1]:
+        raise ValueError(f"result has {reader.shape[1]} columns, but there are {len(names)} names.")
+    return names
+
+
+def _id_reader(ids: ArrayLike) -> Reader:
+    if isinstance(ids, list | tuple):  # NumPy would turn a mixture into text or floats
+        ids = np.array(ids, object)
+    elif _is_column(ids) and np.asarray(ids).dtype.kind == "f":
+        # NumPy makes floats of integers among which one is missing, and that rounds large ids.
+        import pyarrow as pa
+
+        column = pa.array(ids)
+        if pa.types.is_integer(column.type):
+            ids = np.array(column.to_pylist(), object)
+    reader = as_reader(ids, "ids")
+    if len(reader.shape) != 1:
+        raise ValueError(f"ids must be a 1-D array, but have shape {reader.shape}.")
+    return reader
+
+
+def _is_column(value: ArrayLike) -> bool:
+    """Say whether a value is one column of a frame library, such as pandas, Polars or Arrow."""
+    offers_arrow = any(hasattr(value, name) for name in ("__arrow_c_stream__", "__arrow_c_array__", "__arrow_array__"))
+    return offers_arrow and not is_frame(value)

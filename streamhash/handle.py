@@ -1,0 +1,91 @@
+"""One handle for the upkeep of any store, which needs neither the store's estimator nor its weights."""
+
+from copy import deepcopy
+from typing import Any
+
+from streamhash.datasets.ledger import origins_in
+from streamhash.index.store import Store
+from streamhash.index.upkeep import Upkeep
+from streamhash.storage.locations import Location, Options
+from streamhash.storage.manifest import DATASET, Manifest
+from streamhash.storage.vacuum import Age
+
+# What a description says to the code, and not to a user. Kinds that need a newer reader show among the features.
+_INTERNAL = ("class", "encoder", "head")
+
+
+class StoreHandle:
+    """The newest commit of a model, an index or an ingested data set, opened to be described or looked after.
+
+    Parameters
+    ----------
+    store : path or URL
+        Where the store is.
+    storage_options : dict, optional
+        The configuration of an object store.
+    """
+
+    def __init__(self, store: Location, *, storage_options: Options = None) -> None:
+        self._upkeep = Upkeep()
+        self._upkeep._store = Store.open(store, storage_options)
+
+    @property
+    def _manifest(self) -> Manifest:
+        return self._upkeep._opened.snapshot.manifest
+
+    def __repr__(self) -> str:
+        return f"<StoreHandle: {self._manifest.kind} at {self._upkeep._opened.files.location}>"
+
+    def info(self) -> dict[str, Any]:
+        """Describe the store, as `streamhash info --json` does.
+
+        Returns
+        -------
+        dict
+            It always has `kind`, `format`, `commit` and `files`. A store with rows has `rows` and `segments`, a model
+            its `params` and what was `chosen`, and a store that needs more than format 1 its `format_features`.
+        """
+        manifest = self._manifest
+        fields: dict[str, Any] = {"kind": manifest.kind, "format": manifest.format}
+        if manifest.features:
+            fields["format_features"] = list(manifest.features)
+        fields["commit"] = manifest.number
+        if manifest.n_bits or manifest.kind == DATASET:
+            fields |= {"rows": manifest.size, "segments": len(manifest.segments)}
+        if manifest.n_bits:
+            deleted = sum(segment.size - segment.live for segment in manifest.segments)
+            fields |= {"deleted_rows": deleted, "n_bits": manifest.n_bits, "ids": manifest.id_kind}
+        if manifest.n_labels:
+            fields["n_labels"] = manifest.n_labels
+        described = deepcopy(manifest.description)
+        fields |= {name: value for name, value in described.items() if name not in _INTERNAL and value != {}}
+        # A fit tunes the number of neighbours in any case, but one that the user has given is the one in use.
+        given = fields.get("params", {}).get("n_neighbors", "auto")
+        if given != "auto" and "n_neighbors" in fields.get("chosen", {}):
+            fields["chosen"]["n_neighbors"] = given
+        fields["files"] = [origin.location for origin in origins_in(manifest.keys)] or None
+        return fields
+
+    def verify(self) -> None:
+        """Read every file of the commit, and raise `StoreError` naming one that is missing or damaged."""
+        self._upkeep.verify()
+
+    def compact(self) -> None:
+        """Merge small segments and drop deleted rows. A store that has no index is left as it is."""
+        if self._manifest.n_bits:
+            self._upkeep.compact()
+
+    def vacuum(self, older_than: Age = "7d") -> int:
+        """Remove the files that no recent commit needs.
+
+        Parameters
+        ----------
+        older_than : str, number of seconds or timedelta, default="7d"
+            Files that were needed this recently are spared.
+
+        Returns
+        -------
+        int
+            The bytes that were freed.
+        """
+        return self._upkeep.vacuum(older_than)

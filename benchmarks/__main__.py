@@ -10,7 +10,7 @@ import dask.system
 import psutil
 
 GROUPS = {
-    "speed": ["search", "training", "memory", "billion", "startup"],
+    "speed": ["search", "training", "memory", "billion", "startup", "release"],
     "production": ["cluster", "additions", "ingestion"],
     "distributions": ["accuracy", "one_pass"],
     "miml": ["bags", "bag_speed"],

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 # A task runs under the settings of the process that planned it, wherever it lands.
@@ -11,9 +11,15 @@ of_task: ContextVar[Mapping[str, Any]] = ContextVar("streamhash_settings")
 
 def current() -> Mapping[str, Any]:
     """Return all settings that apply here."""
+    return {**(_dask_config().get("streamhash") or {}), **of_task.get({})}
+
+
+@cache
+def _dask_config() -> dict[str, Any]:
+    """Dask is imported on first use, so that the command's help is quick."""
     import dask.config
 
-    return {**(dask.config.config.get("streamhash") or {}), **of_task.get({})}
+    return dask.config.config
 
 
 def size(name: str, minimum: str = "0") -> int | None:
@@ -21,7 +27,7 @@ def size(name: str, minimum: str = "0") -> int | None:
     setting = current().get(name)
     if setting is None:
         return None
-    title = "--memory" if name == "memory" and _for_shell() else f"streamhash.{name}"
+    title = option(name) if name == "memory" else f"streamhash.{name}"
     try:
         parsed = _parse_bytes(setting)
     except (ValueError, AttributeError, TypeError):

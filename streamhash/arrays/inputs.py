@@ -19,6 +19,8 @@ def as_reader(array: ArrayLike, name: str) -> Reader:
     """Return a reader of any kind of array. `name` is what errors call it."""
     if isinstance(array, Reader):
         return array
+    if type(array) is np.ndarray and array.ndim:  # first, since a service asks for one row at a time
+        return ArrayReader(array)
     if isinstance(array, np.memmap) and array.ndim:
         return map_by_path(array)
     if isinstance(array, np.ma.MaskedArray) and array.mask.any():
@@ -78,9 +80,10 @@ def _xarray_reader(array: ArrayLike, name: str) -> Reader:
 
 def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> Reader:
     """Return a reader of a 2-D array of real numbers. If its columns have names, it gives those `wanted`."""
-    lineage = array.lineage if hasattr(type(array), "lineage") else Lineage()
-    if wanted and lineage.sliced and lineage.names and lineage.source_names:
-        _require_same_order([lineage.names], wanted, name)
+    if wanted and hasattr(type(array), "lineage"):
+        lineage: Lineage = array.lineage
+        if lineage.sliced and lineage.names and lineage.source_names:
+            _require_same_order([lineage.names], wanted, name)
     if is_frame(array):
         reader = frame_reader(array, name, wanted)
     else:

@@ -32,4 +32,6 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def is_sparse(value: object) -> bool:
     """Say whether a value is a SciPy sparse array or matrix."""
+    if isinstance(value, np.ndarray):
+        return False
     return is_instance(value, "scipy.sparse", "sparray") or is_instance(value, "scipy.sparse", "spmatrix")

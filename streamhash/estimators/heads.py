@@ -7,6 +7,8 @@ import numpy as np
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike, Block
 from streamhash.arrays.values import as_distributions, as_label_sets
+from streamhash.kernels.jit import frozen
+from streamhash.kernels.votes import share_places
 from streamhash.runtime.blocks import Column
 from streamhash.storage.features import Registry
 
@@ -34,11 +36,7 @@ class Head:
         `counts` has each query's number of rows at each distance. They are complete only up to the distance of the
         k-th nearest row, so the weights beyond it must be 0.
         """
-        places = counts.cumsum(axis=1)
-        np.subtract(counts + k, places, out=places)  # the places that nearer rows have left
-        np.minimum(np.maximum(places, 0, out=places), counts, out=places)
-        places /= np.maximum(counts, 1) * k
-        return places
+        return share_places(frozen(counts), k)
 
     def answer(self, sums: np.ndarray, total_weights: np.ndarray, prediction: np.ndarray | None) -> np.ndarray:
         """Return the answers from the weighted label sums, the sums of the weights, and the encoder's prediction."""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from streamhash.arrays.offsets import ceil_div
+from streamhash.index.codes import n_words
 from streamhash.index.ids import IdSet
 from streamhash.index.shards import Shards
 from streamhash.index.snapshot import Snapshot
@@ -42,10 +43,11 @@ def scan(
     Otherwise they split every shard. So the result has a team of collectors for each consecutive slice of the
     queries, and a team's members have each seen some of the rows.
     """
-    shards, threads = Shards.of(snapshot, votes, current_budget()), thread_count()
-    cost = shards.cost + _SEGMENT_COST * len(snapshot.manifest.segments)
-    if n_queries * cost * ceil_div(snapshot.manifest.n_bits, 64) < _THREAD_COST:
-        threads = 1
+    shards = Shards.of(snapshot, votes, current_budget())
+    cost = (
+        n_queries * (shards.cost + _SEGMENT_COST * len(snapshot.manifest.segments)) * n_words(snapshot.manifest.n_bits)
+    )
+    threads = thread_count() if cost >= _THREAD_COST else 1
     n_slices = max(1, min(threads, n_queries // (2 * TOGETHER)))
     if threads > 1:
         n_slices *= max(1, min(4, n_queries // (128 * threads)))  # evens out the threads' loads

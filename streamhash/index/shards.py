@@ -54,7 +54,7 @@ class Shards:
 
     def __init__(self, snapshot: Snapshot, votes: bool, budget: Budget) -> None:
         self._votes, self._structure = votes, snapshot.schema.structure
-        segments = snapshot.manifest.segments
+        segments = sorted(snapshot.manifest.segments, key=lambda segment: -segment.size)
         self._plans = [self._plans_for(segment, budget) for segment in segments]
         self.nbytes = sum(plan.nbytes for plans in self._plans for plan in plans)
         self.cost = sum(map(self._structure.cost, segments))
@@ -83,9 +83,8 @@ class Shards:
         The cached shards come first and together, before a read can push one out. The others then come one at a
         time, while the next are being read. Large ones come early, as they set tight limits for the rest.
         """
-        plans = sorted((plan for plans in self._plans[share] for plan in plans), key=lambda plan: -plan.segment.size)
         cached, unread = [], []
-        for plan in plans:
+        for plan in (plan for plans in self._plans[share] for plan in plans):
             shard = cache.peek(self._key(snapshot, plan)) if allowed is None else None
             if shard is None:
                 unread.append(plan)

@@ -20,6 +20,7 @@ from streamhash.index.snapshot import Snapshot
 from streamhash.index.structures import SearchStructure
 from streamhash.kernels.collect import VOTES, Found, Shard, share_votes
 from streamhash.kernels.jit import frozen
+from streamhash.kernels.votes import add_weighted
 from streamhash.runtime.budget import batches, current_budget
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import Query
@@ -60,11 +61,25 @@ class Encoded:
         return Encoded(codes, np.concatenate(predictions) if predictions else None)
 
 
-class _Partial(NamedTuple):
-    """The totals of a batch, or in two passes its weighted sums, and the predictions that came with it."""
+class _Totals(NamedTuple):
+    """The partial answer for a batch.
 
-    values: np.ndarray
+    Attributes
+    ----------
+    totals
+        For each query and distance, a count of rows and then their label sums.
+    reach
+        No query's k-th nearest row is farther than this.
+    prediction
+        The encoder's prediction, which waits here for the head.
+    """
+
+    totals: np.ndarray
+    reach: int
     prediction: np.ndarray | None
+
+    def weights(self, head: Voting, k: int) -> np.ndarray:
+        return frozen(head.weights(self.totals[:, : self.reach + 1, 0], k))
 
 
 def require_rows(snapshot: Snapshot) -> None:
@@ -85,11 +100,11 @@ def votes_query(snapshot: Snapshot, head: Voting, k: int, n_queries: float) -> Q
     batch_rows = budget.search_state // totals_bytes
     rereads = reads_store and batch_rows < _LARGE_BATCH and not n_queries <= batch_rows
     if rereads or batch_rows < _MIN_BATCH:
-        chunk = partial(_sums_in_two_passes, snapshot, head, k)
-        return Query(outputs, chunk, finalise=partial(_answer, head), row_bytes=weighing_bytes, reads_store=reads_store)
+        chunk = partial(_answer_in_two_passes, snapshot, head, k)
+        return Query(outputs, chunk, row_bytes=weighing_bytes, reads_store=reads_store)
     return Query(
         outputs,
-        chunk=partial(_totals, snapshot, k),
+        chunk=partial(_totals, snapshot, k, manifest.n_labels),
         combine=_add_totals,
         finalise=partial(_weigh_and_answer, head, k),
         row_bytes=totals_bytes,
@@ -102,54 +117,46 @@ def _new_found(k: int, limits: np.ndarray, totals: np.ndarray) -> Found:
     return Found(VOTES, k, limits, np.zeros(len(limits), np.int64), _NO_RANKS, totals)
 
 
-class _Totals:
+class _Tally:
     """Adds up totals, straight into the batch's array if it is the first to collect for its queries."""
 
     def __init__(self, structure: SearchStructure, k: int, codes: np.ndarray, totals: np.ndarray) -> None:
         self._structure, self._codes, self.totals = structure, frozen(codes), totals
-        self._found = _new_found(k, np.full(len(codes), totals.shape[1] - 1, np.int64), totals)
+        self.found = _new_found(k, np.full(len(codes), totals.shape[1] - 1, np.int64), totals)
 
     def collect(self, shard: Shard, start: int, stop: int) -> None:
         if self.totals.shape[2] == 1:  # only rows are being counted
             shard = shard._replace(label_sums=frozen(np.empty((shard.size, 0))))
-        self._structure.search(shard, self._codes, self._found, start, stop)
+        self._structure.search(shard, self._codes, self.found, start, stop)
 
 
-def _collect_totals(snapshot: Snapshot, k: int, codes: np.ndarray, share: slice, n_labels: int) -> np.ndarray:
-    totals = np.zeros((len(codes), snapshot.manifest.n_bits + 1, 1 + n_labels))
+def _totals(snapshot: Snapshot, k: int, n_labels: int, rows: Encoded, share: slice) -> _Totals:
+    """Add up the totals of a batch. With `n_labels` at 0 they are just counts, and no label is read."""
+    totals = np.zeros((len(rows.codes), snapshot.manifest.n_bits + 1, 1 + n_labels))
     taken: set[int] = set()
 
-    def new_collector(queries: slice) -> _Totals:
+    def new_collector(queries: slice) -> _Tally:
         own = np.zeros_like(totals[queries]) if queries.start in taken else totals[queries]
         taken.add(queries.start)
-        return _Totals(snapshot.schema.structure, k, codes[queries], own)
+        return _Tally(snapshot.schema.structure, k, rows.codes[queries], own)
 
-    for first, *others in scan(snapshot, share, len(codes), new_collector, votes=n_labels > 0):
+    reach = 0
+    for first, *others in scan(snapshot, share, len(totals), new_collector, votes=n_labels > 0):
+        reach = max(reach, int(first.found.limits.max(initial=0)))
         for other in others:
             first.totals += other.totals
-    return totals
+    return _Totals(totals, reach, rows.prediction)
 
 
-def _totals(snapshot: Snapshot, k: int, rows: Encoded, share: slice) -> _Partial:
-    return _Partial(_collect_totals(snapshot, k, rows.codes, share, snapshot.manifest.n_labels), rows.prediction)
-
-
-def _add_totals(partials: list[_Partial]) -> _Partial:
+def _add_totals(partials: list[_Totals]) -> _Totals:
     """A partial count beyond its own limit is too low, but the true k-th distance is never beyond a limit."""
-    return _Partial(reduce(np.add, (one.values for one in partials)), partials[0].prediction)
+    return partials[0]._replace(totals=reduce(np.add, (one.totals for one in partials)))
 
 
-def _weighted(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    return np.matmul(weights[:, None, :], totals)[:, 0]
-
-
-def _weigh_and_answer(head: Voting, k: int, whole: _Partial) -> list[np.ndarray]:
-    weights = head.weights(whole.values[:, :, 0], k)
-    return _answer(head, _Partial(_weighted(weights, whole.values), whole.prediction))
-
-
-def _answer(head: Voting, whole: _Partial) -> list[np.ndarray]:
-    return [head.answer(whole.values[:, 1:], whole.values[:, 0], whole.prediction)]
+def _weigh_and_answer(head: Voting, k: int, whole: _Totals) -> list[np.ndarray]:
+    sums = np.zeros((len(whole.totals), whole.totals.shape[2]))
+    add_weighted(whole.weights(head, k), whole.totals, sums)
+    return [head.answer(sums[:, 1:], sums[:, 0], whole.prediction)]
 
 
 class _WeightedSums:
@@ -166,14 +173,14 @@ class _WeightedSums:
             limits = self._limits[batch].copy()
             found = _new_found(_EVERY_ROW, limits, np.zeros((len(limits), n_distances, width)))
             self._structure.search(shard, frozen(self._codes[batch]), found, start, stop)
-            met = np.flatnonzero(found.counts)
-            self.sums[batch][met] += _weighted(self._weights[batch][met, :n_distances], found.totals[met])
+            add_weighted(frozen(self._weights[batch]), found.totals, self.sums[batch])
 
 
-def _sums_in_two_passes(snapshot: Snapshot, head: Voting, k: int, rows: Encoded, share: slice) -> _Partial:
-    weights = head.weights(_collect_totals(snapshot, k, rows.codes, share, 0)[:, :, 0], k)
+def _answer_in_two_passes(snapshot: Snapshot, head: Voting, k: int, rows: Encoded, share: slice) -> np.ndarray:
+    weights = _totals(snapshot, k, 0, rows, share).weights(head, k)
     teams = scan(snapshot, share, len(weights), partial(_WeightedSums, snapshot, rows.codes, weights), votes=True)
-    return _Partial(np.concatenate([sum(member.sums for member in team) for team in teams]), rows.prediction)
+    sums = np.concatenate([sum(member.sums for member in team) for team in teams])
+    return head.answer(sums[:, 1:], sums[:, 0], rows.prediction)
 
 
 def mean_labels_among(codes: np.ndarray, labels: np.ndarray, queries: np.ndarray, ks: Sequence[int]) -> np.ndarray:
@@ -183,7 +190,7 @@ def mean_labels_among(codes: np.ndarray, labels: np.ndarray, queries: np.ndarray
     shard = structure.load(arrays.__getitem__, arrays, 0, None, votes=True)
     means = np.empty((len(ks), len(queries), labels.shape[1]))
     for batch in batches(len(queries), n_distances * width):
-        collector = _Totals(structure, ks[-1], queries[batch], np.zeros((len(queries[batch]), n_distances, width)))
+        collector = _Tally(structure, ks[-1], queries[batch], np.zeros((len(queries[batch]), n_distances, width)))
         collector.collect(shard, 0, shard.size)
         for number, k in enumerate(ks):
             means[number, batch] = share_votes(collector.totals, k)

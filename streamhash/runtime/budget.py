@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -30,8 +30,7 @@ COPIES_OF_BLOCK = 4  # a task holds a block as it was read, as it was prepared, 
 held_bytes: ContextVar[int] = ContextVar("streamhash_held_bytes", default=0)
 
 
-@dataclass(frozen=True)
-class Budget:
+class Budget(NamedTuple):
     """The bytes that a process may use, as three shares that add up to the total.
 
     Attributes

@@ -1,0 +1,33 @@
+"""Weigh the totals at each distance."""
+
+import numpy as np
+
+from streamhash.kernels.jit import kernel
+
+
+@kernel
+def share_places(counts: np.ndarray, k: int) -> np.ndarray:
+    """The weight of a row at each distance: 1 / k, but for rows tied at the k-th distance, which share what is left."""
+    weights = np.zeros(counts.shape)
+    for query in range(len(counts)):
+        places = float(k)
+        for distance in range(counts.shape[1]):
+            count = counts[query, distance]
+            if count:
+                taken = min(count, places)
+                weights[query, distance] = taken / count / k
+                places -= taken
+                if places == 0:
+                    break
+    return weights
+
+
+@kernel
+def add_weighted(weights: np.ndarray, totals: np.ndarray, sums: np.ndarray) -> None:
+    """Add each query's totals to its sums, each distance's by its weight."""
+    for query in range(len(totals)):
+        for distance in range(min(weights.shape[1], totals.shape[1])):
+            weight = weights[query, distance]
+            if weight and totals[query, distance, 0]:
+                for column in range(totals.shape[2]):
+                    sums[query, column] += totals[query, distance, column] * weight

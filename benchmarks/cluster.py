@@ -1,10 +1,12 @@
 """A fit on a local cluster against threads, and the size of one pass over a simulated terabyte."""
 
+import os
 import pickle
 import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import dask
 import numpy as np
@@ -19,6 +21,9 @@ from streamhash.hashing.bcldl import _signed_sum
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
 
+# What docs/cluster.md advises in place of Dask's own setting.
+REUSING_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+
 
 def local_cluster(workers):
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
@@ -26,12 +31,15 @@ def local_cluster(workers):
 
 
 def scaling(folder):
-    """The three take turns, three times over, each after a small fit that loads the kernels."""
+    """They take turns, three times over, each after a small fit that loads the kernels."""
     heading("`BCLDL().fit` on 4M × 128 float32 from Zarr", "Where", "Time", "Range", "Against 2 workers")
     sets = [sh.read(write_learnable(folder / f"{n}.zarr", n)) for n in (100_000, 4_000_000)]
 
-    def fit(workers):
+    def fit(workers, allocator):
         with ExitStack() as stack:
+            environment = dask.config.get("distributed.nanny.pre-spawn-environ") | allocator
+            stack.enter_context(patch.dict(os.environ))  # a nanny sets those in this process too
+            stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": environment}))
             if workers:
                 stack.enter_context(Client(stack.enter_context(local_cluster(workers))))
             else:
@@ -39,8 +47,13 @@ def scaling(folder):
             run = partial(sh.BCLDL().fit, store=folder / "model", overwrite=True)
             return [timed(run, data.features, data.labels)[0] for data in sets][-1]
 
-    places = {"2 single-thread workers": 2, "1 single-thread worker": 1, "2 local threads": 0}
-    taken = np.array([[fit(workers) for workers in places.values()] for _ in range(3)]).T
+    places = {
+        "2 single-thread workers": (2, REUSING_MEMORY),
+        "1 single-thread worker": (1, REUSING_MEMORY),
+        "2 workers with Dask's allocator setting": (2, {}),
+        "2 local threads": (0, {}),
+    }
+    taken = np.array([[fit(*place) for place in places.values()] for _ in range(3)]).T
     for where, runs in zip(places, taken, strict=True):
         spread = f"{duration(runs.min())} to {duration(runs.max())}"
         row(where, duration(np.median(runs)), spread, times(np.median(runs) / np.median(taken[0])))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def is_frame(value: ArrayLike) -> bool:
     """Say whether a value is a table with columns, such as one of pandas, Dask, Polars, Arrow or DuckDB."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) or is_instance(value, "dask.dataframe", "Series"):
         return False
     if isinstance(value, list | tuple):  # each row of a pandas frame is a series, with the columns' names
         return len(value) > 0 and all(is_instance(row, "pandas", "Series") for row in value)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from streamhash.arrays.types import ArrayLike
+from streamhash.datasets.outputs import whole_file
 from streamhash.datasets.result_arrays import write_npy, write_zarr
 from streamhash.datasets.result_tables import BinaryFile, stream_csv, write_csv, write_parquet
 from streamhash.datasets.results import ResultRows
 from streamhash.errors import one_of
 from streamhash.storage.locations import Location, Options
-from streamhash.storage.outputs import whole_file
 
 _WRITERS = {".csv": write_csv, ".parquet": write_parquet, ".npy": write_npy, ".zarr": write_zarr}
 

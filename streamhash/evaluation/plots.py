@@ -11,11 +11,11 @@ import pandas as pd
 from streamhash import metrics
 from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.types import ArrayLike, is_sparse
+from streamhash.datasets.outputs import whole_file
 from streamhash.errors import one_of
 from streamhash.evaluation.validation import BASELINE
 from streamhash.measures import HIGHER_IS_BETTER
 from streamhash.storage.locations import Location
-from streamhash.storage.outputs import whole_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -30,6 +30,7 @@ def nearest_query(snapshot: Snapshot, k: int, allowed: IdSet | None = None) -> Q
     segments, budget = snapshot.manifest.segments, current_budget()
     available = snapshot.size if allowed is None else sum(len(locate(snapshot, one, allowed)) for one in segments)
     k = min(k, available)
+    budget.require({"the ranks of one query's neighbours": 3 * 8 * k}, "Ask for fewer neighbours")
     return Query(
         outputs=[Output(k, np.int32), Output(k, snapshot.id_dtype)],
         chunk=partial(_nearest_ranks, snapshot, k, allowed),

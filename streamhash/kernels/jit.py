@@ -1,6 +1,7 @@
 """Numba's options and cache, and the few LLVM helpers that the vector kernels share."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +13,20 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing import Signature
 
 intrinsic: Any = numba.extending.intrinsic  # its own annotations count the typing context as an argument
 
 # Read at import, so that it describes the code that this process runs even if the package is upgraded meanwhile.
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
+
+# A fork waits for another thread's first call of a kernel to load or compile it. The child would hang on this lock.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 class _CacheFiles:

@@ -41,7 +41,8 @@ class PieceReader:
         row_bytes = array.nbytes // array.shape[0]
         first, last = start * row_bytes // PIECE_BYTES, math.ceil(stop * row_bytes / PIECE_BYTES)
         data = self._read_pieces(first, last)
-        if checksum(data, self._checksums[first]) != self._checksums[last]:
+        before, after = self._checksums[[first, last]].tolist()
+        if checksum(data, before) != after:
             raise damaged(self._files, self._group.chunk_path(self._name))
         rows = data[start * row_bytes - first * PIECE_BYTES :][: (stop - start) * row_bytes]
         values = np.require(rows.view(np.dtype(array.dtype)), requirements="A").reshape(-1, *array.shape[1:])
@@ -54,16 +55,16 @@ class PieceReader:
             return self._files.read_range(path, start, min(stop, self._array.nbytes))
 
     @cached_property
-    def _checksums(self) -> list[int]:
+    def _checksums(self) -> np.ndarray:
         """Item i is the checksum of all pieces before piece i."""
         n_pieces, names = self._array.n_pieces, list(self._group.arrays)
         if PIECE_CHECKSUMS in names:
             skipped = sum(self._group.arrays[name].n_pieces for name in names[: names.index(self._name)])
             table = read_array(self._files, self._group, PIECE_CHECKSUMS)
-            return [0, *table[skipped : skipped + n_pieces].tolist()]
+            return np.insert(table[skipped : skipped + n_pieces], 0, 0)
         found = [0]  # 0.1.0 wrote no table, so go through the file once
         for first in range(0, n_pieces, _PIECES_AT_ONCE):
             found += running_checksums(self._read_pieces(first, first + _PIECES_AT_ONCE), found[-1])
         if len(found) != n_pieces + 1 or found[-1] != self._array.checksum:
             raise damaged(self._files, self._group.chunk_path(self._name))
-        return found
+        return np.array(found, np.uint32)

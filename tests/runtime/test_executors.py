@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from dask.callbacks import Callback
 from distributed import Client, LocalCluster, get_worker
+from numba.core.compiler_lock import global_compiler_lock
 from oracles import assert_same, make_codes, make_data, nearest
 
 import streamhash as sh
@@ -117,6 +118,8 @@ def test_a_cluster_that_has_no_workers_yet(expected):
 def search_and_exit(index, queries, expected):
     assert_same(index.search(queries, 3), expected)
     index.refresh()
+    with global_compiler_lock:  # as the first call of any other kernel takes it
+        pass
     assert len(sh.BCTable().fit(X, y).index_) == len(X)
 
 
@@ -130,8 +133,9 @@ def test_a_fork_while_other_threads_hold_the_locks(tmp_path):
 
     def hold_locks():
         while not stop.is_set():
-            with cache._lock, index._store._moving:
-                stop.wait(0.02)
+            for lock in (cache._lock, index._store._moving, global_compiler_lock):
+                with lock:
+                    stop.wait(0.01)
             index.search(codes[:40], 3)
 
     with ThreadPoolExecutor(2) as pool:

@@ -8,8 +8,9 @@ import dask
 import numpy as np
 import pytest
 
-from streamhash.storage import outputs, remote
-from streamhash.storage.outputs import whole_file
+from streamhash.datasets import outputs
+from streamhash.datasets.outputs import whole_file
+from streamhash.storage import remote
 
 slow = pytest.mark.slow
 SIZES = {"one request": 99, "copied": 11 << 20, "too large to copy": 11 << 20}

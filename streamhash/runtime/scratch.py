@@ -107,8 +107,8 @@ class ScratchFile:
     def __reduce__(self) -> tuple[Any, ...]:
         return ScratchFile._reopen, (self._path, self._token)
 
-    @classmethod
-    def _reopen(cls, path: str, token: bytes) -> "ScratchFile":
+    @staticmethod  # cloudpickle would send a class method's code and globals, not its name
+    def _reopen(path: str, token: bytes) -> "ScratchFile":
         """Being out of reach is an error only on reading, since a scheduler elsewhere unpickles tasks too."""
         if known := _open_files.get(token):
             return known
@@ -116,7 +116,7 @@ class ScratchFile:
         if file is not None and file.read(len(token)) != token:
             file.close()
             file = None
-        reopened = cls.__new__(cls)
+        reopened = ScratchFile.__new__(ScratchFile)
         reopened._attach(file, path, token)
         return reopened
 

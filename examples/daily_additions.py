@@ -8,14 +8,12 @@ first, *later = sorted(Path("exports").iterdir())
 try:
     model = sh.load("films.zarr")
 except FileNotFoundError:
-    data = sh.read(first, labels="stars_*", ids="film")
-    model = sh.RidgeHashLDL().fit(data.features, data.labels, ids=data.ids, store="films.zarr")
+    model = sh.fit_files(sh.RidgeHashLDL(), first, store="films.zarr", labels="stars_*", ids="film")
 
 for path in later:
-    data = sh.read(path, labels="stars_*", ids="film")
-    # The key makes a rerun do nothing, and a film that comes again replaces its older row.
-    added = model.add(data.features, data.labels, ids=data.ids, key=path.name, replace=True)
-    print(f"{path.name}: added {added} rows")
+    # A file that the model has is skipped, and a film that comes again replaces its older row.
+    added = model.add_files(path, replace=True)
+    print(f"{path.name}: added {added.rows} rows")
 
 model.compact()
 model.vacuum(older_than="7d")

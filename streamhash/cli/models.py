@@ -50,14 +50,9 @@ def parsed(text: str) -> object:
         return text
 
 
-def load_model(location: str) -> Any:
-    """Open a stored model, of whichever class."""
-    return sh.load(location)
-
-
 def load_indexed(location: str) -> Any:
     """Open a stored model that keeps its rows."""
-    model = load_model(location)
+    model = sh.load(location)
     if not hasattr(model, "kneighbors"):
         raise ValueError(
             f"{location} is a model of bags, which keeps no rows to search, add to or delete. To take in new bags, "

@@ -64,7 +64,7 @@ class Learning:
     method: Annotated[
         str | None,
         Option(
-            metavar=f"[{'|'.join(sh.methods())}]",
+            metavar=f"<{'|'.join(sh.methods())}>",
             callback=known_method,
             help="Estimator. By default ridge, or mimlh for bags.",
         ),

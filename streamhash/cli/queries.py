@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import streamhash as sh
-from streamhash.cli.models import load_indexed, load_model, new_estimator
+from streamhash.cli.models import load_indexed, new_estimator
 from streamhash.cli.options import Data, Json, Learning, Model, Overwrite, Reading, Running
 from streamhash.cli.session import session
 from streamhash.cli.text import print_report, printable
@@ -42,7 +42,7 @@ def predict(
 ) -> None:
     """Predict a distribution for each row, or labels for each bag."""
     with session(running):
-        loaded = load_model(model)
+        loaded: Any = sh.load(model)
         queries = sh.read(data, like=loaded, **reading.arguments())
         predicted = loaded.predict(queries.features)
         names = loaded.label_names_ or [f"label_{label}" for label in range(predicted.shape[1])]

@@ -1,6 +1,6 @@
 """Open each unit of files by its format, and join several as one data set."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -115,13 +115,13 @@ class _Joiner:
     def add(self, unit: Unit, ledger: Ledger | None, is_last: bool) -> None:
         """Take in a unit. One with no rows is passed over, unless there is nothing else."""
         where = str(unit[0])
-        only_hope = is_last and not self._opened and not self._bag_tables
+        is_only = is_last and not self._opened and not self._bag_tables
         # A file is noted before it is read, so a change in between shows as a change and loses no row unseen.
         keys = [ledger.origin_of(source).key for source in unit if source.format != "store"] if ledger else []
         try:
             opened = open_unit(unit, self._request)
         except EmptyFileError:
-            if only_hope:
+            if is_only:
                 raise
             return
         if isinstance(opened, Table) and opened.has_bags:
@@ -131,12 +131,12 @@ class _Joiner:
         if isinstance(opened, Contents):
             keys += opened.features.file_keys
         contents = self._readable(opened, where)
-        if contents.features.shape[0] or only_hope:
+        if contents.features.shape[0] or is_only:
             self._append(where, contents)
             self._expect(contents.expected())
             self._file_keys += keys
-        elif contents.ids is None and "features" not in self._request.roles:
-            require_roles(contents, ["ids"], unit[0])  # with no ids, its rows could not even be counted
+        elif "features" not in self._request.roles:
+            require_ids(contents, where)  # with no ids, its rows could not even be counted
 
     def _readable(self, opened: Contents | Table, where: str) -> Contents:
         """Arrays stay where they are, unless bad rows have to be dropped from them."""
@@ -176,17 +176,22 @@ class _Joiner:
         return joined
 
 
-def require_roles(contents: Contents, roles: Collection[str], source: Source) -> None:
-    """Raise if the labels or the ids are among the roles, and the data lacks them."""
-    if "labels" in roles and contents.labels is None:
-        if source.format == "store":
-            advice = f"Ingest its files again with {option('labels')} and {option('overwrite', True)}."
-        else:
-            advice = f"Name them with {option('labels')}."
-        columns = f" Its columns are {join_names(contents.features.names)}." if contents.features.names else ""
-        raise ValueError(f"Found no labels in {source}. {advice}{columns}")
-    if "ids" in roles and contents.ids is None:
-        raise ValueError(f"Found no ids in {source}. Name them with {option('ids')}.")
+def require_labels(contents: Contents, source: Source) -> None:
+    """Refuse data that has no labels."""
+    if contents.labels is not None:
+        return
+    if source.format == "store":
+        advice = f"Ingest its files again with {option('labels')} and {option('overwrite', True)}."
+    else:
+        advice = f"Name them with {option('labels')}."
+    columns = f" Its columns are {join_names(contents.features.names)}." if contents.features.names else ""
+    raise ValueError(f"Found no labels in {source}. {advice}{columns}")
+
+
+def require_ids(contents: Contents, where: str) -> None:
+    """Refuse data that has no ids."""
+    if contents.ids is None:
+        raise ValueError(f"Found no ids in {where}. Name them with {option('ids')}.")
 
 
 def require_suitable(contents: Contents, estimator: "StoredEstimator") -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamhash.datasets.dataset import Dataset, to_dataset
 from streamhash.datasets.ingestion import Ingestion
-from streamhash.datasets.opening import open_all, require_roles, require_suitable
+from streamhash.datasets.opening import open_all, require_ids, require_labels, require_suitable
 from streamhash.datasets.requests import for_model, make_request, with_roles
 from streamhash.errors import one_of
 from streamhash.formats.names import Names
@@ -99,7 +99,10 @@ def read(
     units = units_of(find_sources(path, storage_options), request)
     contents = open_all(units, request)
     request.bad_rows.report()
-    require_roles(contents, required, units[0][0])
+    if "labels" in required:
+        require_labels(contents, units[0][0])
+    if "ids" in required:
+        require_ids(contents, str(path[0] if isinstance(path, list | tuple) else path))
     if like is not None and "features" in request.roles:
         require_suitable(contents, like)
     return to_dataset(contents)

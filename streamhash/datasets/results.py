@@ -10,7 +10,7 @@ import numpy as np
 from streamhash.arrays.frames import is_frame
 from streamhash.arrays.inputs import as_reader, in_order
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.types import ArrayLike, Arrays, Block
+from streamhash.arrays.types import ArrayLike, Arrays, Block, is_instance
 from streamhash.arrays.values import as_dense
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
@@ -120,4 +120,4 @@ def _id_reader(ids: ArrayLike) -> Reader:
 def _is_column(value: ArrayLike) -> bool:
     """Say whether a value is one column of a frame library, such as pandas, Polars or Arrow."""
     offers_arrow = any(hasattr(value, name) for name in ("__arrow_c_stream__", "__arrow_c_array__", "__arrow_array__"))
-    return offers_arrow and not is_frame(value)
+    return (offers_arrow or is_instance(value, "pandas", "Index")) and not is_frame(value)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from streamhash.datasets import ingested
 from streamhash.datasets.dataset import Added, Dataset, to_dataset
 from streamhash.datasets.ledger import MOVED, Ledger, Origin
-from streamhash.datasets.opening import open_all, require_roles, require_suitable, select_stored
+from streamhash.datasets.opening import open_all, require_labels, require_suitable, select_stored
 from streamhash.datasets.requests import ReadOptions, for_model, make_request, with_roles
 from streamhash.datasets.reruns import PROBED_IDS, SortedFiles, warn_of_repeats
 from streamhash.estimators.base import StoredEstimator
@@ -81,7 +81,7 @@ def fit_files(
     units = units_of(find_sources(paths, storage_options), request)
     contents = open_all(units, request, Ledger([]))
     request.bad_rows.report()
-    require_roles(contents, ["labels"], units[0][0])
+    require_labels(contents, units[0][0])
     model: Any = estimator if isinstance(estimator, StoredEstimator) else estimator(to_dataset(contents))
     require_suitable(contents, model)
     return model._fit(contents.features, contents.labels, contents.ids, transaction)
@@ -121,7 +121,7 @@ def add_files(
             if len(additions) == 1:
                 raise
             continue
-        require_roles(contents, ["labels"], addition.source)
+        require_labels(contents, addition.source)
         require_suitable(contents, model)
         keys = [origin.key for origin in origins if origin.key not in manifest.keys]
         added = model._add(contents.features, contents.labels, contents.ids, keys, replacing)

@@ -14,7 +14,9 @@ from oracles import make_bags, make_data
 from typer.testing import CliRunner
 
 import streamhash as sh
+from streamhash import registry
 from streamhash.cli.app import app
+from streamhash.datasets import opening
 from streamhash.estimators import files
 
 X, y = make_data(300)
@@ -178,6 +180,7 @@ def test_a_refit_notices_an_add_while_it_parses(monkeypatch):
     assert rows() == 201
 
 
+@pytest.mark.slow
 def test_evaluate(tmp_path):
     report = json.loads(
         run("evaluate exports --folds 3 --method bcldl --set n_bits=8 --json --plot p.png", *COLUMNS).stdout
@@ -189,6 +192,7 @@ def test_evaluate(tmp_path):
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_bags():
     bags, labels = make_bags(60)
     sizes = [len(bag) for bag in bags]
@@ -228,6 +232,7 @@ def test_a_mistake_gets_one_message(command, message):
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_help_has_examples_and_imports_no_numeric_library():
     for command in app.registered_commands:
         assert (
@@ -241,6 +246,7 @@ def test_help_has_examples_and_imports_no_numeric_library():
     assert not any(name in done.stderr for name in ("numpy", "dask", "pandas", "pyarrow"))
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_and_ctrl_c_end_cleanly(tmp_path):
     run("fit exports --to model --method bcldl --bits 64", *COLUMNS)
     np.save("many.npy", np.tile(X, (4000, 1)).astype("f4"))
@@ -269,9 +275,44 @@ def test_a_closed_pipe_and_ctrl_c_end_cleanly(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["exports", "many.npy", "model"]
 
 
+@pytest.mark.slow
 def test_a_scheduler_does_the_work(cluster):
     run("ingest exports --to data", *COLUMNS)
     before = cluster.scheduler.n_tasks
     run(f"fit data --to model --method bctable --scheduler {cluster.scheduler_address}")
     assert cluster.scheduler.n_tasks > before + 8
     assert rows() == 200
+
+
+class Tiny(sh.BCTable):
+    pass
+
+
+def test_a_method_that_is_registered_at_run_time(monkeypatch):
+    assert "'tiny' is not one of 'ridge', " in run("fit exports --to model --method tiny", status=2).stderr
+    monkeypatch.setattr(registry, "_class_names", dict(registry._class_names))
+    monkeypatch.setattr(registry, "_added", {})
+    registry.register_estimator("tiny", Tiny)
+    summary = run("fit exports --to model --method tiny --bits 3", *COLUMNS).stderr
+    assert summary == "Fitted Tiny on 200 rows with 12 features, 4 labels and text ids.\n"
+    assert isinstance(sh.load("model"), Tiny)
+
+
+def test_a_fit_parses_its_input_once(monkeypatch):
+    parsed, parse = [], opening.parse_unit
+    monkeypatch.setattr(opening, "parse_unit", lambda unit, *args: parsed.append(unit) or parse(unit, *args))
+    assert "Fitted RidgeHashLDL" in run("fit exports --to model", *COLUMNS).stderr
+    assert len(parsed) == 1
+
+
+def test_a_users_text_is_never_taken_for_an_argument():
+    os.mkdir("a ids=b")
+    assert "no data file at a ids=b." in run("ingest --to data", "a ids=b", status=1).stderr
+
+
+def test_ids_are_deleted_from_every_file_of_arrays():
+    np.savez("rows.npz", X=X, y=y)
+    run("fit rows.npz --to model --method bctable")
+    for number in range(3):
+        np.savez(f"gone{number}.npz", ids=[number, 10 + number])
+    assert run("delete model gone*.npz").stderr == "Deleted 6 rows. model holds 294 rows.\n"

@@ -1,17 +1,15 @@
-import csv
 import os
 import shutil
 
 import dask
-import dask.array as da
 import numpy as np
 import pandas as pd
-import pyarrow.csv
 import pytest
 import zarr
 from oracles import make_data
 
 import streamhash as sh
+from streamhash.datasets import ingestion
 
 X, y = make_data(90)
 
@@ -26,6 +24,7 @@ def ids(data):
     return np.asarray(data.ids).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_rerun_adds_only_what_is_new(tmp_path, s3, remote):
     folder, place = (
@@ -95,59 +94,55 @@ def test_ingested_data_is_checked_and_kept_apart_from_models(tmp_path):
         data.features.compute()
 
 
-LOADERS = {
-    "csv": lambda path: pyarrow.csv.read_csv(path).to_pandas(),
-    "parquet": pd.read_parquet,
-    "npy": np.load,
-    "zarr": lambda path: zarr.open_array(path, mode="r")[:],
-}
+def test_what_was_added_and_skipped_is_reported(tmp_path):
+    export(tmp_path / "in" / "1.csv", slice(30))
+    export(tmp_path / "in" / "2.csv", slice(30, 50))
+    assert sh.ingest(tmp_path / "in", tmp_path / "data").added == sh.Added(rows=50, files=2, skipped=0)
+    export(tmp_path / "in" / "3.csv", slice(50, 57))
+    (tmp_path / "in" / "4.csv").touch()
+    assert sh.ingest(tmp_path / "in", tmp_path / "data").added == sh.Added(rows=7, files=1, skipped=2)
+    assert sh.read(tmp_path / "data").added is None
 
 
-@pytest.mark.parametrize("ending", LOADERS)
-def test_results_are_written_whole_or_not_at_all(tmp_path, ending):
-    path, big = tmp_path / f"out.{ending}", make_data(9000)[1]
-    with dask.config.set({"streamhash.memory": "1MB"}):
-        sh.write(path, da.from_array(big, (700, 3)), names=list("abcd"))
-        with pytest.raises(FileExistsError, match="overwrite=True"):
-            sh.write(path, y)
-        failing = da.from_array(big, (700, 4)).map_blocks(
-            lambda block: block + 1 // (len(block) - 600) * 0, meta=big[:0]
-        )
-        with pytest.raises(ZeroDivisionError):
-            sh.write(path, failing, overwrite=True)
-    np.testing.assert_array_equal(LOADERS[ending](path), big)
-    sh.write(path, y[:0], overwrite=True)
-    assert LOADERS[ending](path).shape == (0, 4)
-    assert list(tmp_path.iterdir()) == [path]
+def test_options_that_are_not_about_parsing_are_refused(tmp_path):
+    for name in ("like", "only", "roles", "lables"):
+        with pytest.raises(TypeError, match=f"ingest.. got an unexpected keyword argument '{name}'"):
+            sh.ingest(tmp_path, tmp_path / "data", **{name: None})
 
 
-def test_neighbours_and_ids(tmp_path, s3):
-    model = sh.BCLDL().fit(X, y, ids=[f"row {row}" for row in range(90)])
-    distances, found = model.kneighbors(X[:5], 2)
-    sh.write(tmp_path / "near.parquet", model.kneighbors(da.from_array(X[:5], 2), 2), ids=list("abcde"))
-    expected = {
-        "id": list("aabbccddee"),
-        "rank": [1, 2] * 5,
-        "neighbor": list(found.flat),
-        "distance": list(distances.flat),
-    }
-    assert pd.read_parquet(tmp_path / "near.parquet").to_dict("list") == expected
-    sh.write(tmp_path / "near.zarr", (distances, found), ids=[5, 6, 7, 8, 9])
-    group = zarr.open_group(tmp_path / "near.zarr", mode="r")
-    assert (group["neighbors"][:].tolist(), group["ids"][:].tolist()) == (found.tolist(), [5, 6, 7, 8, 9])
-    sh.write(f"{s3.url}/out.csv", y, ids=np.arange(90), names=list("abcd"), storage_options=s3.options)
-    np.testing.assert_array_equal(sh.read(f"{s3.url}/out.csv", storage_options=s3.options).features, y)
-    with pytest.raises(ValueError, match="90 rows, but ids have 2"):
-        sh.write(tmp_path / "short.csv", y, ids=[1, 2])
+def test_names_come_from_the_first_file_that_has_any(tmp_path):
+    np.save(tmp_path / "1.npy", np.array([[1.0, 2.0]]))
+    (tmp_path / "2.csv").write_text("a,b\n3,4\n")
+    (tmp_path / "3.csv").write_text("b,a\n6,5\n")
+    for name in ("1.npy", "2.csv", "3.csv"):
+        data = sh.ingest(tmp_path / name, tmp_path / "data")
+    assert (data.feature_names, np.asarray(data.features).tolist()) == (["a", "b"], [[1, 2], [3, 4], [5, 6]])
 
 
-def test_text_stays_text_in_csv(tmp_path):
-    sh.write(
-        tmp_path / "out.csv", -np.ones((2, 4)), ids=["@sum", "a\r\nb"], names=["=1+1", "[red] $", 'a "b",\r', "-4"]
-    )
-    with open(tmp_path / "out.csv", newline="") as file:
-        assert list(csv.reader(file)) == [
-            ["id", "'=1+1", "[red] $", 'a "b",\r', "-4"],
-            ["'@sum", *["-1"] * 4],
-            ["a\r\nb", *["-1"] * 4],
-        ]
+@pytest.mark.parametrize("rival", ["a,b\n3,4\n", "b,a\n4,3\n"])
+def test_two_runs_at_once_never_mix_up_the_columns(tmp_path, monkeypatch, rival):
+    np.save(tmp_path / "1.npy", np.array([[1.0, 2.0]]))
+    (tmp_path / "2.csv").write_text(rival)
+    (tmp_path / "3.csv").write_text("a,b\n5,6\n")
+    sh.ingest(tmp_path / "1.npy", tmp_path / "data")
+    write = ingestion.write_segments
+
+    def let_the_rival_in(*args):
+        monkeypatch.undo()
+        sh.ingest(tmp_path / "2.csv", tmp_path / "data")
+        return write(*args)
+
+    monkeypatch.setattr(ingestion, "write_segments", let_the_rival_in)
+    if rival.startswith("b"):
+        with pytest.raises(sh.ConflictError, match="other columns"):
+            sh.ingest(tmp_path / "3.csv", tmp_path / "data")
+    data = sh.ingest(tmp_path / "3.csv", tmp_path / "data")
+    assert pd.DataFrame(np.asarray(data.features), columns=data.feature_names)["a"].tolist()[1:] == [3, 5]
+
+
+def test_a_bag_cannot_come_in_two_runs(tmp_path):
+    (tmp_path / "1.csv").write_text("bag,a\nx,1\ny,2\n")
+    (tmp_path / "2.csv").write_text("bag,a\nz,3\ny,4\n")
+    assert sh.ingest(tmp_path / "1.csv", tmp_path / "data").added.rows == 2
+    with pytest.raises(ValueError, match="already has the bag 'y'"):
+        sh.ingest(tmp_path / "2.csv", tmp_path / "data")

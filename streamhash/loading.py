@@ -1,14 +1,20 @@
 """Open a stored model, whichever estimator wrote it."""
 
+from typing import TYPE_CHECKING, cast
+
 from streamhash.errors import StoreError
-from streamhash.estimators.base import StoredEstimator
 from streamhash.index.store import Store
 from streamhash.registry import find_estimator
 from streamhash.storage.locations import Location, Options
 from streamhash.storage.manifest import DATASET, INDEX
 
+if TYPE_CHECKING:
+    from streamhash import BCLDL, MIMLH, BCTable, RidgeHashLDL
 
-def load(store: Location, *, storage_options: Options = None) -> StoredEstimator:
+    Model = BCLDL | BCTable | RidgeHashLDL | MIMLH
+
+
+def load(store: Location, *, storage_options: Options = None) -> "Model":
     """Open the newest commit of a stored model. Its rows are read when a query first needs them.
 
     Parameters
@@ -32,4 +38,4 @@ def load(store: Location, *, storage_options: Options = None) -> StoredEstimator
     estimator = find_estimator(kind)
     if estimator is None:
         raise StoreError(f"{location} holds a {kind}, which this streamhash lacks. Upgrade it.")
-    return estimator._from_store(opened)
+    return cast("Model", estimator._from_store(opened))

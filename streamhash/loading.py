@@ -9,7 +9,9 @@ from streamhash.storage.locations import Location, Options
 from streamhash.storage.manifest import DATASET, INDEX
 
 if TYPE_CHECKING:
-    from streamhash import BCLDL, MIMLH, BCTable, RidgeHashLDL
+    from streamhash.ldl.bcldl import BCLDL, BCTable
+    from streamhash.ldl.ridge import RidgeHashLDL
+    from streamhash.miml.mimlh import MIMLH
 
     Model = BCLDL | BCTable | RidgeHashLDL | MIMLH
 

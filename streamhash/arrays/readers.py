@@ -134,6 +134,15 @@ class FrameReader(Reader):
         missing = np.nan if self.dtype.kind == "f" else 0  # only a float frame can have missing values
         return self._frame.iloc[start:stop].to_numpy(self.dtype, na_value=missing)
 
+    def rounded_column(self) -> str | None:
+        """Return the name of a column of integers that the common dtype cannot hold exactly, if there is one."""
+        if self.dtype.kind != "f" or not self.shape[0]:
+            return None
+        for name, column in self._frame.items():
+            if column.dtype.kind in "iu" and ((column > 2**53) | (column < -(2**53))).any():
+                return str(name)
+        return None
+
 
 class View(Reader):
     """Another reader's rows, rearranged. It is like that reader but for its shape and what a subclass changes."""

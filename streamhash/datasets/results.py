@@ -9,12 +9,13 @@ import numpy as np
 
 from streamhash.arrays.frames import is_frame
 from streamhash.arrays.inputs import as_reader, in_order
-from streamhash.arrays.readers import Reader
+from streamhash.arrays.readers import FrameReader, Reader
 from streamhash.arrays.types import ArrayLike, Arrays, Block, is_instance
 from streamhash.arrays.values import as_dense
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
+from streamhash.settings import option
 
 
 class Stream(NamedTuple):
@@ -74,6 +75,11 @@ def _together(*blocks: Block) -> tuple[Block, ...]:
 
 def _matrix(array: ArrayLike, name: str) -> Reader:
     reader = as_reader(array, name)
+    if isinstance(reader, FrameReader) and (column := reader.rounded_column()) is not None:
+        raise ValueError(
+            f"{name} column {column!r} has integers that would be rounded beside the floats. If they are ids, pass "
+            f"them as {option('ids')}."
+        )
     if len(reader.shape) != 2:
         raise ValueError(f"result must be a 2-D array, but has shape {reader.shape}.")
     return reader

@@ -204,3 +204,11 @@ def test_an_xarray_over_dask_is_written_as_it_is_computed():
         sh.write(File(), xr.DataArray(lazy))
     assert events.count("computed") == 20
     assert events.index("written") <= 2
+
+
+def test_large_integers_beside_floats_are_not_rounded(tmp_path):
+    frame = pd.DataFrame({"score": [0.5], "user": [2**53 + 1]})
+    with pytest.raises(ValueError, match=r"column 'user' has integers that would be rounded.*ids="):
+        sh.write(tmp_path / "out.parquet", frame)
+    sh.write(tmp_path / "out.parquet", frame[["user"]])
+    assert pd.read_parquet(tmp_path / "out.parquet")["user"].tolist() == [2**53 + 1]

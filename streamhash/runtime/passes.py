@@ -189,7 +189,12 @@ class Rows:
         levels = sum(len(part) - 1 for part in self.parts).bit_length()
         task_bytes = self._task_bytes + (_COPIES_OF_RESULT + 2 * levels) * result_bytes
         if result_bytes and task_bytes > current_budget().work and not self.executor.remote:
-            return functools.reduce(combine, self.stream(function, names, numbered, result_bytes))
+            results = self.stream(function, names, numbered, result_bytes)
+            total = next(results)
+            for result in results:  # functools.reduce would keep two more results alive
+                total = combine(total, result)
+                del result
+            return total
         graph = self._inputs.branch()
         keys = parts = self._add_parts(graph, function, names, combine, numbered)
         while len(keys) > 1:

@@ -2,10 +2,11 @@
 
 import copy
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from streamhash.arrays.bags import BagReader
 from streamhash.arrays.offsets import offsets_of, overlaps
 from streamhash.arrays.readers import Reader, View
 from streamhash.arrays.types import Block
@@ -113,6 +114,11 @@ class FoldReader(View):
     def _inner_rows(self, start: int, stop: int) -> np.ndarray:
         span = self._span[start:stop]
         return self._members.rows(span.start, span.stop) - self._first_inner
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Where each member's instances start. It is present only if the rows are bags."""
+        return offsets_of(np.diff(cast(BagReader, self.inner).offsets)[self._inner_rows(0, self.shape[0])])
 
     def read(self, start: int, stop: int) -> Block:
         return self.inner.read_rows(self._inner_rows(start, stop))

@@ -8,7 +8,6 @@ from streamhash.arrays.types import Arrays, Matrix
 from streamhash.arrays.values import require_finite
 from streamhash.hashing.encoder import ENCODERS, Encoder, Spec, rebuild_encoder
 from streamhash.learning.landmarks import Landmarks
-from streamhash.runtime.budget import batches
 
 
 class KernelHash(Encoder):
@@ -21,8 +20,8 @@ class KernelHash(Encoder):
 
     def encode(self, block: Matrix) -> np.ndarray:
         require_finite(block)
-        rows = batches(block.shape[0], len(self._landmarks))
-        return np.concatenate([self._inner.encode(self._landmarks(block[batch])) for batch in rows])
+        slices = self._landmarks.batches(block)
+        return np.concatenate([self._inner.encode(self._landmarks(block[batch])) for batch in slices])
 
     def arrays(self) -> Arrays:
         return self._landmarks.arrays() | self._inner.arrays()

@@ -1,22 +1,29 @@
 """Codes whose bits say on which side of a hyperplane a row lies."""
 
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from streamhash.arrays.types import Arrays, is_sparse
+from streamhash.arrays.offsets import ceil_div
+from streamhash.arrays.types import Arrays, Matrix, is_sparse
 from streamhash.arrays.values import csr_parts, require_finite
 from streamhash.hashing.encoder import ENCODERS, Encoder, Spec
 from streamhash.kernels.encode import encode_dense, encode_sparse, to_panels
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import project
+from streamhash.runtime.budget import current_budget
+
+
+def orientation(axes: np.ndarray) -> np.ndarray:
+    """Return the sign of each column's first large entry. An eigensolver's own signs are not reproducible."""
+    first_large = np.argmax(np.abs(axes) > 0.7 * np.abs(axes).max(axis=0), axis=0)
+    return np.sign(axes[first_large, np.arange(axes.shape[1])])
 
 
 def oriented(axes: np.ndarray) -> np.ndarray:
-    """The columns, each with its first large entry positive. An eigensolver's signs are not reproducible."""
-    first_large = np.argmax(np.abs(axes) > 0.7 * np.abs(axes).max(axis=0), axis=0)
-    return axes * np.sign(axes[first_large, np.arange(axes.shape[1])])
+    """Return the columns, each with its first large entry positive."""
+    return axes * orientation(axes)
 
 
 class LinearHash(Encoder):
@@ -24,37 +31,58 @@ class LinearHash(Encoder):
 
     kind = "linear"
 
-    @classmethod
-    def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
-        return cls(arrays["centre"], arrays["directions"], arrays["thresholds"])
-
     def __init__(self, centre: np.ndarray, directions: np.ndarray, thresholds: np.ndarray) -> None:
         self.centre = frozen(centre)
         self.directions = frozen(directions)
         self.thresholds = frozen(thresholds)
+        self._kept_panels: np.ndarray | None = None
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray, ...]]:
+        return LinearHash, (self.centre, self.directions, self.thresholds)
+
+    def arrays(self) -> Arrays:
         return {"centre": self.centre, "directions": self.directions, "thresholds": self.thresholds}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LinearHash, tuple(self.arrays().values())
+    @classmethod
+    def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
+        return cls(arrays["centre"], arrays["directions"], arrays["thresholds"])
+
+    def encode(self, block: Matrix) -> np.ndarray:
+        codes = np.zeros((block.shape[0], ceil_div(len(self.thresholds), 64)), np.uint64)
+        if is_sparse(block):
+            require_finite(block)
+            encode_sparse(*csr_parts(block), self.directions, self._sparse_thresholds, codes.view(np.uint8))
+            return codes
+        if not self._encode_dense(frozen(block), codes.view(np.uint8)):
+            require_finite(block)
+        return codes
+
+    def _encode_dense(self, block: np.ndarray, out: np.ndarray) -> bool:
+        """Fill the bytes of the codes, and return whether every feature was finite.
+
+        The kernel wants the directions in another layout. Where the budget has no room to keep that copy, it is made
+        for one byte at a time.
+        """
+        thresholds = self._padded_thresholds
+        if self._kept_panels is None and self.directions.nbytes <= current_budget().part:
+            self._kept_panels = to_panels(self.directions)
+        if self._kept_panels is not None:
+            return encode_dense(block, self.centre, self._kept_panels, thresholds, out)
+        finite, one_byte = True, np.empty((len(block), 1), np.uint8)
+        for byte in range(len(thresholds) // 8):
+            bits = slice(8 * byte, 8 * byte + 8)
+            finite = encode_dense(block, self.centre, to_panels(self.directions[:, bits]), thresholds[bits], one_byte)
+            out[:, byte] = one_byte[:, 0]
+        return finite
 
     @cached_property
-    def _dense_form(self) -> tuple[np.ndarray, np.ndarray]:
-        return to_panels(self.directions), np.pad(self.thresholds, (0, -len(self.thresholds) % 8))
+    def _padded_thresholds(self) -> np.ndarray:
+        return np.pad(self.thresholds, (0, -len(self.thresholds) % 8))
 
     @cached_property
     def _sparse_thresholds(self) -> np.ndarray:
+        """Sparse rows are not centred, so the centre's projections move into the thresholds."""
         return self.thresholds + np.einsum("i,ij->j", self.centre, self.directions)
-
-    def encode(self, features: Any) -> np.ndarray:
-        codes = np.zeros((features.shape[0], -(-len(self.thresholds) // 64)), np.uint64)
-        if is_sparse(features):
-            require_finite(features)
-            encode_sparse(*csr_parts(features), self.directions, self._sparse_thresholds, codes.view(np.uint8))
-        elif not encode_dense(frozen(features), self.centre, *self._dense_form, codes.view(np.uint8)):
-            require_finite(features)
-        return codes
 
 
 class FactoredHash(Encoder):
@@ -62,32 +90,43 @@ class FactoredHash(Encoder):
 
     kind = "factored"
 
+    def __init__(self, centre: np.ndarray, axes: np.ndarray, cuts: LinearHash) -> None:
+        self._centre, self._axes, self._cuts = frozen(centre), frozen(axes), cuts
+
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray, np.ndarray, LinearHash]]:
+        return FactoredHash, (self._centre, self._axes, self._cuts)
+
+    def arrays(self) -> Arrays:
+        return self._cuts.arrays() | {"axes_centre": self._centre, "axes": self._axes}
+
     @classmethod
     def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
         return cls(arrays["axes_centre"], arrays["axes"], LinearHash.rebuild(spec, arrays))
 
-    def __init__(self, centre: np.ndarray, axes: np.ndarray, cuts: LinearHash) -> None:
-        self._centre, self._axes, self._cuts = frozen(centre), frozen(axes), cuts
+    @property
+    def row_bytes(self) -> int:
+        return 8 * len(self._axes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FactoredHash, (self._centre, self._axes, self._cuts)
+    @cached_property
+    def _sparse_form(self) -> tuple[np.ndarray, np.ndarray]:
+        """The axes as SciPy multiplies by them, and the centre's products with them."""
+        return np.ascontiguousarray(self._axes.T), np.einsum("ij,j->i", self._axes, self._centre)
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return self._cuts.arrays() | {"axes_centre": self._centre, "axes": self._axes}
-
-    def encode(self, features: Any) -> np.ndarray:
-        if is_sparse(features):
-            products = features @ self._axes.T - np.einsum("ij,j->i", self._axes, self._centre)
+    def encode(self, block: Matrix) -> np.ndarray:
+        if is_sparse(block):
+            columns, offsets = self._sparse_form
+            products = block @ columns
+            products -= offsets
         else:
-            products = project(frozen(features), self._centre, self._axes)
+            products = project(frozen(block), self._centre, self._axes)
         if not np.isfinite(products).all():
-            require_finite(features)
+            require_finite(block)
             products = np.nan_to_num(products)  # they have only overflowed
         return self._cuts.encode(products)
 
 
 def composed(centre: np.ndarray, weights: np.ndarray, cuts: LinearHash) -> Encoder:
-    """The hash `cuts((x − centre) @ weights)`, in whichever form is quicker."""
+    """Return the hash `cuts((x − centre) @ weights)`, in whichever form is quicker."""
     (width, rank), n_bits = weights.shape, len(cuts.thresholds)
     if 2 * rank * (width + n_bits) < width * n_bits:
         return FactoredHash(centre, weights.T, cuts)

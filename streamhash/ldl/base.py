@@ -2,9 +2,20 @@
 
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike
+from streamhash.errors import warn
 from streamhash.estimators.heads import Distributions
 from streamhash.estimators.indexed import IndexedEstimator
 from streamhash.measures import mean_of
+from streamhash.runtime.passes import Rows
+
+
+def warn_of_class_column(rows: Rows) -> None:
+    """Warn if the labels are a single column, in which every row's share is 1."""
+    if rows.columns["labels"].reader.shape[1] == 1:
+        warn(
+            "The labels have one column, which is no distribution: every prediction will be 1. For classes, give a "
+            "0/1 column for each, as pandas.get_dummies does. For a share p, give the columns p and 1 − p."
+        )
 
 
 class HashedLDL(IndexedEstimator):

@@ -1,67 +1,118 @@
 """The two estimators of Wang and Geng, "Binary Coding based Label Distribution Learning" (IJCAI 2018)."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
 from streamhash.arrays.readers import ArrayReader
-from streamhash.arrays.types import Result
+from streamhash.arrays.types import Matrix, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import whole_number
-from streamhash.estimators.base import Learned, generator
+from streamhash.estimators.base import Learned, Seed, generator
 from streamhash.hashing import bcldl
 from streamhash.hashing.encoder import Encoder
 from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.table import label_table
-from streamhash.ldl.base import HashedLDL
-from streamhash.learning.sampling import pick_rows, take_sample
+from streamhash.ldl.base import HashedLDL, warn_of_class_column
+from streamhash.ldl.signal import why_nothing_was_learned
+from streamhash.learning.extremes import warn_of_extreme_row
+from streamhash.learning.sampling import draw_sample, joined, pick_rows
+from streamhash.learning.survey import survey_picks
+from streamhash.learning.verdict import warn_nothing_learned
+from streamhash.learning.workspace import Workspace
 from streamhash.runtime import queries
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
+from streamhash.settings import option
 
 
 class _BinaryCoding(HashedLDL):
+    """Learns the bits of BC-LDL from all rows, or from a sample."""
+
     max_samples: int | None
-    random_state: Any
-    _most_bits = MAX_BITS
+    random_state: Seed
+    _max_bits: ClassVar[int] = MAX_BITS
 
     def _check_params(self) -> None:
         generator(self.random_state)
         if self.max_samples is not None:
             whole_number("max_samples", self.max_samples, 1)
-        whole_number("n_bits", self.n_bits, 1, self._most_bits)
+        whole_number("n_bits", self.n_bits, 1, self._max_bits)
 
     def _passes(self) -> int:
         return bcldl.passes(int(self.n_bits))
 
     def _learn(self, rows: Rows) -> Learned:
-        if self.max_samples is None or self.max_samples >= rows.n:
-            rows.keep("features")
-            return Learned(bcldl.learn(rows, int(self.n_bits)), {})
-        size, column = int(self.max_samples), rows.columns["features"]
-        needed = size * (column.row_bytes + rows.columns["labels"].row_bytes)
-        if needed > current_budget().total / 2 and not column.reader.sparse:
-            raise ValueError(
-                f"A sample of {size} rows takes {needed / 1e6:.0f} MB, over half the budget of "
-                f"{current_budget().total / 1e6:.0f} MB. Lower max_samples, or raise streamhash.memory."
-            )
-        features, labels = take_sample(rows, pick_rows(rows.n, size, generator(self.random_state)))
-        with Rows(
-            {"features": Column(ArrayReader(features), as_features), "labels": Column(ArrayReader(labels), np.asarray)}
-        ) as few:
-            return Learned(bcldl.learn(few, int(self.n_bits)), {})
+        warn_of_class_column(rows)
+        features, labels = rows.columns["features"].reader, rows.columns["labels"].reader
+        n_bits, size = int(self.n_bits), min(rows.n, int(self.max_samples or rows.n))
+        if size < rows.n:
+            _check_sample_size(rows, size)
+        with Workspace() as workspace:
+            needs = bcldl.needs(size, features.shape[1], labels.shape[1], n_bits)
+            workspace.require(needs, "Use fewer features, labels or bits")
+            if size == rows.n:
+                rows.keep("features")
+                return Learned(_learn_and_check(rows, n_bits), {})
+            picks = pick_rows(rows.n, size, generator(self.random_state))
+            sample = draw_sample(rows, picks, workspace)
+            sample.features.names = features.names
+            columns = {"features": Column(sample.features, as_features), "labels": Column(sample.labels, np.asarray)}
+            with Rows(columns) as sampled:
+                return Learned(_learn_and_check(sampled, n_bits, picks), {})
+
+
+def _check_sample_size(rows: Rows, size: int) -> None:
+    """Refuse a dense sample that cannot stay in memory, since that is what `max_samples` is for."""
+    features, room = rows.columns["features"], current_budget().cache
+    needed = size * (features.row_bytes + rows.columns["labels"].row_bytes)
+    if needed > room and not features.reader.sparse:
+        raise ValueError(
+            f"A sample of {size} rows takes {needed / 1e6:,.1f} MB, but the budget has {room / 1e6:,.1f} MB for it. "
+            f"Lower max_samples, or raise {option('memory')}."
+        )
+
+
+def _learn_and_check(rows: Rows, n_bits: int, row_numbers: np.ndarray | None = None) -> Encoder:
+    """Learn the hash, and warn if it is of no use. If the rows are a sample, `row_numbers` say where they came from."""
+    fit = bcldl.learn(rows, n_bits, survey_picks(rows))
+    features, targets = joined(fit.survey.shares)
+    extremes, source = fit.survey.extremes, rows.columns["features"].reader
+    if row_numbers is not None:
+        extremes = replace(extremes, numbers=row_numbers[extremes.numbers])
+    warn_of_extreme_row(extremes, ArrayReader(features), rows.n, source)
+    if targets.shape[1] > 1 and (finding := why_nothing_was_learned(fit, features, targets, rows.n)):
+        warn_nothing_learned(finding, ArrayReader(features), ArrayReader(targets), rows.n)
+    return fit.hash
 
 
 class BCLDL(_BinaryCoding):
     """Learns bits that give similar distributions similar codes, and predicts the mean of Hamming neighbours.
 
-    A fit makes about one pass over the rows for each of the `n_bits` (1 to 4096). With `max_samples`, the bits
-    are learned from that many rows, drawn with `random_state` and held in memory, and the data is read twice.
-    A prediction averages `n_neighbors` rows; rows tied at the last distance share the places left.
+    Parameters
+    ----------
+    n_bits : int, default=64
+        The length of a code, from 1 to 4096. A fit makes about one pass over the rows for each bit.
+    n_neighbors : int, default=20
+        How many stored rows a prediction averages. Rows tied at the last distance share the places left.
+        `set_params` changes it with no refit.
+    max_samples : int, optional
+        Learn the bits from this many rows, and so read the data only twice. Every row is still indexed. A dense
+        sample must fit half of the budget.
+    random_state : int, Generator, RandomState or None, default=0
+        Seeds that sample. Nothing else is random.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(500, 8))
+    >>> model = BCLDL(n_bits=32).fit(X, np.exp(X[:, :3]))
+    >>> model.predict(X[:2]).shape
+    (2, 3)
     """
 
     def __init__(
@@ -70,7 +121,7 @@ class BCLDL(_BinaryCoding):
         n_bits: int = 64,
         n_neighbors: int = 20,
         max_samples: int | None = None,
-        random_state: Any = 0,
+        random_state: Seed = 0,
     ) -> None:
         self.n_bits = n_bits
         self.n_neighbors = n_neighbors
@@ -85,20 +136,36 @@ class BCLDL(_BinaryCoding):
         return whole_number("n_neighbors", self.n_neighbors, 1)
 
 
-def _look_up(hasher: Encoder, table: np.ndarray, features: Any) -> np.ndarray:
+def _look_up(hasher: Encoder, table: np.ndarray, features: Matrix) -> np.ndarray:
     return table.take(hasher.encode(features)[:, 0].view(np.int64), axis=0)
 
 
 class BCTable(_BinaryCoding):
-    """BC-LDL with 1 to 16 bits and a table of each code's mean distribution, so a prediction is one look-up.
+    """BC-LDL with short codes and a table of each code's mean distribution, so that a prediction is one look-up.
 
     A code that no row has takes the mean of the rows at the nearest distance. The table follows additions and
-    deletions. `max_samples` and `random_state` are as for `BCLDL`.
+    deletions.
+
+    Parameters
+    ----------
+    n_bits : int, default=8
+        The length of a code, from 1 to 16. A fit makes about one pass over the rows for each bit.
+    max_samples : int, optional
+        Learn the bits from this many rows, and so read the data only twice. Every row still counts in the table.
+        A dense sample must fit half of the budget.
+    random_state : int, Generator, RandomState or None, default=0
+        Seeds that sample. Nothing else is random.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(500, 8))
+    >>> BCTable().fit(X, np.exp(X[:, :3])).predict(X[:2]).shape
+    (2, 3)
     """
 
-    _most_bits = 16
+    _max_bits = 16
 
-    def __init__(self, *, n_bits: int = 8, max_samples: int | None = None, random_state: Any = 0) -> None:
+    def __init__(self, *, n_bits: int = 8, max_samples: int | None = None, random_state: Seed = 0) -> None:
         self.n_bits = n_bits
         self.max_samples = max_samples
         self.random_state = random_state
@@ -111,6 +178,5 @@ class BCTable(_BinaryCoding):
         if table is None:  # it does not fit the budget, and a search for one neighbour gives the same answers
             return super()._predict(snapshot, features)
         look_up, output = partial(_look_up, self._encoder(snapshot), table), Output(table.shape[1], np.float64)
-        return queries.map_rows(
-            features, look_up, output, "Predicting", names=snapshot.manifest.description["label_names"]
-        )
+        names = snapshot.manifest.description["label_names"]
+        return queries.map_rows(features, look_up, output, "Predicting", names=names)

@@ -1,28 +1,56 @@
 """Ridge hashing: regress the distributions, and cut the space of predictions into codes."""
 
-from typing import Any
+import logging
+from typing import Literal
 
 import numpy as np
 
 from streamhash.errors import one_of, whole_number
-from streamhash.estimators.base import Learned, generator
+from streamhash.estimators.base import Learned, Seed, generator
+from streamhash.hashing.encoder import Encoder
 from streamhash.hashing.kernel import KernelHash
-from streamhash.hashing.linear import composed
+from streamhash.hashing.linear import LinearHash, composed
 from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
-from streamhash.ldl.base import HashedLDL
-from streamhash.ldl.tuning import place_cuts, tune
-from streamhash.learning.regression import centred_product
+from streamhash.ldl.base import HashedLDL, warn_of_class_column
+from streamhash.ldl.cuts import principal_components
+from streamhash.ldl.tuning import Tuned, tune
 from streamhash.learning.ridge import Regression, kernel_regression, linear_regression
+from streamhash.learning.verdict import warn_nothing_learned
+from streamhash.learning.workspace import Workspace
 from streamhash.runtime.passes import Rows
+
+logger = logging.getLogger(__name__)
 
 
 class RidgeHashLDL(HashedLDL):
     """Learns codes from a ridge regression in one pass, and predicts the mean of Hamming neighbours.
 
-    `kernel` is "linear" or "rbf". The rbf kernel compares each row with `n_landmarks` sampled rows; it takes
-    one more pass, and suits wide sparse features too. `standardize` is True, False or "auto". The ridge
-    strength, the bandwidth and what is "auto" are chosen from the training data.
+    The ridge strength, the bandwidth and whatever is "auto" are chosen from the training data.
+
+    Parameters
+    ----------
+    n_bits : int, default=128
+        The length of a code, from 1 to 4096.
+    n_neighbors : int or "auto", default="auto"
+        How many stored rows a prediction averages. Rows tied at the last distance share the places left.
+        `set_params` changes it with no refit.
+    kernel : {"linear", "rbf"}, default="linear"
+        The linear kernel needs about 64 m² bytes of the budget for m features. The rbf kernel compares each row
+        with landmarks. It takes one more pass, and suits wide sparse features too.
+    standardize : bool or "auto", default="auto"
+        Whether to give every column the same variance.
+    n_landmarks : int, default=1500
+        The number of landmarks of the rbf kernel. It needs about 64 × n_landmarks² bytes of the budget.
+    random_state : int, Generator, RandomState or None, default=0
+        Seeds the sample, the folds of tuning and the directions of the bits.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(500, 8))
+    >>> model = RidgeHashLDL(n_bits=32).fit(X, np.exp(X[:, :3]))
+    >>> model.predict(X[:2]).shape
+    (2, 3)
     """
 
     _regressions: list[Regression] | None = None  # a sweep sets this, so that its code lengths share one
@@ -31,11 +59,11 @@ class RidgeHashLDL(HashedLDL):
         self,
         *,
         n_bits: int = 128,
-        n_neighbors: int | str = "auto",
-        kernel: str = "linear",
-        standardize: bool | str = "auto",
+        n_neighbors: int | Literal["auto"] = "auto",
+        kernel: Literal["linear", "rbf"] = "linear",
+        standardize: bool | Literal["auto"] = "auto",
         n_landmarks: int = 1500,
-        random_state: Any = 0,
+        random_state: Seed = 0,
     ) -> None:
         self.n_bits = n_bits
         self.n_neighbors = n_neighbors
@@ -65,26 +93,30 @@ class RidgeHashLDL(HashedLDL):
     def _neighbours(self, snapshot: Snapshot) -> int:
         return self._given_neighbours() or snapshot.manifest.description["chosen"]["n_neighbors"]
 
-    def _regress(self, rows: Rows, random: np.random.Generator) -> Regression:
+    def _regress(self, rows: Rows, random: np.random.Generator, workspace: Workspace) -> Regression:
         scalings = [False, True] if self.standardize == "auto" else [bool(self.standardize)]
         if self.kernel == "linear":
-            return linear_regression(rows, scalings, random)
-        return kernel_regression(rows, scalings, int(self.n_landmarks), random)
+            return linear_regression(rows, scalings, random, workspace)
+        return kernel_regression(rows, scalings, int(self.n_landmarks), random, workspace)
 
     def _learn(self, rows: Rows) -> Learned:
+        warn_of_class_column(rows)
         random, n_bits = generator(self.random_state), int(self.n_bits)
         seed = int(random.integers(2**32))
         regressions = [] if self._regressions is None else self._regressions
-        if not regressions:
-            regressions.append(self._regress(rows, random))
-        ridge, inputs, labels, standardized, landmarks = regressions[0]
-        strength, design, k = tune(ridge, inputs, labels, n_bits, seed)
-        weights = ridge.weights(strength)
-        cuts = place_cuts(centred_product(inputs, ridge.centre, weights), n_bits, design, seed)
-        linear = composed(ridge.centre, weights, cuts)
-        return Learned(
-            KernelHash(landmarks, linear) if landmarks else linear, {"n_neighbors": k, "standardize": standardized}
-        )
+        with Workspace() as workspace:
+            n_labels = rows.columns["labels"].reader.shape[1]
+            workspace.require({"the bits' directions": 8 * n_bits * n_labels}, "Use fewer bits")
+            if not regressions:
+                regressions.append(self._regress(rows, random, workspace))
+            regression = regressions[0]
+            tuned = tune(regression, n_bits, seed)
+            logger.info("Chose %s, with standardize=%s", tuned, regression.standardized)
+            if n_labels > 1 and not (tuned.beats_mean or regression.ridge.beats_mean):
+                finding = "it predicts held-out rows no better than the mean does"
+                warn_nothing_learned(finding, regression.inputs, regression.labels, rows.n)
+            encoder = _encoder(regression, tuned, n_bits, seed, workspace)
+        return Learned(encoder, {"n_neighbors": tuned.n_neighbors, "standardize": regression.standardized})
 
     @property
     def n_neighbors_(self) -> int:
@@ -95,3 +127,14 @@ class RidgeHashLDL(HashedLDL):
     def standardize_(self) -> bool:
         """Whether the columns were standardised."""
         return self._description["chosen"]["standardize"]
+
+
+def _encoder(regression: Regression, tuned: Tuned, n_bits: int, seed: int, workspace: Workspace) -> Encoder:
+    """Place the cuts on the whole sample, and join them to the regression."""
+    ridge, inputs = regression.ridge, regression.inputs
+    weights = ridge.weights(tuned.strength)
+    in_memory = workspace.reserve("the sample's predictions", 2 * 8 * inputs.shape[0] * min(weights.shape))
+    ((components, axes),) = principal_components(inputs, ridge.centre, [weights], np.arange(inputs.shape[0]), in_memory)
+    cuts = components.cuts(n_bits, tuned.design, seed)
+    linear = composed(ridge.centre, weights, LinearHash(np.zeros(len(axes)), axes @ cuts.directions, cuts.thresholds))
+    return linear if regression.landmarks is None else KernelHash(regression.landmarks, linear)

@@ -1,56 +1,88 @@
 """Describe a row by its Gaussian-kernel similarity to a few landmark rows (the Nyström method)."""
 
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.types import is_sparse
-from streamhash.arrays.values import CSR_PARTS, as_dense
-from streamhash.runtime.budget import batches
-from streamhash.runtime.threads import in_threads
+from streamhash.arrays.readers import Reader
+from streamhash.arrays.types import Arrays, Matrix, is_sparse
+from streamhash.arrays.values import CSR_PARTS, as_dense, size_of
+from streamhash.learning.regression import Moments, Ridge, moments_of_batches
+from streamhash.learning.workspace import batches_of, for_batches, read_batches
+from streamhash.runtime.budget import batches, current_budget
+
+_JITTER = 1e-6  # lets landmarks repeat
+COPIES_OF_POINTS = 3  # the points, their scaled transpose, and the points that take their place
 
 
-def column_statistics(rows: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and variance."""
-    if not is_sparse(rows):
-        return rows.mean(axis=0, dtype=np.float64), (rows - rows[0]).var(axis=0, dtype=np.float64)
-    rows = rows.astype(np.float64)
-    squares = rows.multiply(rows).mean(axis=0)
-    mean = rows.mean(axis=0)
-    variances = squares - mean**2
-    return mean, np.where(variances > 1e-12 * squares, variances, 0)
+def column_statistics(rows: Reader) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and variance."""
+    n, (sums, squares) = rows.shape[0], np.zeros((2, rows.shape[1]))
+    if rows.sparse:
+        for batch in read_batches(rows):
+            values = batch.astype(np.float64)
+            sums += values.sum(axis=0)
+            squares += (values * values).sum(axis=0)
+        variances = squares / n - (sums / n) ** 2
+        return sums / n, np.where(variances > 1e-12 * squares / n, variances, 0)
+
+    first, shifted_sums = rows.read(0, 1), np.zeros(rows.shape[1])
+    for batch in read_batches(rows):
+        sums += batch.sum(axis=0, dtype=np.float64)
+        shifted = (batch - first).astype(np.float64, copy=False)  # a constant column gives exact zeros
+        shifted_sums += shifted.sum(axis=0)
+        squares += np.einsum("ij,ij->j", shifted, shifted)
+    return sums / n, np.maximum(squares / n - (shifted_sums / n) ** 2, 0)
 
 
-def _squared_lengths(rows: Any) -> np.ndarray:
-    return rows.multiply(rows).sum(axis=1) if is_sparse(rows) else np.einsum("ij,ij->i", rows, rows)
+def _squared_lengths(rows: Matrix) -> np.ndarray:
+    return (rows * rows).sum(axis=1) if is_sparse(rows) else np.einsum("ij,ij->i", rows, rows)
 
 
 class Landmarks:
-    """The kernel is exp(−d²), where d is the distance between rows whose columns are multiplied by `scale`."""
+    """The kernel exp(−d²) against some points, where d is the distance after the columns are multiplied by `scale`.
 
-    def __init__(self, points: Any, origin: np.ndarray, scale: np.ndarray) -> None:
+    Distances are worked out from an `origin` near the rows, which keeps their precision. Sparse points have none.
+    """
+
+    def __init__(self, points: Matrix, origin: np.ndarray, scale: np.ndarray) -> None:
         self.points, self.scale = points, scale
-        self.origin = np.zeros(len(origin)) if is_sparse(points) else origin  # near the rows, for precision
+        self.origin = np.zeros(len(origin)) if is_sparse(points) else origin
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[Matrix, np.ndarray, np.ndarray]]:
         return Landmarks, (self.points, self.origin, self.scale)
 
     def __len__(self) -> int:
         return self.points.shape[0]
 
-    def _placed(self, rows: Any) -> Any:
-        return rows.multiply(self.scale).tocsr() if is_sparse(rows) else (rows - self.origin) * self.scale
+    def _placed(self, rows: Matrix) -> Matrix:
+        if not isinstance(rows, np.ndarray):
+            return type(rows)((rows.data * self.scale[rows.indices], rows.indices, rows.indptr), rows.shape)
+        placed = rows - self.origin
+        placed *= self.scale
+        return placed
 
     @cached_property
-    def _targets(self) -> tuple[Any, np.ndarray]:
-        placed = self._placed(self.points)
-        return placed.T.tocsr() if is_sparse(placed) else np.ascontiguousarray(placed.T), _squared_lengths(placed)
+    def _targets(self) -> tuple[Matrix, np.ndarray]:
+        """The placed points as columns, and their squared lengths."""
+        if not isinstance(self.points, np.ndarray):
+            placed = self._placed(self.points)
+            lengths = _squared_lengths(placed)
+            return type(self.points)(placed.T), lengths
+        columns = np.subtract(self.points.T, self.origin[:, None], order="C")
+        columns *= self.scale[:, None]
+        return columns, np.einsum("ij,ij->j", columns, columns)
 
-    def squared_distances(self, rows: Any) -> np.ndarray:
+    def batches(self, rows: Matrix) -> Iterator[slice]:
+        """Cut rows into batches whose distances to the points stay small."""
+        return batches(rows.shape[0], len(self) if is_sparse(rows) else max(len(self), rows.shape[1]))
+
+    def squared_distances(self, rows: Matrix) -> np.ndarray:
+        """Return d² for each row and point."""
         (columns, lengths), placed = self._targets, self._placed(rows)
         distances, own = as_dense(placed @ columns), _squared_lengths(placed)
-        if is_sparse(placed) and self.origin.any():  # the rows stay sparse, so the origin comes off afterwards
+        if is_sparse(placed) and not is_sparse(columns):  # the rows stay sparse, so the origin comes off afterwards
             shift = self.origin * self.scale
             distances -= shift @ columns
             own += shift @ shift - 2 * (placed @ shift)
@@ -59,34 +91,44 @@ class Landmarks:
         distances += lengths
         return np.maximum(distances, 0, out=distances)
 
-    def __call__(self, rows: Any) -> np.ndarray:
+    def __call__(self, rows: Matrix) -> np.ndarray:
+        """Return the similarity of each row to each point."""
         distances = self.squared_distances(rows)
         return np.exp(np.negative(distances, out=distances), out=distances)
 
-    def centred_on(self, rows: Any) -> "Landmarks":
-        """A round of k-means: each landmark moves to the mean of the rows nearest to it, and so stands for more."""
-        from scipy import sparse
+    def moments(self, rows: Matrix, targets: np.ndarray) -> Moments:
+        """Return the moments of the rows' similarities and their targets."""
+        return moments_of_batches((self(rows[batch]), targets[batch]) for batch in self.batches(rows))
 
-        def nearest(run: slice) -> np.ndarray:
-            distances = self.squared_distances(rows[run])  # below, rounding breaks no tie
-            return (distances <= distances.min(axis=1, keepdims=True) + 1e-9).argmax(axis=1)
+    def ridge(self, sums: Moments, n_distinct: float | None = None) -> Ridge:
+        """Return the kernel ridge regression that such moments give."""
+        penalty = np.empty((len(self), len(self)))
+        for batch in self.batches(self.points):
+            penalty[batch] = self(self.points[batch])
+        np.fill_diagonal(penalty, penalty.diagonal() + _JITTER)
+        return Ridge(sums, len(sums.mean) - len(self), penalty=penalty, n_distinct=n_distinct)
 
-        found = np.concatenate(in_threads(nearest, list(batches(rows.shape[0], len(self)))))
-        _, owners, sizes = np.unique(found, return_inverse=True, return_counts=True)
-        members = sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))))
-        return Landmarks(sparse.diags_array(1 / sizes).tocsr() @ (members @ rows), self.origin, self.scale)
+    def centred_on(self, rows: Reader) -> "Landmarks":
+        """Make a round of k-means: each point moves to the mean of the rows nearest to it, and so stands for more."""
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        sparse = is_sparse(self.points)
-        points = (
-            {f"landmark_{part}": getattr(self.points, part) for part in CSR_PARTS}
-            if sparse
-            else {"landmarks": self.points}
-        )
+        def nearest(batch: slice) -> np.ndarray:
+            distances = self.squared_distances(rows.read(batch.start, batch.stop))
+            return (distances <= distances.min(axis=1, keepdims=True) + 1e-9).argmax(axis=1)  # rounding breaks no tie
+
+        found = np.concatenate(for_batches(nearest, batches_of(rows, len(self))))
+        return Landmarks(_cluster_means(rows, np.unique(found, return_inverse=True)[1]), self.origin, self.scale)
+
+    def arrays(self) -> Arrays:
+        """Return the arrays that are stored."""
+        if is_sparse(self.points):
+            points = {f"landmark_{part}": getattr(self.points, part) for part in CSR_PARTS}
+        else:
+            points = {"landmarks": self.points}
         return points | {"origin": self.origin, "scale": self.scale}
 
     @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Landmarks":
+    def from_arrays(cls, arrays: Arrays) -> "Landmarks":
+        """Make the landmarks again from what was stored."""
         points = arrays.get("landmarks")
         if points is None:
             from scipy import sparse
@@ -94,3 +136,23 @@ class Landmarks:
             data, indices, indptr = (arrays[f"landmark_{part}"].copy() for part in CSR_PARTS)
             points = sparse.csr_array((data, indices, indptr), (len(indptr) - 1, len(arrays["scale"])))
         return cls(points, arrays["origin"], arrays["scale"])
+
+
+def _cluster_means(rows: Reader, clusters: np.ndarray) -> Matrix:
+    """Return the mean of the rows of each cluster. The clusters are numbered from 0, with no gaps."""
+    from scipy import sparse
+
+    sizes = np.bincount(clusters)
+    shape = len(sizes), rows.shape[1]
+    means = sparse.csr_array(shape) if rows.sparse else np.zeros(shape)
+    for batch in batches_of(rows):
+        block, owners = rows.read(batch.start, batch.stop), clusters[batch]
+        shares, places = 1 / sizes[owners], np.arange(len(owners))
+        if rows.sparse:
+            means += sparse.csr_array((shares, (owners, places)), (len(sizes), len(owners))) @ sparse.csr_array(block)
+            # How far sparse points fill in cannot be known before the rows have been read.
+            current_budget().require({"the landmarks": COPIES_OF_POINTS * size_of(means)}, "Use the method BCLDL")
+        else:
+            present, among_present = np.unique(owners, return_inverse=True)
+            means[present] += sparse.csr_array((shares, (among_present, places))) @ block
+    return means

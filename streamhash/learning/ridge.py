@@ -1,124 +1,179 @@
 """The regression behind ridge hashing: one pass if it is linear, and a sampling pass first for a kernel."""
 
-from functools import partial
-from typing import Any, NamedTuple
+import logging
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.values import require_finite
-from streamhash.learning.landmarks import Landmarks, column_statistics
-from streamhash.learning.regression import Moments, Ridge, inverse_deviations, mapped_moments, moments
-from streamhash.learning.sampling import joined, pick_rows, picked, take_sample
-from streamhash.runtime.budget import batches, current_budget
+from streamhash.arrays.readers import Reader
+from streamhash.arrays.types import Matrix
+from streamhash.learning.copies import count_distinct, distinct_rows, find_originals
+from streamhash.learning.landmarks import COPIES_OF_POINTS, Landmarks, column_statistics
+from streamhash.learning.regression import (
+    Moments,
+    Ridge,
+    inverse_deviations,
+    moments,
+    moments_of_batches,
+    regression_bytes,
+)
+from streamhash.learning.sampling import draw_sample, pick_rows, rows_at
+from streamhash.learning.workspace import Workspace, batches_of
+from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.threads import in_threads
 
+logger = logging.getLogger(__name__)
+
+# These limits shape the model, so they must not follow the budget.
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 240_000_000
-_MATRICES = 8  # square matrices alive at once in a solve
-_TRIAL_ROWS, _TRIAL_LANDMARKS = 4000, 600  # on which a kernel is chosen
+_TRIAL_ROWS, _TRIAL_LANDMARKS = 4000, 600  # on which the kernel's scale is chosen
 _CENTRING_ROUNDS = 2
-_JITTER = 1e-6  # lets landmarks repeat
+
+_MAX_BANDWIDTH_STEPS = 5  # each is a factor of √2
+_MIN_BANDWIDTH_GAIN = 0.0005  # of the error, for a further step
+_COLUMN_VECTORS = 12  # means, variances, scales and the like, each with a number for every feature
 
 
 class Regression(NamedTuple):
+    """A regression on all rows, and a sample of them on which to tune.
+
+    Attributes
+    ----------
+    inputs, labels
+        The sampled rows. With a kernel, their inputs are their similarities to the `landmarks`.
+    originals
+        For each sampled row, the first one that it is a copy of.
+    standardized
+        Whether the columns were standardised.
+    """
+
     ridge: Ridge
-    inputs: Any  # of the sampled rows
-    labels: np.ndarray
+    inputs: Reader
+    labels: Reader
+    originals: np.ndarray
     standardized: bool
     landmarks: Landmarks | None = None
 
 
-def _require_room(width: int, advice: str) -> None:
-    if (needed := _MATRICES * 8 * width**2) > current_budget().total:
-        raise ValueError(
-            f"The regression's {width} × {width} matrices need {needed / 1e6:,.0f} MB, but the budget is "
-            f"{current_budget().total / 1e6:,.0f} MB. {advice}, or raise streamhash.memory."
-        )
-
-
 def _sample_size(width: int) -> int:
-    return max(1, min(_SAMPLE_ROWS, min(_SAMPLE_BYTES, current_budget().total // 4) // (8 * width)))
+    return max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // (8 * width)))
 
 
-def _moments_and_sample(picks: np.ndarray, features: Any, labels: np.ndarray, first_row: int) -> tuple[Moments, list]:
-    require_finite(features)
-    return moments(features, labels), picked(picks, first_row, features, labels)
+def _matrices(n_inputs: int, n_labels: int) -> dict[str, float]:
+    """Return the memory for the square matrices of the pass, of the solver and of tuning, which take turns."""
+    width = n_inputs + n_labels
+    return {f"the regression's {width} × {width} matrices": 8 * (6 * width**2 + 2 * n_inputs**2)}
 
 
-def _merged(first: tuple[Moments, list], second: tuple[Moments, list]) -> tuple[Moments, list]:
-    return first[0].merged(second[0]), first[1] + second[1]
+def _best_scaling(scalings: Sequence[bool], errors: Sequence[float]) -> int:
+    """Return the place of the lower of one or two errors. The first wins if only rounding tells them apart."""
+    logger.info("The cross-validation errors for standardize=%s are %s", scalings, errors)
+    return 1 if errors[-1] < (1 - 1e-9) * errors[0] else 0
 
 
-def linear_regression(rows: Rows, scalings: list[bool], random: np.random.Generator) -> Regression:
-    """`scalings` says whether to standardise; of two answers, the one with the lower error is taken."""
-    width, n_labels = (rows.columns[name].reader.shape[1] for name in ("features", "labels"))
-    _require_room(width + n_labels, 'For this many features use RidgeHashLDL(kernel="rbf"), BCLDL or BCTable')
-    work = partial(_moments_and_sample, pick_rows(rows.n, _sample_size(width + n_labels), random))
-    sums, shares = rows.reduce(work, ["features", "labels"], _merged, numbered=True, result_bytes=8 * width**2)
+def linear_regression(
+    rows: Rows, scalings: Sequence[bool], random: np.random.Generator, workspace: Workspace
+) -> Regression:
+    """Regress the labels on the features. `scalings` says whether to standardise; of two, the better is taken."""
+    source, n_labels = rows.columns["features"].reader, rows.columns["labels"].reader.shape[1]
+    width = source.shape[1]
+    advice = 'For this many features use RidgeHashLDL(kernel="rbf"), BCLDL or BCTable'
+    workspace.require(_matrices(width, n_labels), advice if width > n_labels else "For this many labels use BCLDL")
+
+    picks = pick_rows(rows.n, _sample_size(width + n_labels), random)
+    sample = draw_sample(rows, picks, workspace, moments)
+    sample.warn_of_extreme_row(picks, source)
+    features, labels, sums = sample.features, sample.labels, sample.moments
+    assert sums
     if not np.isfinite(sums.scatter).all():
         raise ValueError("The squares of the features overflow. Scale them down.")
+    originals = find_originals(features, labels)
+
     variances = sums.scatter.diagonal()[:width]
     scales = [inverse_deviations(variances) if scaled else None for scaled in scalings]
-    at_once = 1 + (2 * _MATRICES * 8 * width**2 < current_budget().total)
-    fits = in_threads(partial(Ridge, sums, n_labels), scales, at_once)
-    best = int(fits[-1].error < (1 - 1e-9) * fits[0].error)
-    features, labels = joined(shares)
-    return Regression(fits[best], features, labels, scalings[best])
+    solve = partial(Ridge, sums, n_labels, n_distinct=count_distinct(originals, rows.n))
+    fits = in_threads(solve, scales, current_budget().tasks_at_once(regression_bytes(width, n_labels)))
+    best = _best_scaling(scalings, [fit.error for fit in fits])
+    return Regression(fits[best], features, labels, originals, scalings[best])
 
 
-def kernel_ridge(sums: Moments, landmarks: Landmarks) -> Ridge:
-    penalty = landmarks(landmarks.points) + _JITTER * np.eye(len(landmarks))
-    return Ridge(sums, len(sums.mean) - len(landmarks), penalty=penalty)
+def kernel_regression(
+    rows: Rows, scalings: Sequence[bool], n_landmarks: int, random: np.random.Generator, workspace: Workspace
+) -> Regression:
+    """Regress the labels on each row's similarities to landmarks, which are chosen from a sample."""
+    source, n_labels = rows.columns["features"].reader, rows.columns["labels"].reader.shape[1]
+    n_landmarks = min(n_landmarks, rows.n)
+    unknown_size = source.sparse and source.on_dask
+    point_bytes = 0 if unknown_size else 8 * n_landmarks * source.values_per_row
+    needs = {
+        "the landmarks": COPIES_OF_POINTS * point_bytes,
+        "column statistics": _COLUMN_VECTORS * 8 * source.shape[1],
+    }
+    workspace.require(_matrices(n_landmarks, n_labels) | needs, "Lower n_landmarks")
+
+    width = n_landmarks if source.sparse else max(source.shape[1], n_landmarks)
+    picks = pick_rows(rows.n, max(n_landmarks, _sample_size(width)), random)
+    sample = draw_sample(rows, picks, workspace)
+    sample.warn_of_extreme_row(picks, source)
+    order = random.permutation(len(picks))
+    features, labels = rows_at(sample.features, order), rows_at(sample.labels, order)
+    originals = find_originals(features, labels)
+
+    distinct = distinct_rows(originals)
+    landmarks, scaled = _place_landmarks(rows_at(features, distinct), rows_at(labels, distinct), n_landmarks, scalings)
+    result_bytes = 8 * (len(landmarks) + n_labels) ** 2
+    sums = rows.reduce(landmarks.moments, ["features", "labels"], Moments.merged, result_bytes=result_bytes)
+    ridge = landmarks.ridge(sums, count_distinct(originals, rows.n))
+    inputs = workspace.compute("the sample's similarities", landmarks, features, len(landmarks))
+    return Regression(ridge, inputs, labels, originals, scaled, landmarks)
 
 
-def _choose_scale(features: Any, labels: np.ndarray, n_landmarks: int, scalings: list[bool]) -> tuple[np.ndarray, bool]:
-    """The column scale, bandwidth included, whose regression on some rows has the lowest error."""
+def _place_landmarks(
+    features: Reader, labels: Reader, n_landmarks: int, scalings: Sequence[bool]
+) -> tuple[Landmarks, bool]:
+    """Return landmarks for distinct rows in random order, and whether they standardise the columns."""
     mean, variances = column_statistics(features)
-    features, labels, points = (
-        features[:_TRIAL_ROWS],
-        labels[:_TRIAL_ROWS],
-        features[: min(n_landmarks, _TRIAL_LANDMARKS)],
-    )
+    trial_rows = np.arange(min(features.shape[0], _TRIAL_ROWS))
+    n_points = min(n_landmarks, _TRIAL_LANDMARKS, features.shape[0])
+    trial = rows_at(features, trial_rows), rows_at(labels, trial_rows), features.read(0, n_points), mean, variances
+    task_bytes = regression_bytes(n_points, labels.shape[1], penalised=True)
+    task_bytes += 8 * (n_points * int(features.values_per_row) + _COLUMN_VECTORS * features.shape[1])
+    found = in_threads(partial(_best_scale, *trial), scalings, current_budget().tasks_at_once(task_bytes))
+    best = _best_scaling(scalings, [error for error, _ in found])
+    del trial
 
-    def best_bandwidth(scaled: bool) -> tuple[float, np.ndarray]:
-        scale = inverse_deviations(variances) if scaled else np.ones(len(variances))
-        scale = scale / np.sqrt(2 * (variances * scale**2).sum() or 1)  # the mean squared distance is now 1
-        errors: dict[int, float] = {}
-
-        def error(step: int) -> float:
-            if step not in errors:
-                landmarks = Landmarks(points, mean, scale * 2 ** (step / 2))
-                sums = mapped_moments(landmarks, len(landmarks), features, labels)
-                errors[step] = kernel_ridge(sums, landmarks).error
-            return errors[step]
-
-        step = 0
-        for direction in (1, -1):
-            while abs(step + direction) <= 5 and error(step + direction) < 0.9995 * error(step):
-                step += direction
-        return error(step), scale * 2 ** (step / 2)
-
-    found = in_threads(best_bandwidth, scalings)
-    best = int(found[-1][0] < (1 - 1e-9) * found[0][0])
-    return found[best][1], scalings[best]
+    landmarks = Landmarks(features.read(0, n_landmarks), mean, found[best][1])
+    if n_landmarks < features.shape[0]:
+        for _ in range(_CENTRING_ROUNDS):
+            landmarks = landmarks.centred_on(features)
+    return landmarks, scalings[best]
 
 
-def kernel_regression(rows: Rows, scalings: list[bool], n_landmarks: int, random: np.random.Generator) -> Regression:
-    column, n_landmarks = rows.columns["features"], min(n_landmarks, rows.n)
-    width = 0 if column.reader.sparse else column.reader.shape[1]
-    _require_room(n_landmarks, "Lower n_landmarks")
-    if 3 * 8 * n_landmarks * width > current_budget().total:
-        raise ValueError(f"{n_landmarks} landmarks of {width} dense features do not fit the budget. Lower n_landmarks.")
-    size = max(n_landmarks, _sample_size(max(width, n_landmarks)))
-    features, labels = take_sample(rows, pick_rows(rows.n, size, random))
-    order = random.permutation(len(labels))
-    features, labels = features[order], labels[order]
-    scale, scaled = _choose_scale(features, labels, n_landmarks, scalings)
-    landmarks = Landmarks(features[:n_landmarks].copy(), column_statistics(features)[0], scale)
-    for _ in range(_CENTRING_ROUNDS * (n_landmarks < len(labels))):
-        landmarks = landmarks.centred_on(features)
-    work = partial(mapped_moments, landmarks, len(landmarks))
-    sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=8 * n_landmarks**2)
-    inputs = np.empty((len(labels), len(landmarks)))
-    in_threads(lambda run: np.copyto(inputs[run], landmarks(features[run])), list(batches(*inputs.shape)))
-    return Regression(kernel_ridge(sums, landmarks), inputs, labels, scaled, landmarks)
+def _best_scale(
+    features: Reader, labels: Reader, points: Matrix, mean: np.ndarray, variances: np.ndarray, scaled: bool
+) -> tuple[float, np.ndarray]:
+    """Return the lowest error that a search over bandwidths finds, and the columns' scale with that bandwidth."""
+    scale = inverse_deviations(variances) if scaled else np.ones(len(variances))
+    scale /= np.sqrt(2 * (variances * scale**2).sum() or 1)  # the mean squared distance is now 1
+
+    @cache
+    def error(step: int) -> float:
+        landmarks = Landmarks(points, mean, scale * 2 ** (step / 2))
+        sums = moments_of_batches(
+            (landmarks(features.read(batch.start, batch.stop)), labels.read(batch.start, batch.stop))
+            for batch in batches_of(features, max(len(landmarks), labels.shape[1]))
+        )
+        found = landmarks.ridge(sums).error
+        logger.debug("With standardize=%s and the scale times %.3g, the error is %g", scaled, 2 ** (step / 2), found)
+        return found
+
+    step = 0
+    for direction in (1, -1):
+        while abs(step + direction) <= _MAX_BANDWIDTH_STEPS:
+            if not error(step + direction) < (1 - _MIN_BANDWIDTH_GAIN) * error(step):
+                break
+            step += direction
+    return error(step), scale * 2 ** (step / 2)

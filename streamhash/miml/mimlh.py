@@ -1,25 +1,27 @@
 """The estimator of Liu and Xu, "A Framework of Hashing for Multi-instance Multi-label Learning" (2015)."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Literal, Self, TypeVar
 
 import numpy as np
 from sklearn.utils import Tags
 
-from streamhash.arrays.bags import as_instances
+from streamhash.arrays.bags import BagBlock, as_instances
 from streamhash.arrays.inputs import as_matrix
-from streamhash.arrays.types import ArrayLike
+from streamhash.arrays.types import ArrayLike, Result
 from streamhash.datasets.bags import as_bag_reader
 from streamhash.errors import one_of, whole_number
-from streamhash.estimators.base import Learned, StoredEstimator, generator, require_features
+from streamhash.estimators.base import Learned, Seed, StoredEstimator, generator, require_features
 from streamhash.estimators.heads import LabelSets
-from streamhash.hashing.encoder import Spec
+from streamhash.hashing.encoder import Spec, spec_of_first_release
 from streamhash.index.codes import MAX_BITS
 from streamhash.measures import mean_of
-from streamhash.miml.stages import Stages
-from streamhash.miml.training import MOST_MEDOIDS, Recipe, train
+from streamhash.miml.distances import CodeDistances, FloatDistances
+from streamhash.miml.recipe import MAX_MEDOIDS, Recipe
+from streamhash.miml.stages import Stages, names_by_part
+from streamhash.miml.training import train
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
@@ -28,14 +30,18 @@ from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Description, Manifest
 from streamhash.storage.transaction import Transaction
 
+T = TypeVar("T")
+Auto = Literal["auto"]
+
 _AUTO_COST = 10.0  # gamma takes the data's scale out of the kernel, so one cost suits every scale
 
 
-def _unless_auto(value: Any) -> Any:
+def _unless_auto(value: T | Auto) -> T | None:
     return None if isinstance(value, str) and value == "auto" else value
 
 
-def _positive(name: str, value: Any) -> float | None:
+def _positive(name: str, value: object) -> float | None:
+    """Return a positive number as a float, and "auto" as None."""
     if isinstance(value, str) and value == "auto":
         return None
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
@@ -46,16 +52,46 @@ def _positive(name: str, value: Any) -> float | None:
 class MIMLH(StoredEstimator):
     """Describes a bag by its distances to medoid bags, and learns a score for each label from those.
 
-    - `hashing`: "instance" measures distances between instances' codes, "bag" hashes the distances, and None
-      does neither.
-    - `learner`: "nn" is a linear layer with the ridge strength `alpha`. "svm" is a Gaussian-kernel SVM for
-      each label, with `C` and `gamma`.
-    - `hasher`: "wta" or "hyperplane". Either takes `n_hashes` × `window` bits, at most 4096.
-    - `bag_distance`: "average" or "hausdorff".
-    - `embed_labels` trains a second model on instances with their bag's labels appended.
+    Whatever is "auto" is chosen from the training data. The paper's method is `hasher="wta"`, `standardize=False`
+    and `bag_distance="hausdorff"`.
 
-    What is "auto" is chosen from the training data. The paper's method is `hasher="wta"`,
-    `standardize=False` and `bag_distance="hausdorff"`.
+    Parameters
+    ----------
+    hashing : {"instance", "bag", None}, default="instance"
+        "instance" measures distances between the instances' codes, "bag" hashes a bag's distances to the medoids,
+        and None does neither.
+    learner : {"nn", "svm"}, default="nn"
+        "nn" is a linear layer. "svm" is a Gaussian-kernel SVM for each label, or beyond 4000 bags least squares
+        on that kernel.
+    hasher : {"auto", "wta", "hyperplane"}, default="auto"
+        Winner-take-all codes keep only the order of the features. Hyperplanes keep their levels too.
+    standardize : bool or "auto", default="auto"
+        Whether to give every column of the instances the same variance.
+    bag_distance : {"average", "hausdorff"}, default="average"
+        The mean, or the largest, of the distances from each instance to the nearest one of the other bag.
+    embed_labels : bool, default=False
+        Whether to train a second model on instances with their bag's labels appended.
+    n_medoids : int or "auto", default="auto"
+        At most 4000. "auto" is 40% of the bags for "nn" and 20% for "svm", up to 512.
+    n_hashes : int, default=256
+        With either hasher, a code has `n_hashes` × `window` bits, at most 4096.
+    window : int, default=4
+        How many values compete in one winner-take-all hash.
+    C : float or "auto", default="auto"
+        The SVM's cost of a margin violation. "auto" is 10.
+    gamma : float or "auto", default="auto"
+        The SVM's kernel is exp(−gamma × d²). "auto" is one over the mean of d².
+    alpha : float or "auto", default="auto"
+        The ridge strength of the linear layer. "auto" goes by generalised cross-validation.
+    random_state : int, Generator, RandomState or None, default=0
+        Seeds the sample, the hashes and the clustering.
+
+    Examples
+    --------
+    >>> bags = list(np.random.default_rng(0).normal(size=(200, 3, 8)))
+    >>> labels = np.array([bag[:, :2].max(axis=0) > 1 for bag in bags])
+    >>> MIMLH().fit(bags, labels).predict(bags[:5]).shape
+    (5, 2)
     """
 
     takes_bags = True
@@ -67,16 +103,16 @@ class MIMLH(StoredEstimator):
         hashing: str | None = "instance",
         learner: str = "nn",
         hasher: str = "auto",
-        standardize: bool | str = "auto",
+        standardize: bool | Auto = "auto",
         bag_distance: str = "average",
         embed_labels: bool = False,
-        n_medoids: int | str = "auto",
+        n_medoids: int | Auto = "auto",
         n_hashes: int = 256,
         window: int = 4,
-        C: float | str = "auto",
-        gamma: float | str = "auto",
-        alpha: float | str = "auto",
-        random_state: Any = 0,
+        C: float | Auto = "auto",
+        gamma: float | Auto = "auto",
+        alpha: float | Auto = "auto",
+        random_state: Seed = 0,
     ) -> None:
         self.hashing = hashing
         self.learner = learner
@@ -115,7 +151,7 @@ class MIMLH(StoredEstimator):
             standardize=_unless_auto(one_of("standardize", self.standardize, "auto", True, False)),
             hausdorff=one_of("bag_distance", self.bag_distance, "average", "hausdorff") == "hausdorff",
             embed_labels=one_of("embed_labels", self.embed_labels, True, False),
-            n_medoids=None if self.n_medoids == "auto" else whole_number("n_medoids", self.n_medoids, 1, MOST_MEDOIDS),
+            n_medoids=None if self.n_medoids == "auto" else whole_number("n_medoids", self.n_medoids, 1, MAX_MEDOIDS),
             n_hashes=n_hashes,
             window=window,
             cost=_positive("C", self.C) or _AUTO_COST,
@@ -126,17 +162,35 @@ class MIMLH(StoredEstimator):
 
     def fit(
         self,
-        bags: Any,
-        y: Any,
+        bags: ArrayLike,
+        y: ArrayLike,
         *,
         store: Location | None = None,
         overwrite: bool = False,
         storage_options: Options = None,
     ) -> Self:
-        """Learn from `Bags` or a list of 2-D arrays, and one row of 0/1 or −1/+1 labels for each bag."""
+        """Learn to score the labels of bags.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            Each bag has at least one instance. The instances may be sparse, or on disk.
+        y : array of shape (n_bags, n_labels)
+            The labels, as 0/1 or −1/+1.
+        store : path or URL, optional
+            Where to keep the model. Without it, the model lives in memory.
+        overwrite : bool, default=False
+            Whether to replace a store that is there.
+        storage_options : dict, optional
+            The configuration of an object store.
+
+        Returns
+        -------
+        self
+        """
         return self._fit(bags, y, None, Transaction.replacing(open_files(store, storage_options), overwrite))
 
-    def _fit(self, X: Any, y: Any, ids: Any, transaction: Transaction) -> Self:
+    def _fit(self, X: ArrayLike, y: ArrayLike, ids: ArrayLike, transaction: Transaction) -> Self:
         """A model of bags keeps no rows, so it has no use for their ids or files."""
         self._check_params()
         head, features = self._head_class(), as_bag_reader(X)
@@ -155,22 +209,56 @@ class MIMLH(StoredEstimator):
         return Learned(stages, {"hasher": hasher, "standardize": recipe.standardize, "hausdorff": recipe.hausdorff})
 
     def _spec_of_first_release(self, description: Description, names: Collection[str]) -> Spec:
-        return {"kind": Stages.kind, "hausdorff": description["chosen"]["hausdorff"]}
+        stages: dict[int, Spec] = {}
+        for (number, role), own in names_by_part(names).items():
+            if role == "scorer":
+                spec: Spec = {"kind": "kernel" if "scale" in own else "linear"}
+            elif role == "hash":
+                spec = spec_of_first_release(own)
+            elif "codes" in own:
+                spec = {"kind": CodeDistances.kind, "hash": spec_of_first_release(own)}
+            else:
+                spec = {"kind": FloatDistances.kind}
+            stages.setdefault(number, {})[role] = spec
+        return {"kind": Stages.kind, "hausdorff": description["chosen"]["hausdorff"], "stages": list(stages.values())}
 
-    def _map(self, bags: Any, method: Any, dtype: type) -> Any:
+    def _map(self, bags: ArrayLike, method: Callable[[Stages, BagBlock], np.ndarray], dtype: type) -> Result:
         snapshot = self._opened.snapshot
         reader = as_bag_reader(bags, self._description["feature_names"])
         stages, output = self._encoder(snapshot), Output(snapshot.manifest.n_labels, dtype)
+        assert isinstance(stages, Stages)
         require_features(snapshot, reader, "the bags")
         column = Column(reader, as_instances)
         return map_rows(column, partial(method, stages), output, "Predicting", stages.row_bytes, self.label_names_)
 
-    def decision_function(self, bags: Any) -> Any:
-        """A score for each bag and label: a Dask array if the instances are lazy, else a NumPy array."""
+    def decision_function(self, bags: ArrayLike) -> Result:
+        """Score each label of each bag.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            If both their columns and the model's have names, they are matched by name.
+
+        Returns
+        -------
+        array of shape (n_bags, n_labels)
+            A Dask array if the instances are lazy, and else a NumPy array.
+        """
         return self._map(bags, Stages.predict, np.float64)
 
-    def predict(self, bags: Any) -> Any:
-        """1 for each label with a positive score, or for a bag's top label if it has none, and 0 elsewhere."""
+    def predict(self, bags: ArrayLike) -> Result:
+        """Give each bag the labels with a positive score, or its top label if it has none and there are several.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            If both their columns and the model's have names, they are matched by name.
+
+        Returns
+        -------
+        array of 0 and 1, of shape (n_bags, n_labels)
+            A Dask array if the instances are lazy, and else a NumPy array.
+        """
         return self._map(bags, Stages.labels, np.int8)
 
     def score(self, bags: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:

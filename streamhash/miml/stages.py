@@ -1,19 +1,21 @@
 """A fitted MIML model: one stage that scores bags, or with label embedding a second that sees its answers."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
 from streamhash.arrays.types import Arrays
-from streamhash.hashing.encoder import ENCODERS, Encoder, Spec
-from streamhash.miml.distances import BagDistances, distances_from_arrays, hash_from_arrays
+from streamhash.hashing.encoder import ENCODERS, Encoder, Spec, rebuild_encoder
+from streamhash.miml.bag_sample import bag_batches
+from streamhash.miml.distances import BagDistances, rebuild_distances
 from streamhash.miml.learners import Scorer, decide
 
 
 class Describer(NamedTuple):
-    """A bag's distances to the medoids or, with bag-level hashing, the bits of their code."""
+    """Gives a bag's distances to the medoids or, with bag-level hashing, the bits of their code."""
 
     distances: BagDistances
     hasher: Encoder | None = None
@@ -22,6 +24,7 @@ class Describer(NamedTuple):
         return self.of_distances(self.distances(bags))
 
     def of_distances(self, distances: np.ndarray) -> np.ndarray:
+        """Describe bags whose distances to the medoids are known."""
         if self.hasher is None:
             return distances
         # Bags are often equally far from two medoids. Rounding must not decide which of them wins.
@@ -30,60 +33,87 @@ class Describer(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """Describes bags, and scores their labels from that."""
+
     describer: Describer
     scorer: Scorer
 
+    def parts(self) -> dict[str, BagDistances | Encoder | Scorer]:
+        """Return what is stored, by the roles that the arrays' names and the spec give it."""
+        (distances, hasher), scorer = self
+        if hasher is None:
+            return {"medoids": distances, "scorer": scorer}
+        return {"medoids": distances, "hash": hasher, "scorer": scorer}
+
+    @property
+    def width(self) -> int:
+        """About how many numbers a bag takes on its way through this stage."""
+        (distances, _), (weights, intercept, support) = self
+        return len(distances.offsets) + len(weights if support is None else support.scale) + len(intercept)
+
+
+def names_by_part(names: Collection[str]) -> dict[tuple[int, str], list[str]]:
+    """Split names such as "stage0_scorer_weights" into each stage's number and role, and that part's own names."""
+    parts = defaultdict(list)
+    for full_name in sorted(names):
+        stage, role, name = full_name.split("_", 2)
+        parts[int(stage.removeprefix("stage")), role].append(name)
+    return parts
+
 
 class Stages(Encoder):
+    """The encoder of MIMLH. It gives no codes, but a score for each bag and label."""
+
     kind = "medoids"
 
     def __init__(self, stages: Iterable[Stage], hausdorff: bool) -> None:
         self._stages, self._hausdorff = list(stages), hausdorff
 
-    def spec(self) -> Spec:
-        return {"kind": self.kind, "hausdorff": self._hausdorff}
-
     def predict(self, bags: BagBlock) -> np.ndarray:
+        added_columns = len(self._stages[0].scorer.intercept) if len(self._stages) > 1 else 0
+        slices = bag_batches(bags, max(stage.width for stage in self._stages), added_columns)
+        if len(slices) == 1:
+            return self._scores(bags)
+        return np.concatenate([self._scores(bags[batch]) for batch in slices])
+
+    def _scores(self, bags: BagBlock) -> np.ndarray:
         scores = self._stages[0].scorer(self._stages[0].describer(bags))
         for describer, scorer in self._stages[1:]:
             scores = scorer(describer(bags.with_columns(decide(scores))))
         return scores
 
     def labels(self, bags: BagBlock) -> np.ndarray:
+        """Return 1 for each label that a bag gets, and 0 for the others."""
         return decide(self.predict(bags))
 
     @property
     def row_bytes(self) -> int:
-        """The working memory that one bag takes."""
-        return 16 * max(len(stage.describer.distances.offsets) + len(stage.scorer.weights) for stage in self._stages)
+        return 16 * max(stage.width for stage in self._stages)
 
     def arrays(self) -> Arrays:
         return {
             f"stage{number}_{role}_{name}": array
-            for number, (describer, scorer) in enumerate(self._stages)
-            for role, part in {"medoids": describer.distances, "hash": describer.hasher, "scorer": scorer}.items()
-            if part is not None
+            for number, stage in enumerate(self._stages)
+            for role, part in stage.parts().items()
             for name, array in part.arrays().items()
         }
 
+    def spec(self) -> Spec:
+        stages = [{role: part.spec() for role, part in stage.parts().items()} for stage in self._stages]
+        return {"kind": self.kind, "hausdorff": self._hausdorff, "stages": stages}
+
     @classmethod
     def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
-        hausdorff = spec["hausdorff"]
-        nested: dict[str, dict[str, Arrays]] = {}
-        for key, array in sorted(arrays.items()):
-            stage, role, name = key.split("_", 2)
-            nested.setdefault(stage, {}).setdefault(role, {})[name] = array
-        stages = (
-            Stage(
-                Describer(
-                    distances_from_arrays(parts["medoids"], hausdorff),
-                    hash_from_arrays(parts["hash"]) if "hash" in parts else None,
-                ),
-                Scorer.from_arrays(parts["scorer"]),
-            )
-            for parts in nested.values()
-        )
-        return cls(stages, hausdorff)
+        own = {
+            (number, role): {name: arrays[f"stage{number}_{role}_{name}"] for name in names}
+            for (number, role), names in names_by_part(arrays).items()
+        }
+        stages = []
+        for number, parts in enumerate(spec["stages"]):
+            distances = rebuild_distances(parts["medoids"], own[number, "medoids"], spec["hausdorff"])
+            hasher = rebuild_encoder(parts["hash"], own[number, "hash"]) if "hash" in parts else None
+            stages.append(Stage(Describer(distances, hasher), Scorer.rebuild(parts["scorer"], own[number, "scorer"])))
+        return cls(stages, spec["hausdorff"])
 
 
 ENCODERS.register(Stages)

@@ -13,7 +13,7 @@ from streamhash.arrays.types import ArrayLike, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import one_of, whole_number
 from streamhash.estimators.base import Seed, code_names, generator
-from streamhash.hashing.wta import MOST_WINDOW, WTAHash, draw_windows
+from streamhash.hashing.wta import MAX_WINDOW, WTAHash, draw_windows
 from streamhash.index.codes import n_words
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.planner import Output
@@ -100,7 +100,7 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         self
         """
         one_of("encoding", self.encoding, "onehot", "compact")
-        window = whole_number("window", self.window, 2, MOST_WINDOW)
+        window = whole_number("window", self.window, 2, MAX_WINDOW)
         features = as_matrix(X, "features")
         n_features = features.shape[1]
         n_hashes = whole_number("n_hashes", self.n_hashes, 1) if self.permutations is None else 0

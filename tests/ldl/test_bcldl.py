@@ -12,6 +12,8 @@ import streamhash as sh
 MEASURES = ["chebyshev", "clark", "canberra", "kl_divergence", "cosine", "intersection"]
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
+@pytest.mark.slow
 @given(
     n=st.integers(30, 200),
     m=st.integers(2, 40),
@@ -84,6 +86,8 @@ def test_a_sample_beyond_the_budget_is_refused():
         sh.BCLDL(max_samples=5000).fit(*make_data(6000))
 
 
+@pytest.mark.filterwarnings("error::streamhash.StreamhashWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model", "prototype"),
     [

@@ -10,12 +10,12 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import KFold
 
 import streamhash as sh
+from streamhash.arrays.readers import ArrayReader
 from streamhash.hashing.cuts import cut_between
 from streamhash.hashing.encoder import rebuild_encoder
 from streamhash.hashing.linear import FactoredHash, LinearHash, composed
 from streamhash.learning.landmarks import Landmarks
-from streamhash.learning.regression import Ridge, mapped_moments, moments
-from streamhash.learning.ridge import kernel_ridge
+from streamhash.learning.regression import Ridge, moments
 
 KERNELS = [{"kernel": "linear"}, {"kernel": "rbf", "n_landmarks": 100}]
 
@@ -25,7 +25,7 @@ def test_merged_sums_give_scikit_learns_regression(wrap):
     X, y = make_data()
     ridge = Ridge(moments(wrap(X[:70]), y[:70]).merged(moments(wrap(X[70:]), y[70:])), 4)
     np.testing.assert_allclose(ridge.weights(3.0), SklearnRidge(3.0).fit(X, y).coef_.T, atol=1e-10)
-    (rest,) = ridge.without(wrap(X[:50]), y[:50], [3.0])
+    (rest,) = ridge.without(ArrayReader(wrap(X[:50])), ArrayReader(y[:50]), [3.0])
     np.testing.assert_allclose(rest, SklearnRidge(3.0).fit(X[50:], y[50:]).coef_.T, atol=1e-10)
 
 
@@ -47,7 +47,7 @@ def test_with_every_row_a_landmark_it_is_kernel_ridge(points, rows):
     X, y = make_data(80)
     landmarks = Landmarks(points(X), X.mean(axis=0), np.full(12, 0.2))
     np.testing.assert_allclose(landmarks(rows(X[:9])), rbf_kernel(X[:9], X, gamma=0.04))
-    ridge = kernel_ridge(mapped_moments(landmarks, 80, rows(X), y), landmarks)
+    ridge = landmarks.ridge(landmarks.moments(rows(X), y))
     centring = np.eye(80) - 1 / 80
     centred = centring @ rbf_kernel(X, gamma=0.04) @ centring
     expected = KernelRidge(0.1, kernel="precomputed").fit(centred, y - y.mean(axis=0)).predict(centred)
@@ -59,6 +59,7 @@ def test_cuts_lie_between_rows():
     assert cut_between(values, np.array([0.6, 0.5])).tolist() == [3, np.inf]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", KERNELS, ids=str)
 def test_predictions_are_means_of_hamming_neighbours(settings):
     X, y = make_data(900)
@@ -68,6 +69,7 @@ def test_predictions_are_means_of_hamming_neighbours(settings):
     assert model.score(X[800:], y[800:]) > sh.BCLDL().fit(X[:800], y[:800]).score(X[800:], y[800:]) - 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", KERNELS, ids=str)
 def test_columns_are_standardised_only_where_that_helps(settings):
     X, y = make_data(400, 6)
@@ -76,6 +78,8 @@ def test_columns_are_standardised_only_where_that_helps(settings):
     assert not sh.RidgeHashLDL(**settings).fit(np.hstack([X, noise / 1000]), y).standardize_
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", KERNELS, ids=str)
 @pytest.mark.parametrize(
     ("n", "m", "concentration"), [(8, 3, 1), (30, 100, 1), (100, 5, 0.3), (300, 200, 5), (2000, 30, 0.1)]
@@ -88,6 +92,7 @@ def test_pure_noise_costs_little_against_the_mean(settings, n, m, concentration)
     assert sh.metrics.kl_divergence(y[n:], predicted) <= 1.03 * sh.metrics.kl_divergence(y[n:], mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "most"), list(zip(KERNELS, (2, 3), strict=True)), ids=str)
 def test_each_chunk_is_read_once_a_pass(settings, most):
     reads = []
@@ -105,6 +110,7 @@ def test_each_chunk_is_read_once_a_pass(settings, most):
     assert [reads.count(f"c/{chunk}/0") for chunk in range(43)] == [most] * 43
 
 
+@pytest.mark.slow
 def test_wide_sparse_text_needs_the_kernel(tmp_path):
     random = np.random.default_rng(0)
     topics = random.integers(3, size=900)
@@ -117,6 +123,8 @@ def test_wide_sparse_text_needs_the_kernel(tmp_path):
     assert sh.load(tmp_path).score(X[800:], y[800:]) > 0.9
 
 
+@pytest.mark.filterwarnings("error::streamhash.StreamhashWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Yeast_heat", "emotion6", "SBU_3DFE"])
 def test_it_beats_the_mean_and_bcldl_on_real_data(shared, name):
     data = sh.read(shared / "ldl" / f"{name}.mat")

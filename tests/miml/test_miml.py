@@ -16,6 +16,7 @@ from sklearn.linear_model import Ridge
 from sklearn.svm import SVC
 
 import streamhash as sh
+from streamhash.arrays.readers import ArrayReader
 from streamhash.datasets.bags import as_bag_reader
 from streamhash.learning.landmarks import Landmarks
 from streamhash.miml import training
@@ -61,12 +62,13 @@ def test_wta_codes_count_differing_symbols(window):
     assert not index.search(codes, 1)[0].any()
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=6), st.booleans())
 def test_bag_distances_equal_scipys(sizes, hausdorff):
     random = np.random.default_rng(sum(sizes))
     bags, targets = [random.normal(size=(size, 10)) for size in sizes], [*BAGS[:30], INSTANCES[:70]]
     packed, wta = block(targets), sh.WTAHasher(n_hashes=90).fit(INSTANCES)._hash
-    planes = hyperplanes(INSTANCES, np.zeros(10), np.ones(10), 300, random)
+    planes = hyperplanes(ArrayReader(INSTANCES), np.zeros(10), np.ones(10), 300, random)
     cases = [
         (FloatDistances(Landmarks(packed.instances, np.ones(10), np.ones(10)), packed.offsets, hausdorff), cdist),
         (
@@ -123,6 +125,7 @@ def test_beyond_the_sample_every_bag_counts(settings, monkeypatch):
         np.testing.assert_allclose(model.decision_function(bags).mean(axis=0), (2 * labels - 1).mean(axis=0), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zarr", "hdf5", "dask", "sparse"])
 @pytest.mark.parametrize("hashing", ["instance", None])
 def test_the_container_changes_nothing(kind, hashing, tmp_path):
@@ -158,6 +161,7 @@ ODD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ODD)
 @pytest.mark.parametrize("settings", [{}, {"learner": "svm", "hashing": "bag"}], ids=str)
 def test_odd_bags(kind, settings):
@@ -168,6 +172,7 @@ def test_odd_bags(kind, settings):
         assert (model.predict(bags)[:, -2:] == [0, 1]).all()
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 @pytest.mark.parametrize("settings", VARIANTS[::2], ids=str)
 def test_one_bag_or_identical_bags(settings):
     for copies in (1, 9):
@@ -206,6 +211,8 @@ def test_bad_bags(call, message):
         call()
 
 
+@pytest.mark.filterwarnings("error::streamhash.StreamhashWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "least"), [("scene.mat", 0.77), ("reuters.arff", 0.94)])
 def test_one_split_of_the_papers_data(shared, name, least):
     data, order = sh.read(shared / "miml" / name), np.random.default_rng(0).permutation(2000)

@@ -1,0 +1,93 @@
+"""Find the rows of a sample that are copies of others, with the same features and the same labels.
+
+A held-out row whose copy stays behind is predicted too well. But rows also repeat by themselves where the features
+are a few categories. Queries then meet their equals too, so those rows do not count as copies.
+"""
+
+import logging
+from collections.abc import Iterable
+
+import numpy as np
+
+from streamhash.arrays.readers import Reader
+from streamhash.arrays.types import Matrix
+from streamhash.learning.workspace import read_batches
+from streamhash.runtime.budget import batches
+
+logger = logging.getLogger(__name__)
+
+# Any of these marks the features as categories. They lean that way, since a category that is held out whole cannot be
+# predicted at all, which misleads more than a copy does.
+_MAX_COPIES = 25  # the mean number of rows with the same features
+_MAX_MIXED_SHARE = 0.1  # of the distinct features, those that come with several labels
+_MAX_CHANCE = 0.01  # that a row whose columns are drawn independently equals one of the sample
+_PAIRS = 2000  # on which that chance is estimated
+
+
+def row_hashes(rows: Reader) -> np.ndarray:
+    """Return a 64-bit number for each row. Within one process, equal rows have equal numbers."""
+    return np.array([hash(row) for batch in read_batches(rows) for row in _row_bytes(batch)], np.int64)
+
+
+def _row_bytes(rows: Matrix) -> Iterable[bytes]:
+    if isinstance(rows, np.ndarray):
+        return (row.tobytes() for row in rows + 0)  # adding 0 turns −0.0 into 0.0
+    rows = rows.copy()
+    rows.sum_duplicates()
+    rows.eliminate_zeros()
+    columns, entries = rows.indices.astype(np.int64), map(slice, rows.indptr[:-1], rows.indptr[1:])
+    return (columns[row].tobytes() + rows.data[row].tobytes() for row in entries)
+
+
+def find_originals(features: Reader, labels: Reader) -> np.ndarray:
+    """Return for each row the number of the first row that it is a copy of, or else its own."""
+    own, label_hashes = np.arange(labels.shape[0]), row_hashes(labels)
+    if len(np.unique(label_hashes)) == len(own):
+        return own
+    originals = originals_of(row_hashes(features), label_hashes)
+    if (originals != own).any() and len(own) * _chance_of_equal_rows(features) > _MAX_CHANCE:
+        logger.info("The columns have so few values that rows repeat by chance, so none counts as a copy")
+        return own
+    return originals
+
+
+def originals_of(feature_hashes: np.ndarray, label_hashes: np.ndarray) -> np.ndarray:
+    """Do the same from hashes alone."""
+    n = len(feature_hashes)
+    hashes = np.column_stack([feature_hashes, label_hashes])
+    _, firsts, which = np.unique(hashes, axis=0, return_index=True, return_inverse=True)
+    _, labellings = np.unique(feature_hashes[firsts], return_counts=True)
+    if n > _MAX_COPIES * len(labellings) or np.mean(labellings > 1) > _MAX_MIXED_SHARE:
+        logger.info("The sample's %d rows fall into %d categories, so none counts as a copy", n, len(labellings))
+        return np.arange(n)
+    logger.info("Of the sample's %d rows, %d are copies", n, n - len(firsts))
+    return firsts[which.reshape(-1)]
+
+
+def _chance_of_equal_rows(features: Reader) -> float:
+    """Return the chance that two rows are equal, if their columns were independent."""
+    first, second = np.random.default_rng(0).integers(features.shape[0], size=(2, _PAIRS))
+    differing = np.zeros(features.shape[1])
+    for batch in batches(_PAIRS, 2 * int(features.values_per_row)):
+        differing += (features.read_rows(first[batch]) != features.read_rows(second[batch])).sum(axis=0)
+    return float(np.prod(1 - differing / _PAIRS))
+
+
+def distinct_rows(originals: np.ndarray) -> np.ndarray:
+    """Return the numbers of the rows that are no copies."""
+    return np.flatnonzero(originals == np.arange(len(originals)))
+
+
+def count_distinct(originals: np.ndarray, n: int) -> float:
+    """Estimate how many of all `n` rows are distinct, as if each had equally many copies."""
+    size, found = len(originals), len(distinct_rows(originals))
+    if found == size:
+        return n
+    if size == n:
+        return found
+    from scipy.optimize import brentq
+
+    def surplus(distinct: float) -> float:
+        return distinct * (1 - (1 - size / n) ** (n / distinct)) - found
+
+    return float(brentq(surplus, found, n))

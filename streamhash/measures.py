@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.inputs import as_matrix, as_reader, in_order
+from streamhash.arrays.inputs import as_matrix, as_reader, in_order, require_same_order
 from streamhash.arrays.names import folded
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import ArrayLike, Block
@@ -140,6 +140,8 @@ def _aligned(y_true: ArrayLike, other: ArrayLike, other_name: str) -> tuple[Read
     true, predicted = as_matrix(y_true, "y_true"), as_matrix(other, other_name)
     if true.shape[1] != predicted.shape[1]:
         raise ValueError(f"y_true has {true.shape[1]} labels, but {other_name} has {predicted.shape[1]}.")
+    if bool(true.names) != bool(predicted.names):
+        require_same_order(predicted if true.names else true, true.names or predicted.names or [], "labels")
     if true.names and predicted.names:
         ours, theirs = list(map(folded, true.names)), list(map(folded, predicted.names))
         if any(name in theirs and name != across for name, across in zip(ours, theirs, strict=True)):

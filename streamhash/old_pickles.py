@@ -1,6 +1,7 @@
 """Stand-ins for the modules that pickles of 0.1.0 name, and that have moved since.
 
-Models and indexes need none, as their classes stay where they were. `Bags` and `Dataset` do.
+Models and indexes need none, as their classes stay where they were. `Bags` and a `Dataset` of plain arrays do. A lazy
+array from `read` was a Dask graph of private functions, and cannot be loaded.
 """
 
 import sys
@@ -8,7 +9,15 @@ from types import ModuleType
 
 import streamhash
 
-_MOVED = ("chunks", "chunks.bags", "chunks.readers", "chunks.views", "chunks.dask_reader", "formats.dataset")
+_MOVED = (
+    "chunks",
+    "chunks.bags",
+    "chunks.lazy",
+    "chunks.readers",
+    "chunks.views",
+    "chunks.dask_reader",
+    "formats.dataset",
+)
 
 
 class _OldReader:
@@ -23,6 +32,8 @@ class _MovedModule(ModuleType):
             return getattr(streamhash, name)
         if name.endswith("Reader") or name == "Selection":
             return _OldReader
+        if name == "_read":
+            raise ValueError("This pickle holds a lazy array of 0.1.0, which is a task graph. Read its files again.")
         raise AttributeError(name)
 
 

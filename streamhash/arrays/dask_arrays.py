@@ -1,10 +1,10 @@
 """A user's Dask array as a reader."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from streamhash.arrays.names import Lineage
+from streamhash.arrays.names import ColumnMark, Lineage
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import Block, is_sparse
@@ -47,18 +47,18 @@ class PendingRows(Reader):
 
     on_dask = True
 
-    def __init__(self, like: Reader, n_rows: int) -> None:
+    def __init__(self, like: Reader, n_rows: Any) -> None:
         self.shape, self.dtype, self.sparse = (n_rows, *like.shape[1:]), like.dtype, like.sparse
 
 
 def source_names(array: "da.Array") -> list[list[str]]:
-    """List the column names of each array from `read` that a Dask array was made from.
-
-    The planner leaves them in the graph, where they outlast any operation but `persist`.
-    """
-    lineages = [getattr(array, "lineage", Lineage())]
+    """List the last known column names of each named array that a Dask array was made from."""
+    if known := getattr(array, "lineage", Lineage()).source_names:
+        return [known]
+    marks = []
     for node in array.__dask_graph__().values():
         value = getattr(node, "value", node)
-        if isinstance(value, np.ndarray) and value.shape == (1,) and isinstance(value[0], Lineage):
-            lineages.append(value[0])
-    return [lineage.source_names for lineage in lineages if lineage.source_names]
+        if isinstance(value, np.ndarray) and value.shape == (1,) and isinstance(value[0], ColumnMark):
+            marks.append(value[0])
+    outdated = [mark.picked_from for mark in marks]
+    return [mark.names for mark in marks if mark.names and mark.names not in outdated]

@@ -1,11 +1,12 @@
 """Data frames as readers. Those of other libraries come through the Arrow interface, which copies nothing."""
 
+from numbers import Number
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from streamhash.arrays.dask_arrays import DaskReader
-from streamhash.arrays.names import positions
+from streamhash.arrays.names import not_among, positions
 from streamhash.arrays.readers import ArrayReader, FrameReader, Reader
 from streamhash.arrays.types import ArrayLike, is_instance
 
@@ -24,7 +25,7 @@ def is_frame(value: ArrayLike) -> bool:
 
 def frame_reader(table: ArrayLike, name: str, wanted: list[str] | None = None) -> Reader:
     """Return a reader of a frame's `wanted` columns, or of all if it has no names. The others may hold anything."""
-    frame = _as_pandas(table, name)
+    frame = as_pandas(table, name)
     if len(frame.columns) == 1 and str(frame.dtypes.iloc[0]).startswith("fixed_size_list"):  # such as an embedding
         column = frame.iloc[:, 0]
         if column.hasnans:
@@ -32,7 +33,9 @@ def frame_reader(table: ArrayLike, name: str, wanted: list[str] | None = None) -
         width = column.dtype.pyarrow_dtype.list_size
         return ArrayReader(column.list.flatten().to_numpy().reshape(len(column), width))
     names = names_of(frame.columns)
+    left_out: list[str] = []
     if wanted and names and names != wanted:
+        left_out = not_among(names, wanted)
         frame, names = frame.iloc[:, positions(names, wanted, f"the {name}")], wanted
     dtype = _common_dtype(frame, name)
     reader: Reader
@@ -42,17 +45,18 @@ def frame_reader(table: ArrayLike, name: str, wanted: list[str] | None = None) -
         reader = ArrayReader(frame.sparse.to_coo().tocsr())
     else:
         reader = FrameReader(frame, dtype)
-    reader.names = names
+    reader.names, reader.left_out = names, left_out
     return reader
 
 
 def names_of(columns: ArrayLike) -> list[str] | None:
-    """Return the columns' labels as names, unless none of them is text. Numbers alone are taken for positions."""
+    """Return the columns' labels as names, unless all are numbers, which are taken for positions."""
     labels = list(columns)
-    return list(map(str, labels)) if any(isinstance(label, str) for label in labels) else None
+    return None if all(isinstance(label, Number) for label in labels) else list(map(str, labels))
 
 
-def _as_pandas(table: ArrayLike, name: str) -> "pd.DataFrame":
+def as_pandas(table: ArrayLike, name: str) -> "pd.DataFrame":
+    """Return any frame as one of pandas, or of Dask if it is one."""
     if is_instance(table, "pandas", "DataFrame") or is_instance(table, "dask.dataframe", "DataFrame"):
         return table
     import pandas as pd

@@ -8,7 +8,7 @@ from streamhash.arrays.completeness import check_hdf5_dataset, check_zarr_array
 from streamhash.arrays.dask_arrays import DaskReader, source_names
 from streamhash.arrays.disk import ChunkedReader, HDF5Reader, map_by_path
 from streamhash.arrays.frames import frame_reader, is_frame, names_of
-from streamhash.arrays.names import Lineage, folded, positions
+from streamhash.arrays.names import folded, not_among, positions
 from streamhash.arrays.packing import Unpacked, packing_of
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import ArrayLike, is_instance, is_sparse
@@ -36,7 +36,7 @@ def as_reader(array: ArrayLike, name: str) -> Reader:
     if is_instance(array, "dask.array", "Array"):
         return _dask_reader(array)
     if is_instance(array, "dask.dataframe", "Series"):
-        return DaskReader(array.to_dask_array())
+        return DaskReader((array.astype(array.dtype.type) if array.dtype.kind in "iu" else array).to_dask_array())
     if is_instance(array, "xarray", "DataArray"):
         return _xarray_reader(array, name)
     if is_frame(array):
@@ -80,16 +80,9 @@ def _xarray_reader(array: ArrayLike, name: str) -> Reader:
 
 def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> Reader:
     """Return a reader of a 2-D array of real numbers. If its columns have names, it gives those `wanted`."""
-    if wanted and hasattr(type(array), "lineage"):
-        lineage: Lineage = array.lineage
-        if lineage.sliced and lineage.names and lineage.source_names:
-            _require_same_order([lineage.names], wanted, name)
-    if is_frame(array):
-        reader = frame_reader(array, name, wanted)
-    else:
-        reader = in_order(as_reader(array, name), wanted, f"the {name}")
-    if wanted and not reader.names and isinstance(reader, DaskReader):
-        _require_same_order(source_names(reader.array), wanted, name)
+    reader = frame_reader(array, name, wanted) if is_frame(array) else as_reader(array, name)
+    if wanted:
+        reader = _matched(array, reader, wanted, name)
     if isinstance(reader, ArrayReader) and reader.dtype == object and all(map(_is_real, reader.array.flat)):
         reader = ArrayReader(reader.array.astype(np.float64), reader.names)  # as from a frame of several dtypes
     if reader.dtype.kind not in "biuf":
@@ -116,17 +109,35 @@ def in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
     """Return the `wanted` columns of a reader, if its own have names."""
     if not wanted or not reader.names or reader.names == wanted or len(reader.shape) != 2:
         return reader
-    return Selection(reader, positions(reader.names, wanted, where))
+    selection = Selection(reader, positions(reader.names, wanted, where))
+    selection.left_out = not_among(reader.names, wanted)
+    return selection
 
 
-def _require_same_order(sources: list[list[str]], wanted: list[str], name: str) -> None:
-    """Refuse an array that was made from some of the wanted columns in another order."""
-    order = list(map(folded, wanted))
-    for names in sources:
-        found = list(map(folded, names))
-        if len(found) == len(order) and found != order and set(found) & set(order):
-            advice = "labels=model.label_names_" if name == "labels" else "features=list(model.feature_names_in_)"
-            raise ValueError(
-                f"The {name} come from a file whose columns are not the model's, in its order, and a sliced or "
-                f"changed array is not reordered. Read the file with {advice}."
-            )
+def _matched(array: ArrayLike, reader: Reader, wanted: list[str], name: str) -> Reader:
+    """Match columns by name, by position if there are no names, or refuse where neither can be trusted."""
+    if not reader.names:
+        require_same_order(reader, wanted, name)
+        return reader
+    if len(reader.names) == len(wanted) and hasattr(type(array), "lineage") and array.lineage.changed:
+        _require_order(reader.names, wanted, name)
+    return in_order(reader, wanted, f"the {name}")
+
+
+def require_same_order(reader: Reader, wanted: list[str], name: str) -> None:
+    """Refuse a lazy array that has lost its names, if it was made from the wanted columns in another order."""
+    for names in source_names(reader.array) if isinstance(reader, DaskReader) else ():
+        _require_order(names, wanted, name)
+
+
+def _require_order(names: list[str], wanted: list[str], name: str) -> None:
+    found, order = list(map(folded, names)), list(map(folded, wanted))
+    shared = set(found) & set(order)
+    if len(found) != len(order):  # some columns must have been dropped or added since
+        found, order = ([one for one in side if one in shared] for side in (found, order))
+    if shared and found != order:
+        advice = "features=list(model.feature_names_in_)" if name == "features" else "labels=model.label_names_"
+        raise ValueError(
+            f"The {name} come from a file whose columns are not the model's, in its order, and a sliced or changed "
+            f"array is not reordered. Read the file with {advice}."
+        )

@@ -12,17 +12,32 @@ class Lineage(NamedTuple):
     names
         The names of its columns, if they are still known.
     source_names
-        The column names of the array that it was made from.
+        The last names that its columns are known to have had.
     file_keys
         The keys of the files that its rows came from, while it has all rows of an ingested data set.
-    sliced
-        Whether it has been indexed. A model refuses such an array if its columns are in another order.
+    changed
+        Whether it has been sliced, assigned to or computed with. Such a change may have gone by position.
     """
 
     names: list[str] | None = None
     source_names: list[str] | None = None
     file_keys: Sequence[str] = ()
-    sliced: bool = False
+    changed: bool = False
+
+
+class ColumnMark(NamedTuple):
+    """Column names that lie in a lazy array's graph, where they outlast any operation but `persist`.
+
+    Attributes
+    ----------
+    names
+        The names of the columns at that point of the graph.
+    picked_from
+        The names of an earlier mark, if these columns were picked out of those.
+    """
+
+    names: list[str] | None
+    picked_from: list[str] | None = None
 
 
 def folded(name: str) -> str:
@@ -43,4 +58,16 @@ def positions(names: list[str], wanted: list[str], where: str) -> list[int]:
         if len(matches) != 1:
             raise ValueError(f"One column named {name!r} is needed, but there are {len(matches)} in {where}.")
         found.append(matches[0])
+    if len(set(found)) < len(set(wanted)):
+        name = next(name for name, position in zip(wanted, found, strict=True) if names[position] != name)
+        raise ValueError(
+            f"One column named {name!r} is needed, but {where} have it only in another letter case, "
+            "which stands for another column."
+        )
     return found
+
+
+def not_among(names: Sequence[str], others: Sequence[str]) -> list[str]:
+    """List the names that the others lack, in any letter case."""
+    known = set(map(folded, others))
+    return [name for name in names if folded(name) not in known]

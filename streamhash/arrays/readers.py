@@ -21,6 +21,8 @@ class Reader:
         As for an array.
     names
         The names of the columns, or the one name of a 1-D array.
+    left_out
+        The names of the input's other columns, which were not asked for.
     in_memory
         Whether the rows are in this process. Other readers pickle as a location, never as data.
     mapped
@@ -41,6 +43,7 @@ class Reader:
     dtype: np.dtype
     sparse = False
     names: list[str] | None = None
+    left_out: Sequence[str] = ()
     in_memory = False
     mapped = False
     on_dask = False

@@ -57,7 +57,7 @@ class ResultRows:
     @contextmanager
     def stream(self) -> Iterator[Stream]:
         """Compute the result a few blocks at a time, as dense arrays."""
-        columns = {name: Column.dense(reader, as_dense) for name, reader in self._readers.items()}
+        columns = {name: Column.dense(reader, _as_plain) for name, reader in self._readers.items()}
         with Rows(columns) as rows, progress.progress("Writing", 1):
             longest = max(stop - start for part in rows.parts for start, stop in pairwise(part))
             yield Stream(rows.n, longest, self._blocks(rows))
@@ -67,6 +67,12 @@ class ResultRows:
         for arrays in rows.stream(_together, list(self._readers)):
             yield start, dict(zip(self._readers, arrays, strict=True))
             start += len(arrays[0])
+
+
+def _as_plain(block: Block) -> np.ndarray:
+    """Make a block dense, and of this machine's byte order, which is all that Arrow takes."""
+    dense = as_dense(block)
+    return dense if dense.dtype.isnative else dense.astype(dense.dtype.newbyteorder("="))
 
 
 def _together(*blocks: Block) -> tuple[Block, ...]:

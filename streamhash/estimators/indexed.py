@@ -10,9 +10,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.names import not_among
+from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
-from streamhash.errors import whole_number
+from streamhash.errors import warn, whole_number
 from streamhash.estimators.base import StoredEstimator, code_names, require_features
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
@@ -185,6 +187,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             raise ValueError(
                 f"The model has {snapshot.manifest.n_labels} labels, but the new rows have {labels.reader.shape[1]}."
             )
+        _warn_of_new_labels(snapshot, labels.reader)
         columns = {"features": features, "labels": labels} | _row_columns(row_arrays)
         return changes.add(store, snapshot, columns, self._encoder(snapshot).encode, ids, keys, replace)
 
@@ -293,6 +296,17 @@ def _fitted_features(snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
     reader = as_matrix(X, "features", snapshot.manifest.description["feature_names"])
     require_features(snapshot, reader, name)
     return Column(reader, as_features)
+
+
+def _warn_of_new_labels(snapshot: Snapshot, labels: Reader) -> None:
+    """Leaving a label out changes the shares of the others. But one frame may be given for both X and y."""
+    description = snapshot.manifest.description
+    other_roles = [*(description["feature_names"] or ()), description.get("id_name") or ""]
+    if unknown := not_among(labels.left_out, other_roles):
+        warn(
+            f"The labels have {len(unknown)} column(s) that the model lacks, such as {unknown[0]!r}. "
+            "They are left out. If they are labels, fit the model again."
+        )
 
 
 def _row_columns(row_arrays: RowArrays) -> dict[str, Column]:

@@ -6,6 +6,7 @@ differ, the features repeat by nature, as categories do, and new rows will repea
 
 import logging
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,45 +21,69 @@ logger = logging.getLogger(__name__)
 SORTING_BYTES = 80  # that a row takes while equal fingerprints are being found
 
 
-def folds_with_copies_together(prints: Reader, split: Split) -> np.ndarray | None:
-    """Return the fold of each row, where a copy takes that of its original, or None if the split can stay as it is.
+class _Copies(NamedTuple):
+    """Some sets of equal rows: the rows' numbers, the set that each is in, and the size of each set."""
 
-    `prints` has a row for each of the data's, with the fingerprints of its features and of its labels.
+    rows: np.ndarray
+    sets: np.ndarray
+    sizes: np.ndarray
+
+    def where(self, wanted: np.ndarray) -> "_Copies":
+        """Keep the sets that a mask marks."""
+        kept = wanted[self.sets]
+        return _Copies(self.rows[kept], (np.cumsum(wanted) - 1)[self.sets[kept]], self.sizes[wanted])
+
+
+def folds_with_copies_together(prints: Reader, split: Split) -> np.ndarray | None:
+    """Return the fold of each row, or None if the split can stay as it is.
+
+    `prints` has a row for each of the data's, with the fingerprints of its features and of its labels. All rows that
+    have copies leave their folds, and whole sets of them then fill the gaps, so the folds keep about their sizes.
     """
-    folds, n_copies = None, 0
-    for copies, originals in _copies(prints):
-        if folds is None:
-            current_budget().require({"the fold of each row": split.n_rows * 1.25}, "Drop the copies of rows")
-            folds = np.concatenate([split.folds_in(stretch) for stretch in range(len(split.stretches()))])
-        folds[copies] = folds[originals]
-        n_copies += len(copies)
+    fold_size, largest = split.n_rows // split.n_folds, 0
+    folds, gaps = None, np.zeros(split.n_folds, np.int64)
+    for copies in _find_copies(prints, split.seed):
+        largest = max(largest, copies.sizes.max(initial=0))
+        leaving = copies.where(copies.sizes < fold_size).rows
+        if len(leaving):
+            folds = _all_folds(split) if folds is None else folds
+            gaps += np.bincount(folds[leaving], minlength=split.n_folds)
+    if largest >= fold_size:
+        warn(
+            f"One row occurs {largest:,} times, which would fill a fold. Its copies stay in several folds, so the "
+            "model is tested on a row that it has learned. If new rows will not repeat it, drop the copies."
+        )
     if folds is None:
         return None
-    used = np.unique(np.concatenate([np.unique(folds[batch]) for batch in batches(len(folds), 1)]))
-    if len(used) < split.n_folds:
-        warn(
-            f"Only {split.n_rows - n_copies:,} of the {split.n_rows:,} rows are distinct, too few to keep copies in "
-            f"one of {split.n_folds} folds. The model is tested on rows that it has learned, which flatters it."
-        )
-        return None
-    logger.info("%d rows are copies of earlier ones, and are held out together with those", n_copies)
+    dealt = 0
+    for copies in _find_copies(prints, split.seed):
+        rows, sets, sizes = copies.where(copies.sizes < fold_size)
+        middles = dealt + np.cumsum(sizes) - sizes / 2
+        folds[rows] = np.searchsorted(np.cumsum(gaps), middles, "right")[sets]
+        dealt += len(rows)
+    logger.info("%d rows have copies, and are held out together with them", dealt)
     return folds
 
 
-def _copies(prints: Reader) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the numbers of some copies and of their first occurrences. A round takes the rows that fit the budget."""
-    n_rows = prints.shape[0]
-    n_rounds = ceil_div(n_rows * SORTING_BYTES, max(current_budget().work, current_budget().batch))
+def _all_folds(split: Split) -> np.ndarray:
+    current_budget().require({"the fold of each row": split.n_rows * 1.25}, "Drop the copies of rows")
+    return np.concatenate([split.folds_in(stretch) for stretch in range(len(split.stretches()))])
+
+
+def _find_copies(prints: Reader, seed: int) -> Iterator[_Copies]:
+    """Yield all sets of copies, in an order that follows from the seed. Each round takes what fits the budget."""
+    n_rows, budget = prints.shape[0], current_budget()
+    n_rounds = ceil_div(n_rows * SORTING_BYTES, max(budget.work, budget.batch))
+    shuffler = np.random.default_rng(seed).integers(2**64, dtype=np.uint64) | np.uint64(1)
     for this_round in range(n_rounds):
         found = []
         for batch in batches(n_rows, 2):
-            block = prints.read(batch.start, batch.stop)
-            rows = np.flatnonzero(block[:, 0] % n_rounds == this_round)
-            found.append((rows + batch.start, *block[rows].T))
+            features, labels = prints.read(batch.start, batch.stop).T
+            features = features * shuffler
+            rows = np.flatnonzero((features >> 32) * n_rounds >> 32 == this_round)  # equal ranges, in rising order
+            found.append((rows + batch.start, features[rows], labels[rows]))
         rows, features, labels = map(np.concatenate, zip(*found, strict=True))
-        _, firsts, groups = np.unique(features, return_index=True, return_inverse=True)
-        mixed = np.zeros(len(firsts), bool)
-        mixed[groups[labels != labels[firsts][groups]]] = True
-        is_copy = (firsts[groups] != np.arange(len(rows))) & ~mixed[groups]
-        if is_copy.any():
-            yield rows[is_copy], rows[firsts[groups[is_copy]]]
+        _, firsts, sets, sizes = np.unique(features, return_index=True, return_inverse=True, return_counts=True)
+        are_copies = sizes > 1
+        are_copies[sets[labels != labels[firsts][sets]]] = False
+        yield _Copies(rows, sets, sizes).where(are_copies)

@@ -10,7 +10,7 @@ from sklearn.utils import _safe_indexing  # documented as public, despite its na
 
 from streamhash.arrays.bags import as_instances
 from streamhash.arrays.fingerprints import fingerprints
-from streamhash.arrays.frames import is_frame
+from streamhash.arrays.frames import as_pandas, is_frame
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import ArrayLike, Block, is_instance
@@ -69,7 +69,7 @@ class Task:
     @staticmethod
     def _fingerprints(features: Block, labels: np.ndarray) -> np.ndarray:
         require_finite(features)
-        return np.column_stack([fingerprints(features), fingerprints(labels)])
+        return np.column_stack([fingerprints(features), _of_labels(labels)])
 
     def loaded(self, features: Reader, labels: Reader) -> tuple[ArrayLike, np.ndarray]:
         """Return some rows in memory, for an estimator from another library."""
@@ -94,6 +94,11 @@ class Task:
             mean = rows.reduce(_column_sums, ["labels"]) / rows.n
         fitted = time.perf_counter()
         return [*self._measure_constant(test, mean), fitted - start, time.perf_counter() - fitted]
+
+
+def _of_labels(labels: np.ndarray) -> np.ndarray:
+    """Return fingerprints that are the same for shares and for percentages, which normalise with other rounding."""
+    return fingerprints(np.round(labels.astype(float), 6))
 
 
 def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -151,16 +156,19 @@ class _RawTask(Task):
 
     def __init__(self, X: ArrayLike, y: ArrayLike) -> None:
         self._raw = X
-        table = X if isinstance(X, pd.DataFrame) else pd.DataFrame(np.asarray(X, None if is_frame(X) else object))
+        table = as_pandas(X, "features") if is_frame(X) else pd.DataFrame(pd.Series(list(X), dtype=object))
         try:
             prints = pd.util.hash_pandas_object(table, index=False)
-        except TypeError:  # a cell holds a list or an array
-            prints = pd.util.hash_pandas_object(table.map(lambda cell: str(np.asarray(cell).tolist())), index=False)
+        except (TypeError, ValueError, NotImplementedError):  # lists, arrays or Arrow types that pandas cannot hash
+            texts = pd.DataFrame(np.asarray(X) if is_frame(X) else table).map(
+                lambda cell: str(np.asarray(cell).tolist())
+            )
+            prints = pd.util.hash_pandas_object(texts, index=False)
         super().__init__(ArrayReader(np.column_stack([np.arange(len(table), dtype=np.uint64), prints])), y)
 
     @staticmethod
     def _fingerprints(features: Block, labels: np.ndarray) -> np.ndarray:
-        return np.column_stack([features[:, 1], fingerprints(labels)])
+        return np.column_stack([features[:, 1], _of_labels(labels)])
 
     def loaded(self, features: Reader, labels: Reader) -> tuple[ArrayLike, np.ndarray]:
         stand_in, distributions = super().loaded(features, labels)
@@ -182,6 +190,12 @@ def _stays_raw(estimator: Estimator, X: ArrayLike) -> bool:
     if not (is_table or isinstance(X, list | np.ndarray | pd.Series)) or np.ma.isMaskedArray(X):
         return False
     if is_table and any(isinstance(part, Pipeline) for part in (estimator, *estimator.get_params().values())):
+        columns = as_pandas(X, "features").columns
+        if columns.is_unique and all(isinstance(column, str) for column in columns):  # as scikit-learn wants them
+            return True
+    try:
+        numbers = as_matrix(X, "features")
+        require_finite(numbers.read(0, numbers.shape[0]))
+    except (TypeError, ValueError):
         return True
-    values = np.asarray(X, object if isinstance(X, list) and X and isinstance(X[0], str) else None)
-    return values.dtype.kind not in "biuf" or not np.isfinite(values).all()
+    return False

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from streamhash.arrays.types import ArrayLike
 from streamhash.index import compaction, removal
 from streamhash.index.ids import IdSet, known_ids, require_kind, with_ids
-from streamhash.index.schema import RowSchema
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.store import Store
 from streamhash.index.writing import Encode, rows_to_store, write_rows
@@ -25,7 +24,7 @@ def keys_of(key: str | None) -> list[str]:
     return [] if key is None else [key]
 
 
-class _Named(NamedTuple):
+class _ChangeKeys(NamedTuple):
     """The keys of a change, and what they stand for: "add" or "delete", and a number of rows."""
 
     keys: Sequence[str]
@@ -65,32 +64,32 @@ def add(
     if replacing and ids is None:
         raise ValueError(f"{option('replace', True)} needs the ids of the rows to replace.")
     columns, id_kind = with_ids(columns, ids)
-    location, (transaction, start) = store.files.location, store.begin(opened)
-    manifest = replace(start.manifest, id_kind=id_kind)
-    schema = RowSchema.of(manifest)
-    schema.require(list(columns)[1:], location)
-    with rows_to_store(columns, schema) as rows, progress.progress("Adding rows", 1):
-        named = _Named(keys, "add", rows.n)
-        if named.is_repeat(manifest) or not rows.n:
+    transaction, start = store.begin(opened)
+    # The new segments are read back, to find the rows that they replace, before any commit lists them.
+    pending = Snapshot(store.files, replace(start.manifest, id_kind=id_kind), start.owner)
+    pending.schema.require(list(columns)[1:], store.files.location)
+    with rows_to_store(columns, pending.schema) as rows, progress.progress("Adding rows", 1):
+        change_keys = _ChangeKeys(keys, "add", rows.n)
+        if change_keys.is_repeat(start.manifest) or not rows.n:
             store.move_to(start)
             return 0
-        require_kind(start.manifest.id_kind, id_kind, location)
+        require_kind(start.manifest.id_kind, id_kind, store.files.location)
         with transaction.writing() as writer:
-            written = new = write_rows(rows, encode, writer, schema)
+            new = write_rows(rows, encode, writer, pending.schema)
             merges = compaction.merge_tail(Executor() if store.files.in_memory else rows.executor, start, writer)
-            uncommitted = Snapshot(store.files, manifest, start.owner)
+            replaced = None
             if replacing:
-                new = removal.keep_last(uncommitted, writer, written)
-    older = removal.Removal.of_ids_in(uncommitted, writer, written)
+                replaced = removal.Removal.of_ids_in(pending, writer, new)
+                new = removal.keep_last(pending, writer, new)
 
     def change(newest: Snapshot) -> Manifest | None:
-        if named.is_repeat(newest.manifest):
+        if change_keys.is_repeat(newest.manifest):
             return None
-        require_kind(newest.manifest.id_kind, id_kind, location)
+        require_kind(newest.manifest.id_kind, id_kind, store.files.location)
         kept = compaction.apply_merges(writer, newest.manifest.segments, merges)
-        if replacing:
-            kept = older.apply(uncommitted, kept)
-        return named.recorded(replace(newest.manifest, segments=tuple(kept), id_kind=id_kind).appended(new))
+        if replaced:
+            kept = replaced.apply(pending, kept)
+        return change_keys.recorded(replace(newest.manifest, segments=tuple(kept), id_kind=id_kind).appended(new))
 
     return rows.n if store.commit(transaction, change).committed else 0
 
@@ -99,17 +98,17 @@ def delete(store: Store, ids: ArrayLike, keys: Sequence[str]) -> int:
     """Delete the rows with these ids in one commit, and return how many there were."""
     transaction, start = store.begin()
     given = known_ids(ids, start.manifest.id_kind)
-    named = _Named(keys, "delete", given.size)
+    change_keys = _ChangeKeys(keys, "delete", given.size)
     with transaction.writing() as writer:
         doomed = removal.Removal.of_ids(IdSet(given), writer)
 
     def change(newest: Snapshot) -> Manifest | None:
-        if named.is_repeat(newest.manifest):
+        if change_keys.is_repeat(newest.manifest):
             return None
         kept = tuple(doomed.apply(newest, newest.manifest.segments))
         if kept == newest.manifest.segments and not keys:
             return None
-        return named.recorded(replace(newest.manifest, segments=kept))
+        return change_keys.recorded(replace(newest.manifest, segments=kept))
 
     before, after = store.commit(transaction, change)
     return before.size - after.size

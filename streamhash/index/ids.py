@@ -51,6 +51,8 @@ def _require_all(block: np.ndarray, good: ArrayLike, wanted: str) -> None:
 
 
 def _as_int64(block: np.ndarray) -> np.ndarray:
+    if np.ma.is_masked(block):
+        _require_all(block, ~np.ma.getmaskarray(block), "an integer")
     if block.dtype == object:
         whole = [isinstance(one, int | np.integer) and not isinstance(one, bool) for one in block]
         _require_all(block, whole, "an integer like the first id")

@@ -100,14 +100,28 @@ class _Bucket(NamedTuple):
 
         return cls(offsets[-1], blocks)
 
-    def whole(self) -> _Ids:
-        return _joined(list(self.blocks()))
+    def joined_blocks(self) -> Iterator[_Ids]:
+        """Join small blocks up to what fits the budget, so that each is worth a pass or a write."""
+        waiting: list[_Ids] = []
+        size = 0
+        for block in self.blocks():
+            if waiting and size + len(block.ids) > _max_ids():
+                yield _joined(waiting)
+                waiting, size = [], 0
+            waiting.append(_Ids(block.ids.copy(), block.rows.copy()))  # a copy holds no mapping of the file open
+            size += len(block.ids)
+        if waiting:
+            yield _joined(waiting)
+
+    def id_set(self) -> IdSet:
+        """Return the ids of a bucket that fits the budget, or that has only one id, so that its first block has all."""
+        return IdSet(next(self.joined_blocks()).ids)
 
     def dealt(self, count: int, level: int) -> list["_Bucket"]:
         """Deal the ids into buckets by a hash that differs at each level. Equal ids stay together and in order."""
         file, sizes = ScratchFile(), np.zeros(count, np.int64)
         places: list[list[Place]] = [[] for _ in range(count)]
-        for block in _in_blocks_of(self.blocks(), _max_ids()):
+        for block in self.joined_blocks():
             buckets = hashed(block.ids, level) % count
             sizes += np.bincount(buckets, minlength=count)
             for bucket in np.unique(buckets):
@@ -121,19 +135,6 @@ def _max_ids() -> int:
 
 def _joined(blocks: Sequence[_Ids]) -> _Ids:
     return _Ids(*map(np.concatenate, zip(*blocks, strict=True)))
-
-
-def _in_blocks_of(blocks: Iterator[_Ids], min_size: int) -> Iterator[_Ids]:
-    """Join small blocks, so that each write to a bucket is worth its page of the scratch file."""
-    waiting, size = [], 0
-    for block in blocks:
-        waiting.append(_Ids(block.ids.copy(), block.rows.copy()))  # a copy holds no mapping of the file open
-        size += len(block.ids)
-        if size >= min_size // 2:
-            yield _joined(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield _joined(waiting)
 
 
 def _small_buckets(first: _Bucket, others: Sequence[_Bucket], level: int = 0) -> Iterator[tuple[_Bucket, ...]]:
@@ -161,7 +162,7 @@ def keep_last(snapshot: Snapshot, writer: GroupWriter, segments: Sequence[Segmen
     marks = _Marks(snapshot, segments)
     for (bucket,) in _small_buckets(_Bucket.of(snapshot, segments), []):
         latest: list[_Ids] = []
-        for block in _in_blocks_of(bucket.blocks(), 2 * _max_ids()):
+        for block in bucket.joined_blocks():
             ids, rows = _joined([*latest, block])
             repeated = repeated_later(ids)
             marks.mark(rows[repeated])
@@ -200,9 +201,9 @@ class Removal:
 
 def _mark_shared_ids(new: _Bucket, snapshot: Snapshot, segments: Sequence[Segment], marks: _Marks) -> None:
     if new.size <= _max_ids():
-        marks.mark_ids(IdSet(new.whole().ids))
+        marks.mark_ids(new.id_set())
         return
     for own, stored in _small_buckets(new, [_Bucket.of(snapshot, segments)]):
-        wanted = IdSet(next(_in_blocks_of(own.blocks(), 2 * _max_ids())).ids)  # a larger bucket has only one id
-        for block in _in_blocks_of(stored.blocks(), _max_ids()):
+        wanted = own.id_set()
+        for block in stored.joined_blocks():
             marks.mark(block.rows[wanted.contains(block.ids)])

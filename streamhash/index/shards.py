@@ -55,8 +55,13 @@ class Shards:
     def __init__(self, snapshot: Snapshot, votes: bool, budget: Budget) -> None:
         self._votes, self._structure = votes, snapshot.schema.structure
         segments = sorted(snapshot.manifest.segments, key=lambda segment: -segment.size)
-        self._plans = [self._plans_for(segment, budget) for segment in segments]
-        self.nbytes = sum(plan.nbytes for plans in self._plans for plan in plans)
+        whole = [ShardPlan(segment, None, self._size(self._structure, segment)) for segment in segments]
+        self._plans, self.nbytes = [[plan] for plan in whole], sum(map(self._loaded_size, whole))
+        if self.nbytes > budget.cache:  # otherwise each is loaded only once, with little else in memory
+            self._plans = [
+                [plan] if plan.nbytes <= budget.shard else self._ranges(plan.segment, budget) for plan in whole
+            ]
+            self.nbytes = sum(self._loaded_size(plan) for plans in self._plans for plan in plans)
         self.cost = sum(map(self._structure.cost, segments))
 
     @classmethod
@@ -64,15 +69,19 @@ class Shards:
         """Return the shards, which are planned once for each commit and budget."""
         return snapshot.for_commit(("shards", votes, budget.total), partial(cls, snapshot, votes, budget))
 
-    def _plans_for(self, segment: Segment, budget: Budget) -> list[ShardPlan]:
+    def _size(self, structure: SearchStructure, segment: Segment) -> int:
         arrays = segment.group.arrays
+        return sum(arrays[name].nbytes for name in structure.needs(arrays, self._votes, segment.deleted is None))
 
-        def size(structure: SearchStructure) -> int:
-            return sum(arrays[name].nbytes for name in structure.needs(arrays, self._votes, segment.deleted is None))
+    def _loaded_size(self, plan: ShardPlan) -> int:
+        """A shard whose rows are not simply the segment's, in order, also holds a serial number for each."""
+        segment = plan.segment
+        in_order = segment.deleted is None and (plan.rows is not None or plan.nbytes == self._size(_SCAN, segment))
+        serials = 0 if self._votes or in_order else 8 * len(plan.rows or range(segment.size))
+        return plan.nbytes + serials + cache.ENTRY_OVERHEAD
 
-        if size(self._structure) <= budget.shard:
-            return [ShardPlan(segment, None, size(self._structure))]
-        row_bytes = ceil_div(size(_SCAN), segment.size)
+    def _ranges(self, segment: Segment, budget: Budget) -> list[ShardPlan]:
+        row_bytes = ceil_div(self._size(_SCAN, segment), segment.size)
         step = max(1, max(budget.segment, budget.batch) // row_bytes)
         ranges = [range(start, min(start + step, segment.size)) for start in range(0, segment.size, step)]
         return [ShardPlan(segment, rows, len(rows) * row_bytes) for rows in ranges]

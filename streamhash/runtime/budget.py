@@ -82,7 +82,7 @@ class Budget(NamedTuple):
 
     @property
     def shard(self) -> int:
-        """The largest segment that a search loads whole. Laying it out takes as much again."""
+        """The largest segment that is loaded whole while others fill the cache. Laying it out takes as much again."""
         return max(self.total // 4, _MIN_SHARD)
 
     def shards_ahead(self, shard_bytes: int) -> int:

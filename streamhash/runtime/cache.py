@@ -12,7 +12,7 @@ from streamhash.runtime.budget import current_budget
 T = TypeVar("T")
 Key = tuple[Hashable, ...]  # the first item names the owner
 
-_ENTRY_OVERHEAD = 1000  # counted for each entry, so that tiny ones cannot pile up for ever
+ENTRY_OVERHEAD = 1000  # counted for each entry, so that tiny ones cannot pile up for ever
 
 _lock = threading.Lock()
 _entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()  # least recently used first
@@ -38,7 +38,7 @@ def fetch(key: Key, load: Callable[[], T]) -> T:
     value = peek(key)
     if value is None:
         value = load()
-        size = size_of(value) + _ENTRY_OVERHEAD
+        size = size_of(value) + ENTRY_OVERHEAD
         if size <= current_budget().cache:
             make_room(size)
             with _lock:

@@ -4,6 +4,7 @@ It uses only what Dask documents, so it works with both of Dask's array classes.
 """
 
 import copy
+import operator
 import uuid
 from collections import ChainMap
 from collections.abc import Callable, Sequence
@@ -17,7 +18,8 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.typing import Key
 
 from streamhash.arrays.dask_arrays import DaskReader, PendingRows
-from streamhash.arrays.names import Lineage
+from streamhash.arrays.names import ColumnMark, Lineage
+from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import Block, is_sparse
 from streamhash.arrays.values import stack
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
 
 Node = Task | DataNode | TaskRef  # something that gives a value inside a graph
 
+# With these options, `blockwise` leaves its inputs' chunks alone, and passes a list of them for an axis that it drops.
+_AS_THEY_ARE: dict[str, Any] = {"align_arrays": False, "concatenate": False}
+
 
 def _unique(prefix: str) -> str:
     return f"{prefix}-{uuid.uuid4().hex}"
@@ -39,9 +44,11 @@ def _split(reader: Reader, boundaries: list[int]) -> tuple[list[Reader], "da.Arr
     slices = [reader.slice(start, stop) for start, stop in pairwise(boundaries)]
     if not isinstance(reader.source, DaskReader):
         return slices, None
-    array = _checked(reader.source.array)
+    array = reader.source.array
     sizes = tuple(one.source.shape[0] for one in slices)
     if sizes != array.chunks[0]:
+        only_joins = np.isin(offsets_of(sizes), offsets_of(array.chunks[0])).all()
+        array = array if only_joins and not reader.sparse else _checked(array)
         array = array.rechunk((sizes, *array.chunks[1:]), method="tasks")
     return slices, array
 
@@ -56,8 +63,8 @@ def _checked(array: "da.Array") -> "da.Array":
 
 
 def _check_chunk(chunk: Block, declared: np.ndarray | None) -> Block:
-    if declared is not None and chunk.shape[0] != declared[0]:
-        raise ValueError(f"The Dask array declares {declared[0]} rows for a chunk that holds {chunk.shape[0]}.")
+    if declared is not None:
+        _require_rows(chunk, declared[0])
     if not is_sparse(chunk):
         return chunk
     from scipy import sparse
@@ -65,9 +72,15 @@ def _check_chunk(chunk: Block, declared: np.ndarray | None) -> Block:
     return sparse.csr_matrix(chunk)  # every release of Dask can slice and join this class
 
 
+def _require_rows(chunk: Block, declared: float) -> None:
+    if chunk.shape[0] != declared and not np.isnan(declared):
+        raise ValueError(f"The Dask array declares {declared} rows for chunks that hold {chunk.shape[0]}.")
+
+
 def _filled(pending: Reader, chunks: list[Block] | Block) -> Reader:
     """Put a row of chunks in the place of a slice's pending rows."""
     rows = stack(chunks, axis=1) if isinstance(chunks, list) else chunks
+    _require_rows(rows, pending.source.shape[0])
     return pending.over(ArrayReader(rows.tocsr() if is_sparse(rows) else rows))
 
 
@@ -144,21 +157,23 @@ class _Box:
         self.value, self._token = value, uuid.uuid4().hex
 
 
+def _objects(values: Sequence[Any]) -> np.ndarray:
+    """Return a 1-D array of the values themselves, which NumPy would unpack if they are sequences."""
+    return np.fromiter(values, object, len(values))
+
+
 def _boxed(values: Sequence[Any], name: str) -> "da.Array":
     """Return a 1-D Dask array with one of the values in each chunk."""
     import dask.array as da
 
-    objects = np.empty(len(values), object)
-    for number, value in enumerate(values):
-        objects[number] = value
-    return da.from_array(objects, chunks=1, name=_unique(name))
+    return da.from_array(_objects(values), chunks=1, name=_unique(name))
 
 
 def to_dask(reader: Reader) -> "da.Array":
     """Show a reader to users as a Dask array that knows the names of its columns."""
     import dask.array as da
 
-    from streamhash.arrays.named import named
+    from streamhash.runtime.named import named
 
     reader = copy.copy(reader)
     reader.lazy = True
@@ -175,7 +190,7 @@ def to_dask(reader: Reader) -> "da.Array":
         _read_slice,
         "ij"[: len(reader.shape)],
         *(_boxed([_Box((one, context)) for one in slices], "slices"), "i"),
-        *(_boxed([lineage], "columns"), "c"),  # only so that `source_names` finds it in the graph
+        *(_boxed([ColumnMark(lineage.source_names)], "columns"), "c"),
         new_axes=dict(zip("j", reader.shape[1:], strict=False)),
         adjust_chunks={"i": tuple(np.diff(boundaries).tolist())},
         concatenate=False,
@@ -185,9 +200,21 @@ def to_dask(reader: Reader) -> "da.Array":
     return named(array, lineage, reader)
 
 
-def _read_slice(boxed: np.ndarray, lineage: object) -> Block:
+def _read_slice(boxed: np.ndarray, mark: object) -> Block:
     reader, context = boxed[0].value
     return context.run(reader.read, 0, reader.shape[0]).astype(reader.dtype, copy=False)
+
+
+def marked(array: "da.Array", mark: ColumnMark) -> "da.Array":
+    """Return the same matrix with a mark in its graph, where `source_names` finds it."""
+    import dask.array as da
+
+    marks = _boxed([mark], "columns")
+    return da.blockwise(_unmarked, "ij", array, "ij", marks, "c", meta=array._meta, token="named", **_AS_THEY_ARE)
+
+
+def _unmarked(chunk: Block, mark: object) -> Block:
+    return chunk
 
 
 class Output(NamedTuple):
@@ -198,17 +225,22 @@ class Output(NamedTuple):
 
 
 class LazyJob(NamedTuple):
-    """What the tasks behind lazy results do.
+    """The three steps behind lazy results. Only prepared rows, which are small, pass from one task to the next.
 
     Attributes
     ----------
+    prepare
+        Takes a reader of one block and that block's number, and returns its prepared rows.
     answer
-        Takes a reader of one part, that part's description, and the number of a share. It returns what `finish` needs.
+        Takes the prepared blocks of one part and the number of a share, and returns what `finish` needs.
     finish
-        Takes the list of a part's answers from all shares, and returns an array for each output.
+        Takes a part's answers from all shares, and returns an array for each output.
+    context
+        What the tasks run in.
     """
 
-    answer: Callable[[Reader, Any, int], Any]
+    prepare: Callable[[Reader, int], Block]
+    answer: Callable[[list[Block], int], Any]
     finish: Callable[[list[Any]], Sequence[np.ndarray]]
     context: TaskContext
 
@@ -218,32 +250,30 @@ def lazy_results(
 ) -> "list[da.Array]":
     """Return a Dask array for each output, with a chunk for each part of the reader.
 
-    A part is described by the boundaries of its blocks. If the rows have not been counted, `parts` is None:
-    each chunk of the Dask array is then a part, and is described by its number.
+    `parts` has the boundaries of each part's blocks. It is None for a Dask array whose rows have not been counted,
+    and each of its chunks is then one block and one part.
+
+    The axes are i for the blocks or parts, s for the shares, j for an output's columns, k for the columns of a
+    user's Dask array, and q for the job, which all tasks share.
     """
     import dask.array as da
 
-    descriptions: Sequence[Any]
+    boxed_job = _boxed([_Box(job)], "job")
     if parts is None:
         assert isinstance(reader.source, DaskReader)
-        source: da.Array | None = reader.source.array
         sizes = reader.source.array.chunks[0]
-        slices, descriptions = [reader.over(PendingRows(reader.source, 0))] * len(sizes), range(len(sizes))
+        pending = [reader.over(PendingRows(reader.source, size)) for size in sizes]
+        blocks = _prepared_blocks(boxed_job, pending, reader.source.array)
     else:
-        slices, source = _split(reader, [0, *(part[-1] for part in parts)])
-        sizes, descriptions = tuple(part[-1] - part[0] for part in parts), parts
-    shared = (_boxed([_Box(job)], "job"), "q")
-    inputs = [*shared, _boxed(list(zip(slices, descriptions, strict=True)), "parts"), "i"]
-    inputs += [_boxed(range(n_shares), "shares"), "s"]
-    if source is not None:
-        inputs += [source, "ik"]
-    common: dict[str, Any] = {"concatenate": False, "align_arrays": False}
-    answers = da.blockwise(_answer, "is", *inputs, meta=np.empty((0, 0), object), token="answer", **common)
-    inputs = [*shared, answers, "is"]
-    finished = da.blockwise(_finish, "i", *inputs, meta=np.empty(0, object), token="finish", **common)
+        sizes = tuple(part[-1] - part[0] for part in parts)
+        blocks = _prepared_blocks(boxed_job, *_split(reader, [0, *(stop for part in parts for stop in part[1:])]))
+        blocks = blocks.rechunk((tuple(len(part) - 1 for part in parts),), method="tasks")
+    shares = _boxed(range(n_shares), "shares")
+    answers = _step(_answer, "is", boxed_job, blocks, "i", shares, "s")
+    finished = _step(_finish, "i", boxed_job, answers, "is")
     return [
         da.blockwise(
-            _pick,
+            operator.getitem,
             "ij",
             *(finished, "i", number, None),
             new_axes={"j": output.width},
@@ -255,17 +285,38 @@ def lazy_results(
     ]
 
 
-def _answer(shared: list[np.ndarray], part: np.ndarray, share: np.ndarray, chunks: list[Block] | None = None) -> Any:
-    job, (reader, description) = shared[0][0].value, part[0]
+def _step(function: Callable[..., Any], axes: str, boxed_job: "da.Array", *inputs: Any) -> "da.Array":
+    """Add a step whose chunks hold any objects. The `inputs` are arrays, each followed by its axes."""
+    import dask.array as da
+
+    meta, token = np.empty((0,) * len(axes), object), function.__name__.strip("_")
+    return da.blockwise(function, axes, boxed_job, "q", *inputs, meta=meta, token=token, **_AS_THEY_ARE)
+
+
+def _prepared_blocks(boxed_job: "da.Array", slices: list[Reader], source: "da.Array | None") -> "da.Array":
+    numbered = _boxed(list(enumerate(slices)), "slices")
+    if source is None:
+        return _step(_prepare, "i", boxed_job, numbered, "i")
+    return _step(_prepare, "i", boxed_job, numbered, "i", source, "ik")
+
+
+def _job_in(chunks: list[np.ndarray]) -> LazyJob:
+    ((box,),) = chunks
+    return box.value
+
+
+def _prepare(boxed_job: list[np.ndarray], numbered: np.ndarray, chunks: list[Block] | None = None) -> np.ndarray:
+    job, (number, reader) = _job_in(boxed_job), numbered[0]
     if chunks is not None:
         reader = _filled(reader, chunks)
-    return job.context.run(job.answer, reader, description, share[0])
+    return _objects([job.context.run(job.prepare, reader, number)])
 
 
-def _finish(shared: list[np.ndarray], answers: list[Any]) -> Sequence[np.ndarray]:
-    job = shared[0][0].value
+def _answer(boxed_job: list[np.ndarray], blocks: np.ndarray, share: np.ndarray) -> Any:
+    job = _job_in(boxed_job)
+    return job.context.run(job.answer, list(blocks), share[0])
+
+
+def _finish(boxed_job: list[np.ndarray], answers: list[Any]) -> Sequence[np.ndarray]:
+    job = _job_in(boxed_job)
     return job.context.run(job.finish, answers)
-
-
-def _pick(results: Sequence[np.ndarray], number: int) -> np.ndarray:
-    return results[number]

@@ -90,7 +90,7 @@ def run(column: Column, query: Query, title: str, names: list[str] | None = None
     if column.reader.shape[0] <= 1:  # a service asks for one row at a time, so spare it the planning
         blocks = Blocks(column.reader, [0, column.reader.shape[0]], column.preparer())
         return list(query.finalise(query.chunk(blocks[0], ALL)))
-    return list(_answer_now(column, column.preparer(), query, title))
+    return list(_answer_now(column, query, title))
 
 
 def each_block(column: Column, function: Callable[[Block], T], title: str) -> list[T]:
@@ -102,11 +102,27 @@ def each_block(column: Column, function: Callable[[Block], T], title: str) -> li
 
 
 class _Plan(NamedTuple):
-    """How the rows of a query are divided."""
+    """How the work of a query is divided.
 
-    parts: list[list[int]]  # for each task, the boundaries of its blocks
+    Attributes
+    ----------
+    parts
+        For each task, the boundaries of its blocks.
+    batch_rows
+        The most rows that are searched at once.
+    task_bytes
+        The memory that a task takes.
+    n_shares
+        How many tasks share the segments for each part.
+    threads
+        How many threads a lazy task may use.
+    """
+
+    parts: list[list[int]]
     batch_rows: int
     task_bytes: float
+    n_shares: int = 1
+    threads: int = 1
 
 
 def _plan(column: Column, query: Query, state_bytes: int, max_rows: int | None = None) -> _Plan:
@@ -134,8 +150,7 @@ def _prepared(blocks: Blocks) -> Block:
         return stack(in_threads(blocks.__getitem__, range(len(blocks)), current_budget().blocks_at_once))
 
 
-def _answer_part(query: Query, batch_rows: int, blocks: Blocks) -> Answers:
-    rows = _prepared(blocks)
+def _answer_in_batches(query: Query, batch_rows: int, rows: Block) -> Answers:
     if rows.shape[0] <= batch_rows:
         return query.finalise(query.chunk(rows, ALL))
     starts = range(0, rows.shape[0], batch_rows)
@@ -143,16 +158,16 @@ def _answer_part(query: Query, batch_rows: int, blocks: Blocks) -> Answers:
     return [np.concatenate(batches) for batches in zip(*answers, strict=True)]
 
 
-def _answer_now(column: Column, preparer: Preparer, query: Query, title: str) -> Answers:
-    budget, reader = current_budget(), column.reader
+def _answer_now(column: Column, query: Query, title: str) -> Answers:
+    budget, reader, preparer = current_budget(), column.reader, column.preparer()
     plan = _plan(column, query, _state_bytes(query, budget))
     if len(plan.parts) == 1:
-        return _answer_part(query, plan.batch_rows, Blocks(reader, plan.parts[0], preparer))
+        return _answer_in_batches(query, plan.batch_rows, _prepared(Blocks(reader, plan.parts[0], preparer)))
     results = [np.empty((reader.shape[0], output.width), output.dtype) for output in query.outputs]
 
     def fill(part: list[int]) -> None:
-        blocks = Blocks(reader.slice(part[0], part[-1]), part, preparer)
-        for result, answer in zip(results, _answer_part(query, plan.batch_rows, blocks), strict=True):
+        rows = _prepared(Blocks(reader.slice(part[0], part[-1]), part, preparer))
+        for result, answer in zip(results, _answer_in_batches(query, plan.batch_rows, rows), strict=True):
             result[part[0] : part[-1]] = answer
         progress.advance(1)
 
@@ -166,62 +181,68 @@ def _answer_now(column: Column, preparer: Preparer, query: Query, title: str) ->
 
 
 def _plan_lazily(column: Column, query: Query, names: list[str] | None) -> list[Result]:
-    from streamhash.arrays.named import named
+    from streamhash.runtime.named import named
 
-    if np.isnan(column.reader.shape[0]):
-        answer = partial(_answer_chunk, query, column.preparer(), column.extra_row_bytes)
-        job = LazyJob(answer, _only, TaskContext.here())
-        results = lazy_results(job, column.reader, None, 1, query.outputs)
-    else:
-        with current_executor() as executor:
-            plan, n_shares, threads = _spread(column, query, executor)
-        logger.info("Planned %d lazy rows as %d × %d tasks", column.reader.shape[0], len(plan.parts), n_shares)
-        answer = partial(_answer_share, query, column.preparer(), plan.batch_rows, n_shares)
-        job = LazyJob(answer, _only if n_shares == 1 else partial(_merge, query), TaskContext.here(threads))
-        results = lazy_results(job, column.reader, plan.parts, n_shares, query.outputs)
-    return [named(result, Lineage(names)) for result in results]
+    prepare: Callable[[Reader, int], Block]
+    with current_executor() as executor:
+        if np.isnan(column.reader.shape[0]):
+            state_bytes = _state_bytes(query, executor.budget, executor.slots_per_process)
+            parts, plan = None, _Plan([], max(1, state_bytes // max(1, query.row_bytes)), 0)
+            prepare = partial(_prepare_chunk, column.preparer(), column.extra_row_bytes)
+        else:
+            plan = (_plan_for_workers if executor.remote else _plan_for_threads)(column, query, executor)
+            parts = plan.parts
+            prepare = partial(_prepare_block, column.preparer(), [start for part in parts for start in part[:-1]])
+            logger.info("Planned %d lazy rows as %d × %d tasks", column.reader.shape[0], len(parts), plan.n_shares)
+    answer = partial(_answer_share, query, plan.batch_rows, plan.n_shares)
+    job = LazyJob(
+        prepare, answer, _only if plan.n_shares == 1 else partial(_merge, query), TaskContext.here(plan.threads)
+    )
+    results = lazy_results(job, column.reader, parts, plan.n_shares, query.outputs)
+    return [named(result, Lineage(names, names)) for result in results]
 
 
-def _spread(column: Column, query: Query, executor: Executor) -> tuple[_Plan, int, int]:
-    """Plan lazy rows so that every slot has work. Returns the plan, the shares of a part, and the threads of a task."""
+def _plan_for_threads(column: Column, query: Query, executor: Executor) -> _Plan:
+    """If there are fewer parts than threads, each task searches on several."""
+    plan = _plan(column, query, _state_bytes(query, executor.budget))
+    if len(plan.parts) > 1:  # then they run side by side, and share the budget
+        plan = _plan(column, query, _state_bytes(query, executor.budget, executor.slots))
+    return plan._replace(threads=max(1, executor.slots // len(plan.parts)))
+
+
+def _plan_for_workers(column: Column, query: Query, executor: Executor) -> _Plan:
+    """If there are fewer parts than slots, tasks share the segments so that each reads only some, or else the rows."""
     budget, slots = executor.budget, executor.slots
-    if not executor.remote:
-        alone = _plan(column, query, _state_bytes(query, budget))
-        if len(alone.parts) == 1:
-            return alone, 1, slots
     state_bytes = _state_bytes(query, budget, executor.slots_per_process)
     plan = _plan(column, query, state_bytes)
     if not query.row_bytes or len(plan.parts) >= slots:
-        return plan, 1, 1
-    if not executor.remote:
-        return plan, 1, slots // len(plan.parts)
-    # Workers share the segments, so that each reads only some. One task then holds all partial answers of a part.
-    shared = _plan(column, query, state_bytes, max(1, budget.block // query.row_bytes))
-    partial_bytes = max(part[-1] - part[0] for part in shared.parts) * query.row_bytes
-    n_shares = min(query.max_shares, ceil_div(slots, len(shared.parts)), budget.work // max(1, partial_bytes))
+        return plan
+    plan = _plan(column, query, state_bytes, max_rows=max(1, budget.block // query.row_bytes))
+    partial_bytes = max(part[-1] - part[0] for part in plan.parts) * query.row_bytes
+    partials_that_fit = budget.work // max(1, partial_bytes)  # one task holds all partial answers of a part
+    n_shares = min(query.max_shares, ceil_div(slots, len(plan.parts)), partials_that_fit)
     if n_shares > 1:
-        return shared, n_shares, 1
-    return _plan(column, query, state_bytes, ceil_div(column.reader.shape[0], slots)), 1, 1
+        return plan._replace(n_shares=n_shares)
+    return _plan(column, query, state_bytes, max_rows=ceil_div(column.reader.shape[0], slots))
 
 
-def _answer_share(
-    query: Query, preparer: Preparer, batch_rows: int, n_shares: int, reader: Reader, part: list[int], share: int
-) -> Answers | Partial:
-    blocks = Blocks(reader, part, preparer)
+def _prepare_block(preparer: Preparer, starts: list[int], reader: Reader, number: int) -> Block:
     with single_blas():
-        if n_shares == 1:
-            return _answer_part(query, batch_rows, blocks)
-        return query.chunk(_prepared(blocks), slice(share, None, n_shares))
+        return Blocks(reader, [starts[number], starts[number] + reader.shape[0]], preparer)[0]
+
+
+def _prepare_chunk(preparer: Preparer, extra_row_bytes: float, reader: Reader, number: int) -> Block:
+    """Prepare a Dask chunk whose size was not known when the query was planned."""
+    boundaries = cut([Column(reader, preparer.prepare, extra_row_bytes)])
+    with single_blas():
+        return _prepared(Blocks(reader, boundaries, preparer._replace(chunk=number)))
+
+
+def _answer_share(query: Query, batch_rows: int, n_shares: int, blocks: list[Block], share: int) -> Answers | Partial:
+    if n_shares == 1:
+        return _answer_in_batches(query, batch_rows, stack(blocks))
+    return query.chunk(stack(blocks), slice(share, None, n_shares))
 
 
 def _merge(query: Query, partials: list[Partial]) -> Answers:
     return query.finalise(query.combine(partials))
-
-
-def _answer_chunk(
-    query: Query, preparer: Preparer, extra_row_bytes: float, reader: Reader, chunk: int, share: int
-) -> Answers:
-    """Answer a Dask chunk whose size was not known when the query was planned."""
-    column = Column(reader, preparer.prepare, extra_row_bytes)
-    with progress.hidden(), single_blas():
-        return _answer_now(column, preparer._replace(chunk=chunk), query, "")

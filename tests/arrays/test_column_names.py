@@ -45,9 +45,7 @@ KEEP_NAMES = {
     "copy.copy": copy.copy,
     "deepcopy": copy.deepcopy,
     "pickle": lambda array: pickle.loads(pickle.dumps(array)),
-    "arithmetic": lambda array: (2 * array - array) / np.ones(5),
-    "ufunc": lambda array: np.negative(-array),
-    "all at once": lambda array: pickle.loads(pickle.dumps((array * 1).rechunk(50).persist())).copy(),
+    "all at once": lambda array: pickle.loads(pickle.dumps(array.astype(float).rechunk(50).persist())).copy(),
 }
 
 
@@ -82,6 +80,9 @@ def test_a_slice_has_the_names_of_its_columns(model, tmp_path):
     [
         lambda array: array[:9].persist(),
         lambda array: array.map_blocks(np.copy).persist(),
+        lambda array: (array - np.arange(5)).persist(),
+        lambda array: np.negative(X - array),
+        lambda array: array.__setitem__(np.s_[:, 0], 1) or array,
         lambda array: da.concatenate([array, array]),
         lambda array: da.where(array > 0, array, 0),
         lambda array: array[0].reshape(1, -1),
@@ -92,6 +93,45 @@ def test_other_changes_are_refused_in_another_order_only(model, tmp_path, change
         model.predict(change(read(TURNED, tmp_path)))
     changed = change(read(FRAME, tmp_path))
     np.testing.assert_allclose(model.predict(changed), model.predict(changed.compute()))
+
+
+def test_picked_columns_are_known_through_any_later_change(model, tmp_path):
+    array = read(TURNED.assign(extra=1.0), tmp_path)
+    for change in (lambda some: da.concatenate([some[:50], some[50:]]), lambda some: some.map_blocks(np.copy)):
+        np.testing.assert_allclose(model.predict(change(array[:, [2, 3, 1, 4, 0]])), model.predict(X))
+        for wrong in (change(array[:, :5]), change(array)[:, :5]):
+            with pytest.raises(ValueError, match="in its order"):
+                model.predict(wrong)
+    assert list(sh.BCTable().fit(np.log1p(abs(array)) / 2, y).feature_names_in_) == [*TURNED, "extra"]
+
+
+def test_a_measure_refuses_labels_that_have_lost_another_order(model, tmp_path):
+    labels = read(LABELS[list("zyxw")], tmp_path)
+    with pytest.raises(ValueError, match=r"labels=model\.label_names_"):
+        sh.metrics.clark(da.concatenate([labels[:9], labels[9:]]), model.predict(da.from_array(X)))
+
+
+def test_a_label_that_the_model_lacks_is_not_dropped_without_a_word(recwarn):
+    model, both = sh.BCTable().fit(FRAME, LABELS), FRAME.join(LABELS)
+    model.add(both, both)
+    assert not recwarn
+    with pytest.warns(sh.StreamhashWarning, match="such as 'spam'"):
+        model.add(FRAME, LABELS.assign(spam=98))
+
+
+@pytest.mark.parametrize(
+    "columns", [pd.MultiIndex.from_product([["u"], list("abcde")]), pd.date_range("2020", periods=5)]
+)
+def test_labels_that_are_not_text_are_names_too(columns):
+    frame = FRAME.set_axis(columns, axis=1)
+    model = sh.BCLDL(n_bits=16).fit(frame, y)
+    np.testing.assert_allclose(model.predict(frame.iloc[:, ::-1]), model.predict(X))
+
+
+def test_one_column_never_stands_for_two():
+    frame = FRAME.set_axis(list("Ttcde"), axis=1)
+    with pytest.raises(ValueError, match="'T' is needed"):
+        sh.BCTable().fit(frame, y).predict(frame.drop(columns="T"))
 
 
 def test_persisted_and_assigned_rows_are_the_ones_used(model, tmp_path):

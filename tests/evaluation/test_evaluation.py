@@ -18,7 +18,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import streamhash as sh
 from streamhash.arrays.readers import ArrayReader
@@ -158,9 +158,31 @@ def test_features_that_repeat_with_other_labels_keep_the_folds_of_scikit_learn()
     assert frame.loc["BCTable", "intersection"] == pytest.approx(expected)
 
 
-def test_too_few_distinct_rows_get_a_warning():
-    with pytest.warns(sh.StreamhashWarning, match="Only 2 of the 40 rows are distinct"):
-        sh.evaluate(Ridge(), np.tile(X[:2], (20, 1)), np.tile(y[:2], (20, 1)), folds=4)
+def test_a_row_that_fills_a_fold_stays_spread_over_the_folds():
+    features, labels = X.copy(), y.copy()
+    features[:750], labels[:750] = 0, [1, 0, 0, 0]
+    with pytest.warns(sh.StreamhashWarning, match="One row occurs 750 times"):
+        frame = sh.evaluate(sh.BCTable(), features, labels, folds=4, random_state=3)
+    assert frame["intersection"].iloc[0] == pytest.approx(
+        cross_val_score(sh.BCTable(), features, labels, cv=FOLDS).mean()
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_few_distinct_rows_fill_every_fold_whatever_the_scale_of_their_labels(seed, monkeypatch):
+    monkeypatch.setattr(Memorizer, "asked", [])
+    labels = np.vstack([y[:25] * scale for scale in (1, 100, 7, 0.3)])
+    sh.evaluate(Memorizer(), np.tile(X[:25], (4, 1)), labels, random_state=seed)
+    assert sorted(Counter(Memorizer.asked).values()) == [4] * 25
+
+
+def test_the_budget_does_not_change_the_folds_of_copies():
+    features, labels = (np.tile(array, (2, 1)) for array in make_data(5000, 2))
+    found = []
+    for memory in ("1MB", "1GB"):
+        with dask.config.set({"streamhash.memory": memory}):
+            found.append(sh.evaluate(Ridge(), features, labels, folds=3)["clark_std"])
+    np.testing.assert_allclose(*found)
 
 
 def test_a_pipeline_takes_the_raw_frame():
@@ -170,6 +192,14 @@ def test_a_pipeline_takes_the_raw_frame():
     for raw in (frame, frame.astype({"kind": int}).fillna(0), pl.from_pandas(frame)):
         found = sh.evaluate(pipeline, raw, y, folds=4, random_state=3).loc["Pipeline", "intersection"]
         assert found == pytest.approx(cross_val_score(pipeline, raw, y, cv=FOLDS).mean())
+    twice = pd.DataFrame(X[:, :3], columns=["a", "a", 0])
+    scaled = make_pipeline(StandardScaler(), Ridge())
+    np.testing.assert_allclose(*(sh.evaluate(scaled, rows, y, folds=2)["clark"] for rows in (twice, X[:, :3])))
+    tokens = [[f"class{best}", *"abcdefghijk"[: row % 11], str(row)] for row, best in enumerate(y.argmax(axis=1))]
+    ours, mean = sh.evaluate(make_pipeline(CountVectorizer(analyzer=list, min_df=2), Ridge()), tokens, y, folds=2)[
+        "chebyshev"
+    ]
+    assert ours < 0.7 * mean
     texts = [f"class{best} row{row}" for row, best in enumerate(y.argmax(axis=1))]
     ours, mean = sh.evaluate(make_pipeline(CountVectorizer(min_df=2), Ridge()), texts, y, folds=2)["chebyshev"]
     assert ours < 0.7 * mean

@@ -1,13 +1,20 @@
 """A store that is larger than the budget, or was written under a larger one, gives the same answers."""
 
+import tracemalloc
+
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 from oracles import assert_same, make_codes, make_data, mean_of_nearest, nearest
 
 import streamhash as sh
+from streamhash.arrays.values import size_of
 from streamhash.index import removal
+from streamhash.index.shards import Shards
+from streamhash.runtime.budget import current_budget
 from streamhash.storage.files import LocalFiles
 
 X, y = make_data(20_000, 8, 60)
@@ -122,3 +129,35 @@ def test_ten_times_the_replaced_ids_are_looked_up_about_ten_times_as_often(monke
 def test_codes_in_another_form_get_advice(codes, error, advice):
     with pytest.raises(error, match=advice):
         sh.HammingIndex.create(20).add(codes)
+
+
+def test_a_large_lazy_batch_joins_codes_and_not_features(tmp_path):
+    features, labels = make_data(3000, 400, 60)
+    with budget("2MB"):
+        model = sh.BCLDL(n_bits=8).fit(features, labels, store=tmp_path)
+        queries = da.random.default_rng(0).random((8000, 400), chunks=(20, 400))
+        model.predict(queries[:20]).compute()
+        tracemalloc.start()
+        model.predict(queries).sum().compute()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < queries.nbytes / 3
+
+
+@pytest.mark.parametrize("deleted", [[], [5]])
+@pytest.mark.parametrize("centres", [None, 50])
+def test_the_size_of_the_shards_is_not_underestimated(deleted, centres):
+    index = sh.HammingIndex.create(64)
+    index.add(make_codes(20_000, 64, 0, centres))
+    index.delete(deleted)
+    snapshot = index._opened.snapshot
+    shards = Shards.of(snapshot, False, current_budget())
+    assert shards.nbytes / 2 < size_of(list(shards.waves(snapshot, slice(None)))) <= shards.nbytes
+
+
+def test_ids_from_dask_are_checked():
+    index, codes = sh.HammingIndex.create(8), make_codes(3, 8)
+    index.add(codes, ids=dd.from_pandas(pd.Series([7, 8, 9], dtype="Int64"), npartitions=2))
+    assert sorted(index.search(codes[:1], 3)[1][0]) == [7, 8, 9]
+    with pytest.raises(ValueError, match="ids row 1"):
+        index.add(codes, ids=da.ma.masked_equal(da.arange(3), 1))

@@ -9,49 +9,52 @@ from typing import Any, cast
 import dask.array as da
 import numpy as np
 
-from streamhash.arrays.names import Lineage
+from streamhash.arrays.names import ColumnMark, Lineage
 from streamhash.arrays.readers import Reader
+from streamhash.runtime.planner import marked
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge")
 
-# After these methods, each row and each column is still where it was.
-_KEEP_PLACES = (
-    *("persist", "rechunk", "astype", "copy", "optimize", "clip", "round", "__neg__", "__abs__"),
+_KEEP_VALUES = ("persist", "rechunk", "astype", "copy", "optimize")
+_CHANGE_VALUES = (
+    *("clip", "round", "__neg__", "__abs__"),
     *(f"__{name}__" for name in _ARITHMETIC + _COMPARISONS),
     *(f"__r{name}__" for name in _ARITHMETIC),
 )
 
 
 class NamedArray(da.Array):
-    """What `read` and lazy queries return. It is a Dask array in every way.
-
-    Attributes
-    ----------
-    lineage
-        The names of the columns, and where they came from.
-    """
+    """What `read` and lazy queries return. It is a Dask array in every way."""
 
     __slots__ = ()
-    lineage = Lineage()
-    _direct: tuple[str, Reader] | None = None
+    _lineage = Lineage()
+    _reader: Reader | None = None
+    _made_as = ""  # the array's name in Dask, which changes if it is assigned to
+
+    @property
+    def lineage(self) -> Lineage:
+        """The names of the columns, and where they came from."""
+        return self._lineage if self._made_as == self.name else self._lineage._replace(changed=True)
 
     @property
     def direct_reader(self) -> Reader | None:
-        """The reader behind this very array, which a pass can use with no graph, until the array is assigned to."""
-        if self._direct is not None and self._direct[0] == self.name:
-            return self._direct[1]
-        return None
+        """The reader behind this very array, which a pass can use with no graph."""
+        return self._reader if self._made_as == self.name else None
 
     def __getitem__(self, index: Any) -> Any:
         result = super().__getitem__(index)
         if result is self:
             return self
         rows, *columns = index if isinstance(index, tuple) and index else (index,)
-        names = self.lineage.names if result.ndim == self.ndim else None
-        if names and self.ndim == 2 and columns:
-            names = _selected(names, rows, columns)
-        return named(result, Lineage(names, self.lineage.source_names, sliced=True))
+        names, source_names = self.lineage.names, self.lineage.source_names
+        if result.ndim != self.ndim:
+            names = None
+        elif names and self.ndim == 2 and columns:
+            names = _picked(names, rows, columns)
+            if names and names != source_names:
+                result, source_names = marked(result, ColumnMark(names, picked_from=source_names)), names
+        return named(result, Lineage(names, source_names, changed=True))
 
     def map_blocks(self, *args: Any, **options: Any) -> Any:
         """As for any Dask array. The function may move columns, so the result has no names of its own."""
@@ -60,15 +63,17 @@ class NamedArray(da.Array):
     def __array_ufunc__(self, numpy_ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         result = super().__array_ufunc__(numpy_ufunc, method, *inputs, **options)
         elementwise = method == "__call__" and numpy_ufunc.signature is None and "out" not in options
-        return self._passed_on(result, inputs) if elementwise else result
+        return self._passed_on(result, inputs, changed=True) if elementwise else result
 
-    def _passed_on(self, result: Any, operands: tuple[Any, ...]) -> Any:
+    def _passed_on(self, result: Any, operands: tuple[Any, ...], changed: bool) -> Any:
         """Give the lineage to a result of the same columns, unless another operand names them differently."""
         if result is self or not isinstance(result, da.Array) or result.shape[1:] != self.shape[1:]:
             return result
+        lineage = self.lineage
         others = [operand.lineage.names for operand in operands if isinstance(operand, NamedArray)]
-        agreed = all(names in (None, self.lineage.names) for names in others)
-        return named(result, self.lineage if agreed else self.lineage._replace(names=None))
+        if any(names not in (None, lineage.names) for names in others):
+            return result
+        return named(result, lineage._replace(changed=changed or lineage.changed))
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         rebuild, args = super().__dask_postpersist__()
@@ -81,35 +86,38 @@ class NamedArray(da.Array):
         return _rebuild_pickled, (rebuild, args, self.lineage, self.direct_reader)
 
 
-def _keeping_places(name: str) -> Callable[..., Any]:
+def _passing_names_on(name: str) -> Callable[..., Any]:
+    """Wrap one of Dask's methods after which each row and each column is still where it was."""
     inherited = getattr(da.Array, name)
 
     def method(self: NamedArray, *args: Any, **options: Any) -> Any:
-        return self._passed_on(inherited(self, *args, **options), args)
+        return self._passed_on(inherited(self, *args, **options), args, changed=name in _CHANGE_VALUES)
 
     method.__name__, method.__doc__ = name, inherited.__doc__
     return method
 
 
-for _name in _KEEP_PLACES:
+for _name in _KEEP_VALUES + _CHANGE_VALUES:
     if hasattr(da.Array, _name):  # Dask's two array classes differ
-        setattr(NamedArray, _name, _keeping_places(_name))
+        setattr(NamedArray, _name, _passing_names_on(_name))
 
 
 def named(array: da.Array, lineage: Lineage, reader: Reader | None = None) -> NamedArray:
     """Turn a Dask array that has just been made into a `NamedArray`, whichever array class Dask is set to use."""
     array.__class__ = NamedArray
     result = cast(NamedArray, array)
-    result.lineage = lineage
-    result._direct = None if reader is None else (array.name, reader)
+    result._lineage, result._reader, result._made_as = lineage, reader, array.name
     return result
 
 
-def _selected(names: list[str], rows: Any, columns: list[Any]) -> list[str] | None:
+def _picked(names: list[str], rows: Any, columns: list[Any]) -> list[str] | None:
     """Return the names that `array[rows, *columns]` keeps, or None if that cannot be told."""
     if rows is None or len(columns) > 1 or isinstance(columns[0], da.Array):
         return None
-    picked = np.array(names, object)[columns[0]]
+    try:
+        picked = np.array(names, object)[columns[0]]
+    except (IndexError, TypeError):  # Dask also takes floats as indices
+        return None
     return picked.tolist() if np.ndim(picked) == 1 else None
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.arrays.offsets import ceil_div
+from streamhash.arrays.values import size_of
 from streamhash.index.ids import IdSet
 from streamhash.index.lookup import locate
 from streamhash.index.segments import read_live
@@ -89,7 +90,7 @@ class Shards:
     def waves(self, snapshot: Snapshot, share: slice, allowed: IdSet | None = None) -> Iterator[list[Shard]]:
         """Yield the shards of a share of the segments, or of their `allowed` rows.
 
-        The cached shards come first and together, before a read can push one out. The others then come one at a
+        The cached shards come first and together. The others then come one at a
         time, while the next are being read. Large ones come early, as they set tight limits for the rest.
         """
         cached, unread = [], []
@@ -99,10 +100,18 @@ class Shards:
                 unread.append(plan)
             else:
                 cached.append(shard)
+        # Shards that pushed each other out would gain no hits, and leave holes in each reading thread's heap.
+        room = current_budget().cache - size_of(cached) if unread else 0
         if cached:
             yield cached
-        if unread:
-            yield from ([shard] for shard in self._read_ahead(snapshot, unread, allowed) if shard and shard.size)
+        if not unread:
+            return
+        for plan, shard in zip(unread, self._read_ahead(snapshot, unread, allowed), strict=True):
+            if allowed is None and size_of(shard) <= room:
+                cache.put(self._key(snapshot, plan), shard)
+                room -= size_of(shard)
+            if shard and shard.size:
+                yield [shard]
 
     def _read_ahead(
         self, snapshot: Snapshot, plans: Sequence[ShardPlan], allowed: IdSet | None
@@ -124,15 +133,12 @@ class Shards:
         return snapshot.owner.name, segment.group.path, deletions, plan.rows, self._votes
 
     def _load(self, snapshot: Snapshot, plan: ShardPlan) -> Shard:
-        def load() -> Shard:
-            segment = plan.segment
-            live = read_live(snapshot.files, segment) if segment.deleted else None
-            if plan.rows is not None:
-                return self._load_range(snapshot, segment, plan.rows, live)
-            read = partial(read_array, snapshot.files, segment.group)
-            return self._structure.load(read, segment.group.arrays, segment.first, live, self._votes)
-
-        return cache.fetch(self._key(snapshot, plan), load)
+        segment = plan.segment
+        live = read_live(snapshot.files, segment) if segment.deleted else None
+        if plan.rows is not None:
+            return self._load_range(snapshot, segment, plan.rows, live)
+        read = partial(read_array, snapshot.files, segment.group)
+        return self._structure.load(read, segment.group.arrays, segment.first, live, self._votes)
 
     def _load_allowed(self, snapshot: Snapshot, allowed: IdSet, plan: ShardPlan) -> Shard | None:
         """Such a shard serves one query, so the cache keeps the arrays that it is made from instead."""

@@ -34,18 +34,23 @@ def peek(key: Key) -> Any:
 
 def fetch(key: Key, load: Callable[[], T]) -> T:
     """Return a cached value, or load it and keep it if it fits."""
-    global _held
     value = peek(key)
     if value is None:
         value = load()
-        size = size_of(value) + ENTRY_OVERHEAD
-        if size <= current_budget().cache:
-            make_room(size)
-            with _lock:
-                if key not in _entries:
-                    _entries[key] = value, size
-                    _held += size
+        put(key, value)
     return value
+
+
+def put(key: Key, value: object) -> None:
+    """Keep a value if it fits, in place of those that were used least recently."""
+    global _held
+    size = size_of(value) + ENTRY_OVERHEAD
+    if size <= current_budget().cache:
+        make_room(size)
+        with _lock:
+            if key not in _entries:
+                _entries[key] = value, size
+                _held += size
 
 
 def make_room(size: int) -> None:

@@ -16,7 +16,7 @@ from streamhash.runtime.passes import Rows
 _ROUNDING = 1e-12  # a share of a length that is put down to rounding
 _SPARE_VECTORS = 6  # the centre, a direction, a signed sum, and temporaries
 _COPIES_OF_MATRIX = 3  # itself, the eigensolver's copy and an update
-_COPIES_OF_SUM = 3  # the sum so far, a block's, and the sum of those
+_COPIES_OF_SUM = 5  # the sum so far, a block's before and after its last column, their sum, and one just freed
 
 
 class Fit(NamedTuple):
@@ -32,7 +32,7 @@ def passes(n_bits: int) -> int:
     return n_bits + 1
 
 
-def needs(n_rows: int, n_features: int, n_labels: int, n_bits: int) -> dict[str, float]:
+def needs(n_rows: int, n_features: int, n_labels: int, n_bits: int, n_blocks: int) -> dict[str, float]:
     """Return the memory that `learn` takes beside its blocks."""
     vector, rank = 8 * (n_features + 1), min(n_features + 1, n_labels + n_bits, n_rows + 1)
     learning: dict[str, float] = {
@@ -40,7 +40,8 @@ def needs(n_rows: int, n_features: int, n_labels: int, n_bits: int) -> dict[str,
         "the correlation of features and labels": vector * n_labels,
         "the eigenproblem": vector * rank + _COPIES_OF_MATRIX * 8 * rank**2,
     }
-    correlating: dict[str, float] = {"the correlation of features and labels": _COPIES_OF_SUM * vector * n_labels}
+    copies = _COPIES_OF_SUM if n_blocks > 1 else 2
+    correlating: dict[str, float] = {"the correlation of features and labels": copies * vector * n_labels}
     return max(learning, correlating, key=lambda sizes: sum(sizes.values()))
 
 

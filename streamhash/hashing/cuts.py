@@ -10,13 +10,13 @@ from streamhash.learning.workspace import read_batches
 from streamhash.runtime.budget import batches
 
 _CUT_ROWS = 3000  # enough to place a quantile
-COPIES_OF_DIRECTIONS = 5  # the random matrix, and what NumPy's QR decomposition makes of it
+COPIES_OF_DIRECTIONS = 6  # the random matrix, and what NumPy's QR decomposition makes of it
 
 
 def orthogonal_directions(size: int, count: int, random: np.random.Generator) -> np.ndarray:
     """Return `count` random unit columns. They come in orthogonal sets, so that no two in a set ask the same."""
-    sets = [np.linalg.qr(random.standard_normal((size, min(size, count))))[0] for _ in range(ceil_div(count, size))]
-    return sets[0] if len(sets) == 1 else np.hstack(sets)[:, :count]
+    sets = np.linalg.qr(random.standard_normal((ceil_div(count, size), size, min(size, count))))[0]
+    return sets[0] if len(sets) == 1 else np.hstack(list(sets))[:, :count]
 
 
 def spread_quantiles(count: int, spread: float, random: np.random.Generator) -> np.ndarray:

@@ -54,7 +54,8 @@ class _BinaryCoding(HashedLDL):
         if size < rows.n:
             _check_sample_size(rows, size)
         with Workspace() as workspace:
-            needs = bcldl.needs(size, features.shape[1], labels.shape[1], n_bits)
+            n_blocks = sum(len(part) - 1 for part in rows.parts)
+            needs = bcldl.needs(size, features.shape[1], labels.shape[1], n_bits, n_blocks)
             workspace.require(needs, "Use fewer features, labels or bits")
             if size == rows.n:
                 rows.keep("features")
@@ -85,7 +86,8 @@ def _learn_and_check(rows: Rows, n_bits: int, row_numbers: np.ndarray | None = N
     extremes, source = fit.survey.extremes, rows.columns["features"].reader
     if row_numbers is not None:
         extremes = replace(extremes, numbers=row_numbers[extremes.numbers])
-    warn_of_extreme_row(extremes, ArrayReader(features), rows.n, source)
+    if fit.survey.may_have_extreme_row(rows.n):
+        warn_of_extreme_row(extremes, ArrayReader(features), rows.n, source)
     if targets.shape[1] > 1 and (finding := why_nothing_was_learned(fit, features, targets, rows.n)):
         warn_nothing_learned(finding, ArrayReader(features), ArrayReader(targets), rows.n)
     return fit.hash

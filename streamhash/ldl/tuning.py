@@ -55,8 +55,8 @@ class _Fold(NamedTuple):
 
 
 def _folds(originals: np.ndarray, seed: int) -> list[_Fold]:
-    distinct = distinct_rows(originals)
-    order = distinct[np.random.default_rng(seed).permutation(len(distinct))[:_MAX_HELD_OUT]]
+    order = np.random.default_rng(seed).permutation(len(originals))
+    order = order[originals[order] == order][:_MAX_HELD_OUT]
     folds = []
     for queries in np.array_split(order, _FOLDS):
         is_held_out = np.isin(originals, queries)

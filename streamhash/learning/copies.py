@@ -41,10 +41,11 @@ def _row_bytes(rows: Matrix) -> Iterable[bytes]:
 
 def find_originals(features: Reader, labels: Reader) -> np.ndarray:
     """Return for each row the number of the first row that it is a copy of, or else its own."""
-    own, label_hashes = np.arange(labels.shape[0]), row_hashes(labels)
-    if len(np.unique(label_hashes)) == len(own):
+    own = np.arange(labels.shape[0])
+    first_label = np.concatenate([batch[:, 0].copy() for batch in read_batches(labels)])
+    if len(np.unique(first_label)) == len(own):  # as is usual, and quick to see
         return own
-    originals = originals_of(row_hashes(features), label_hashes)
+    originals = originals_of(row_hashes(features), row_hashes(labels))
     if (originals != own).any() and len(own) * _chance_of_equal_rows(features) > _MAX_CHANCE:
         logger.info("The columns have so few values that rows repeat by chance, so none counts as a copy")
         return own

@@ -37,7 +37,7 @@ def row_as_point(rows: Matrix, number: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Extremes:
-    """The first of some rows, and the one that is farthest from it. If any row is extreme, one of these two is.
+    """Of some rows, the nearest to one point and the farthest from it. If any row is extreme, one of these two is.
 
     Attributes
     ----------
@@ -52,13 +52,13 @@ class Extremes:
 
     @classmethod
     def of(cls, block: Block, first_row: int, distances: np.ndarray | None = None) -> "Extremes":
-        """Look through a block, and check that it is finite. `distances` from any ordinary point spare a sweep."""
+        """Look through a block. Unless its `distances` from a point are given, this also checks that it is finite."""
         rows = instances_of(block)
         if distances is None:
             distances = distances_from(row_as_point(rows, 0), rows)
             if is_sparse(rows) or not np.isfinite(distances).all():
                 require_finite(block)
-        pair = np.array([0, distances.argmax()])
+        pair = np.array([distances.argmin(), distances.argmax()])
         numbers = np.searchsorted(block.offsets, pair, "right") - 1 if isinstance(block, BagBlock) else pair
         return cls(first_row + numbers, rows[pair])
 

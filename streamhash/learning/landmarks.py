@@ -7,10 +7,10 @@ import numpy as np
 
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import Arrays, Matrix, is_sparse
-from streamhash.arrays.values import CSR_PARTS, as_dense, size_of
+from streamhash.arrays.values import CSR_PARTS, as_dense
 from streamhash.learning.regression import Moments, Ridge, moments_of_batches
 from streamhash.learning.workspace import batches_of, for_batches, read_batches
-from streamhash.runtime.budget import batches, current_budget
+from streamhash.runtime.budget import batches
 
 _JITTER = 1e-6  # lets landmarks repeat
 COPIES_OF_POINTS = 3  # the points, their scaled transpose, and the points that take their place
@@ -18,14 +18,17 @@ COPIES_OF_POINTS = 3  # the points, their scaled transpose, and the points that 
 
 def column_statistics(rows: Reader) -> tuple[np.ndarray, np.ndarray]:
     """Return each column's mean and variance."""
-    n, (sums, squares) = rows.shape[0], np.zeros((2, rows.shape[1]))
+    n, sums, squares = rows.shape[0], np.zeros(rows.shape[1]), np.zeros(rows.shape[1])
     if rows.sparse:
         for batch in read_batches(rows):
             values = batch.astype(np.float64)
             sums += values.sum(axis=0)
             squares += (values * values).sum(axis=0)
-        variances = squares / n - (sums / n) ** 2
-        return sums / n, np.where(variances > 1e-12 * squares / n, variances, 0)
+        sums /= n
+        squares /= n
+        variances = squares - sums**2
+        variances[variances <= 1e-12 * squares] = 0
+        return sums, variances
 
     first, shifted_sums = rows.read(0, 1), np.zeros(rows.shape[1])
     for batch in read_batches(rows):
@@ -150,8 +153,6 @@ def _cluster_means(rows: Reader, clusters: np.ndarray) -> Matrix:
         shares, places = 1 / sizes[owners], np.arange(len(owners))
         if rows.sparse:
             means += sparse.csr_array((shares, (owners, places)), (len(sizes), len(owners))) @ sparse.csr_array(block)
-            # How far sparse points fill in cannot be known before the rows have been read.
-            current_budget().require({"the landmarks": COPIES_OF_POINTS * size_of(means)}, "Use the method BCLDL")
         else:
             present, among_present = np.unique(owners, return_inverse=True)
             means[present] += sparse.csr_array((shares, (among_present, places))) @ block

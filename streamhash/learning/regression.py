@@ -36,11 +36,14 @@ class Moments(NamedTuple):
 def moments_of_batches(columns: Iterable[Sequence[np.ndarray]]) -> Moments:
     """Return the moments of dense rows that come a batch at a time, each as arrays that stand side by side."""
     each = map(_dense_moments, columns)
-    total = next(each)
-    for batch in each:
-        total = total.merged(batch)
+    n, mean, scatter = next(each)
+    for batch in each:  # as `Moments.merged`, but in place
+        shift, share = batch.mean - mean, batch.n / (n + batch.n)
+        scatter += batch.scatter
+        scatter += np.outer(shift, shift * (n * share), out=batch.scatter)
+        n, mean = n + batch.n, mean + shift * share
         del batch  # or it would stay alive while the next is made
-    return total
+    return Moments(n, mean, scatter)
 
 
 def _dense_moments(columns: Sequence[np.ndarray]) -> Moments:
@@ -73,8 +76,8 @@ def inverse_deviations(variances: np.ndarray) -> np.ndarray:
 
 
 def regression_bytes(n_inputs: int, n_targets: int, penalised: bool = False) -> int:
-    """Return the memory that gathering moments and then solving takes, with or without a matrix as the penalty."""
-    return 8 * (5 * (n_inputs + n_targets) ** 2 + (3 * n_inputs**2 if penalised else 0))
+    """Return the memory that merging moments and then solving takes, with or without a matrix as the penalty."""
+    return 8 * (3 * (n_inputs + n_targets) ** 2 + (5 if penalised else 2) * n_inputs**2)
 
 
 class Ridge:

@@ -34,7 +34,7 @@ _CENTRING_ROUNDS = 2
 
 _MAX_BANDWIDTH_STEPS = 5  # each is a factor of √2
 _MIN_BANDWIDTH_GAIN = 0.0005  # of the error, for a further step
-_COLUMN_VECTORS = 12  # means, variances, scales and the like, each with a number for every feature
+_COLUMN_VECTORS = 11  # means, variances, scales and the like, each with a number for every feature
 
 
 class Regression(NamedTuple):
@@ -68,6 +68,19 @@ def _matrices(n_inputs: int, n_labels: int) -> dict[str, float]:
     return {f"the regression's {width} × {width} matrices": 8 * (6 * width**2 + 2 * n_inputs**2)}
 
 
+def _landmark_needs(features: Reader, n_landmarks: int, sample_size: int) -> dict[str, float]:
+    """Return the memory for the landmarks. Sparse ones are means of the sample, and can fill in to all its entries."""
+    size = 8 * n_landmarks * features.shape[1]
+    if features.sparse:
+        size = min(2 * size, int(6 * sample_size * features.values_per_row))  # a value and its column take 12 bytes
+    return {"the landmarks": COPIES_OF_POINTS * size}
+
+
+def _check_squares(squares: np.ndarray) -> None:
+    if not np.isfinite(squares).all():
+        raise ValueError("The squares of the features overflow. Scale them down.")
+
+
 def _best_scaling(scalings: Sequence[bool], errors: Sequence[float]) -> int:
     """Return the place of the lower of one or two errors. The first wins if only rounding tells them apart."""
     logger.info("The cross-validation errors for standardize=%s are %s", scalings, errors)
@@ -88,8 +101,7 @@ def linear_regression(
     sample.warn_of_extreme_row(picks, source)
     features, labels, sums = sample.features, sample.labels, sample.moments
     assert sums
-    if not np.isfinite(sums.scatter).all():
-        raise ValueError("The squares of the features overflow. Scale them down.")
+    _check_squares(sums.scatter)
     originals = find_originals(features, labels)
 
     variances = sums.scatter.diagonal()[:width]
@@ -106,17 +118,18 @@ def kernel_regression(
     """Regress the labels on each row's similarities to landmarks, which are chosen from a sample."""
     source, n_labels = rows.columns["features"].reader, rows.columns["labels"].reader.shape[1]
     n_landmarks = min(n_landmarks, rows.n)
-    unknown_size = source.sparse and source.on_dask
-    point_bytes = 0 if unknown_size else 8 * n_landmarks * source.values_per_row
-    needs = {
-        "the landmarks": COPIES_OF_POINTS * point_bytes,
-        "column statistics": _COLUMN_VECTORS * 8 * source.shape[1],
-    }
-    workspace.require(_matrices(n_landmarks, n_labels) | needs, "Lower n_landmarks")
-
     width = n_landmarks if source.sparse else max(source.shape[1], n_landmarks)
-    picks = pick_rows(rows.n, max(n_landmarks, _sample_size(width)), random)
+    size = min(rows.n, max(n_landmarks, _sample_size(width)))
+    needs = _matrices(n_landmarks, n_labels) | {"column statistics": _COLUMN_VECTORS * 8 * source.shape[1]}
+    size_is_known = not (source.sparse and source.on_dask)
+    if size_is_known:
+        needs |= _landmark_needs(source, n_landmarks, size)
+    workspace.require(needs, "Lower n_landmarks")
+
+    picks = pick_rows(rows.n, size, random)
     sample = draw_sample(rows, picks, workspace)
+    if not size_is_known:
+        workspace.require(_landmark_needs(sample.features, n_landmarks, size), "Lower n_landmarks")
     sample.warn_of_extreme_row(picks, source)
     order = random.permutation(len(picks))
     features, labels = rows_at(sample.features, order), rows_at(sample.labels, order)
@@ -136,6 +149,7 @@ def _place_landmarks(
 ) -> tuple[Landmarks, bool]:
     """Return landmarks for distinct rows in random order, and whether they standardise the columns."""
     mean, variances = column_statistics(features)
+    _check_squares(variances)
     trial_rows = np.arange(min(features.shape[0], _TRIAL_ROWS))
     n_points = min(n_landmarks, _TRIAL_LANDMARKS, features.shape[0])
     trial = rows_at(features, trial_rows), rows_at(labels, trial_rows), features.read(0, n_points), mean, variances
@@ -143,9 +157,10 @@ def _place_landmarks(
     task_bytes += 8 * (n_points * int(features.values_per_row) + _COLUMN_VECTORS * features.shape[1])
     found = in_threads(partial(_best_scale, *trial), scalings, current_budget().tasks_at_once(task_bytes))
     best = _best_scaling(scalings, [error for error, _ in found])
-    del trial
+    scale = found[best][1]
+    del trial, found, variances
 
-    landmarks = Landmarks(features.read(0, n_landmarks), mean, found[best][1])
+    landmarks = Landmarks(features.read(0, n_landmarks), mean, scale)
     if n_landmarks < features.shape[0]:
         for _ in range(_CENTRING_ROUNDS):
             landmarks = landmarks.centred_on(features)

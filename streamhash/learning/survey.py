@@ -5,21 +5,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamhash.arrays.types import Block, Matrix
-from streamhash.learning.extremes import Extremes, distances_from
+from streamhash.learning.extremes import Extremes, distances_from, row_as_point
 from streamhash.learning.sampling import pick_rows, picked
 from streamhash.runtime.passes import Rows
 
-_MAX_ROWS, _MAX_BYTES = 1000, 2_000_000
+_MAX_ROWS, _USUAL_BYTES = 1000, 400_000  # copying more would show in the time of a small fit
+_MIN_ROWS, _MAX_BYTES = 32, 4_000_000
 _MIN_SPARSE_ROWS = 200  # the size of a sparse row may be unknown, and is then far overrated
 _MIN_SENT_ROWS, _SENT_ONE_IN = 100, 200  # few rows pass from a cluster's workers to the client
+_SUSPECT_SQUARES = 50  # times the mean square. Extreme rows exceed it even if they are 1% of all.
 
 
 def survey_picks(rows: Rows) -> np.ndarray:
     """Return the rows that a survey keeps. The user's random generator is left alone."""
     features, labels = rows.columns["features"], rows.columns["labels"]
-    size = int(_MAX_BYTES / (features.row_bytes + 8 * labels.reader.shape[1]))
-    least = _MIN_SPARSE_ROWS if features.reader.sparse else 1
-    size = min(_MAX_ROWS, max(least, size))
+    row_bytes = features.row_bytes + 8 * labels.reader.shape[1]
+    least = _MIN_SPARSE_ROWS if features.reader.sparse else min(_MIN_ROWS, int(_MAX_BYTES / row_bytes))
+    size = min(_MAX_ROWS, max(1, least, int(_USUAL_BYTES / row_bytes)))
     if rows.executor.remote:
         size = min(size, max(_MIN_SENT_ROWS, rows.n // _SENT_ONE_IN))
     return pick_rows(rows.n, size, np.random.default_rng(0))
@@ -50,9 +52,16 @@ class Survey:
     ) -> "Survey":
         """Take notes on a block."""
         distances = distances_from(centre, features)
-        extremes, shares = Extremes.of(features, first_row, distances), picked(picks, first_row, features, targets)
         with np.errstate(over="ignore"):
-            return cls(float(distances.sum()), float(np.vdot(targets, targets)), extremes, shares)
+            squares = float(distances.sum())
+        # A row can drag the centre so far that every distance from it overflows.
+        extremes = Extremes.of(features, first_row, distances if np.isfinite(squares) else None)
+        return cls(squares, float(np.vdot(targets, targets)), extremes, picked(picks, first_row, features, targets))
+
+    def may_have_extreme_row(self, n_rows: int) -> bool:
+        """Say whether the two extremes are far enough apart to deserve a closer look."""
+        apart = distances_from(row_as_point(self.extremes.rows, 0), self.extremes.rows)[1]
+        return bool(apart >= min(_SUSPECT_SQUARES, n_rows / 2) * self.feature_squares / n_rows)
 
     def __add__(self, later: "Survey") -> "Survey":
         return Survey(

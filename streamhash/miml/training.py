@@ -34,7 +34,7 @@ _SUPPORT_POINTS = 1000  # of the approximate SVM
 
 _RANKING_SHRINKAGE = 0.4  # labels are ranked best with less than the strength that fits the targets best
 _CHECKED_COLUMNS, _CHECKED_POINTS = 32, 400  # of the regressions that tell whether an exact SVM can have learned
-_COLUMN_VECTORS = 6  # means, variances, scales and the like, each with a number for every feature
+_COLUMN_VECTORS = 8  # means, variances, scales and the like, each with a number for every feature
 
 
 class _Plan(NamedTuple):
@@ -126,11 +126,13 @@ def _needs(recipe: Recipe, plan: _Plan, rows: Rows) -> tuple[dict[str, float], s
     if recipe.hashing == "instance" and recipe.hasher != "wta":
         learning["the hyperplanes"] = n_stages * 8 * n_features * recipe.n_bits
     if plan.exact_svm:
-        learning[f"the kernel matrix of {rows.n} bags"] = 8 * rows.n * (rows.n + 2 * width + n_labels)
-    elif recipe.learner == "svm":
-        learning["the regression's matrices"] = regression_bytes(_SUPPORT_POINTS, n_labels, penalised=True)
+        learning[f"the kernel matrix of {rows.n} bags"] = 8 * rows.n * (rows.n + 4 * width + n_labels)
     else:
-        learning["the regression's matrices"] = regression_bytes(width, n_labels)
+        penalised = recipe.learner == "svm"
+        n_inputs = _SUPPORT_POINTS if penalised else width
+        learning["the regression's matrices"] = regression_bytes(n_inputs, n_labels, penalised)
+        if plan.n_clustered < rows.n:
+            learning["the sums of the pass"] = 2 * 8 * (n_inputs + n_labels) ** 2
     steps = [learning, describer_needs(recipe, plan.sizes[: plan.n_clustered], n_features, n_medoids)]
     if recipe.standardize is None or (recipe.hashing and not recipe.hasher):
         steps.append(_trial_needs(recipe, plan.sizes[: plan.n_tried], source.shape[1], n_labels))

@@ -96,6 +96,17 @@ def test_an_extreme_row_is_named(model, container, row, value, column):
         model.fit(container(spoilt), y)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_row_whose_square_overflows_is_named():
+    spoilt = X.copy()
+    spoilt[9, 2] = -1e200
+    with pytest.warns(sh.StreamhashWarning, match="features row 9 has"):
+        sh.BCTable().fit(spoilt, y)
+    for kernel in ("linear", "rbf"):
+        with pytest.warns(sh.StreamhashWarning, match="row 9 has"), pytest.raises(ValueError, match="overflow"):
+            sh.RidgeHashLDL(kernel=kernel).fit(spoilt, y)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The fit seems")
 @pytest.mark.parametrize("model", [sh.BCTable(), sh.RidgeHashLDL(n_bits=8)], ids=repr)

@@ -42,6 +42,17 @@ class ShardPlan(NamedTuple):
     nbytes: int
 
 
+def _cache_room(unread: Sequence[ShardPlan], cached_bytes: int) -> int:
+    """Return how many more bytes of shards to keep. If some must pass through, they get a third of the cache.
+
+    Reading threads do not return all that they free at once. Measured peaks were up to a quarter of the budget
+    above the arrays that were alive.
+    """
+    share = current_budget().cache
+    all_fit = cached_bytes + sum(plan.nbytes for plan in unread) <= share
+    return (share if all_fit else 2 * share // 3) - cached_bytes
+
+
 class Shards:
     """The shards of a snapshot: with label sums if `votes`, and else with serial numbers.
 
@@ -101,7 +112,7 @@ class Shards:
             else:
                 cached.append(shard)
         # Shards that pushed each other out would gain no hits, and leave holes in each reading thread's heap.
-        room = current_budget().cache - size_of(cached) if unread else 0
+        room = _cache_room(unread, size_of(cached)) if unread else 0
         if cached:
             yield cached
         if not unread:

@@ -35,13 +35,13 @@ CASES = {
         Case("wide and sparse", 160, 1000, {"n_bits": 10}),
         Case("wide and sparse", 50, 1000, {}, runs=False),
         Case("one chunk", 32, 18_000, {"n_bits": 16, "max_samples": 4500}),
-        Case("large store", 32, 200_000, {"max_samples": 1000}),
+        Case("large store", 64, 300_000, {"max_samples": 1000}),
     ],
     "BCTable": [
         Case("many labels", 64, 12_000, {"n_bits": 12}),
         Case("wide and sparse", 130, 1000, {}),
         Case("one chunk", 32, 18_000, {}),
-        Case("large store", 32, 200_000, {"max_samples": 1000}),
+        Case("large store", 64, 300_000, {"max_samples": 1000}),
     ],
     "RidgeHashLDL": [
         Case("many labels", 64, 500, {"n_bits": 32}),

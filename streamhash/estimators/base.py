@@ -139,9 +139,9 @@ class StoredEstimator(HasStore, BaseEstimator):
             raise ConflictError(
                 f"{snapshot.files.location} now holds a {manifest.kind}, not a {cls.__name__}. Load it afresh."
             )
-        if manifest.weights and configured_total():  # a default budget is no reason not to open a store
-            size = sum(array.nbytes for array in manifest.weights.arrays.values())
-            current_budget().require({f"the weights of {snapshot.files.location}": size}, "Use a smaller model")
+        if configured_total():  # a default budget is no reason not to open a store
+            needs = {f"the weights of {snapshot.files.location}": weight_bytes(snapshot)}
+            current_budget().require(needs, "Use a smaller model")
         self._encoder(snapshot)
         stored = manifest.description["params"]
         for name in cls._get_param_names():  # 0.1.0 also stored the parameters that a user's subclass added
@@ -219,6 +219,13 @@ def _as_json(value: object) -> Any:
     if isinstance(value, np.random.Generator | np.random.RandomState):
         return None
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def weight_bytes(snapshot: Snapshot) -> int:
+    """Return the size of what a model has learned."""
+    weights = snapshot.manifest.weights
+    assert weights
+    return snapshot.for_generation("weight bytes", lambda: sum(array.nbytes for array in weights.arrays.values()))
 
 
 def require_features(snapshot: Snapshot, reader: Reader, name: str) -> None:

@@ -15,7 +15,7 @@ from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import warn, whole_number
-from streamhash.estimators.base import StoredEstimator, code_names, require_features
+from streamhash.estimators.base import StoredEstimator, code_names, require_features, weight_bytes
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
 from streamhash.index.codes import n_words
@@ -31,6 +31,7 @@ from streamhash.index.votes import Encoded, votes_query
 from streamhash.index.writing import rows_to_store
 from streamhash.runtime import queries
 from streamhash.runtime.blocks import Column
+from streamhash.runtime.budget import hold_weights
 from streamhash.runtime.planner import Output
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest
@@ -205,7 +206,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             A Dask array if X is lazy, and else a NumPy array.
         """
         snapshot = self._opened.snapshot
-        return self._predict(snapshot, _fitted_features(snapshot, X, "the queries"))
+        with hold_weights(weight_bytes(snapshot)):
+            return self._predict(snapshot, _fitted_features(snapshot, X, "the queries"))
 
     def _predict(self, snapshot: Snapshot, features: Column) -> Result:
         manifest, encoder = snapshot.manifest, self._encoder(snapshot)
@@ -253,7 +255,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         k = self._neighbours(snapshot) if n_neighbors is None else whole_number("n_neighbors", n_neighbors, 1)
         features, encoder = _fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
         column = features.then(encoder.encode, _code_bytes(snapshot, encoder))
-        distances, ids = queries.run(column, nearest_query(snapshot, k), "Searching")
+        with hold_weights(weight_bytes(snapshot)):
+            distances, ids = queries.run(column, nearest_query(snapshot, k), "Searching")
         return distances, ids
 
     def get(self, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -79,7 +79,7 @@ class Shards:
     @classmethod
     def of(cls, snapshot: Snapshot, votes: bool, budget: Budget) -> "Shards":
         """Return the shards, which are planned once for each commit and budget."""
-        return snapshot.for_commit(("shards", votes, budget.total), partial(cls, snapshot, votes, budget))
+        return snapshot.for_commit(("shards", votes, budget), partial(cls, snapshot, votes, budget))
 
     def _size(self, structure: SearchStructure, segment: Segment) -> int:
         arrays = segment.group.arrays

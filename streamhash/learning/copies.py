@@ -5,12 +5,11 @@ are a few categories. Queries then meet their equals too, so those rows do not c
 """
 
 import logging
-from collections.abc import Iterable
 
 import numpy as np
 
+from streamhash.arrays.fingerprints import fingerprints
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.types import Matrix
 from streamhash.learning.workspace import read_batches
 from streamhash.runtime.budget import batches
 
@@ -25,18 +24,8 @@ _PAIRS = 2000  # on which that chance is estimated
 
 
 def row_hashes(rows: Reader) -> np.ndarray:
-    """Return a 64-bit number for each row. Within one process, equal rows have equal numbers."""
-    return np.array([hash(row) for batch in read_batches(rows) for row in _row_bytes(batch)], np.int64)
-
-
-def _row_bytes(rows: Matrix) -> Iterable[bytes]:
-    if isinstance(rows, np.ndarray):
-        return (row.tobytes() for row in rows + 0)  # adding 0 turns −0.0 into 0.0
-    rows = rows.copy()
-    rows.sum_duplicates()
-    rows.eliminate_zeros()
-    columns, entries = rows.indices.astype(np.int64), map(slice, rows.indptr[:-1], rows.indptr[1:])
-    return (columns[row].tobytes() + rows.data[row].tobytes() for row in entries)
+    """Return the fingerprint of each row."""
+    return np.concatenate([fingerprints(batch) for batch in read_batches(rows)])
 
 
 def find_originals(features: Reader, labels: Reader) -> np.ndarray:

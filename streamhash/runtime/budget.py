@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -146,6 +146,13 @@ def hold(needs: Mapping[str, float], advice: str) -> Iterator[None]:
         yield
     finally:
         held_bytes.reset(token)
+
+
+def hold_weights(size: int) -> AbstractContextManager[None]:
+    """Let the cache give way to a model's weights during a query. They are loaded already, so nothing is refused."""
+    if size <= _MIN_BATCH:
+        return nullcontext()
+    return hold({"the weights": min(size, current_budget().cache)}, "Use a smaller model")
 
 
 def batches(n_rows: int, width: int) -> Iterator[slice]:

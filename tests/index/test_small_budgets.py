@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from oracles import assert_same, make_codes, make_data, mean_of_nearest, nearest
+from scipy import sparse
 
 import streamhash as sh
 from streamhash.arrays.values import size_of
@@ -81,12 +82,26 @@ def test_a_table_that_does_not_fit_gives_way_to_a_search():
     np.testing.assert_allclose(predicted, model.predict(X[500:700]), atol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 def test_weights_beyond_a_set_budget_are_refused_before_they_are_read(tmp_path, bytes_read):
     sh.BCLDL(n_bits=4096).fit(make_data(2, 1100)[0], [[1, 0], [1, 0]], store=tmp_path)
     bytes_read.clear()
     with budget("20MB"), pytest.raises(ValueError, match=r"needs 36 MB.*the weights of.*raise streamhash\.memory"):
         sh.load(tmp_path)
     assert sum(bytes_read) < 10_000
+
+
+@pytest.mark.parametrize("method", ["predict", "kneighbors"])
+def test_the_cache_gives_way_to_large_weights(tmp_path, bytes_read, method):
+    wide = sparse.hstack([X, sparse.csr_array((len(X), 12_000))], format="csr")
+    sh.BCLDL().fit(wide, y[:, :3], store=tmp_path)  # 6 MB of weights
+    for size, is_cached in {"12MB": False, "24MB": True}.items():
+        with budget(size):
+            query = getattr(sh.load(tmp_path), method)
+            query(wide[:5])
+            bytes_read.clear()
+            query(wide[:5])
+        assert (not bytes_read) == is_cached
 
 
 @pytest.mark.parametrize("as_id", [str, int])

@@ -1,6 +1,7 @@
 """Rewrite the generated parts of api.md and commands.md. A test checks that they are current."""
 
 import inspect
+import re
 from pathlib import Path
 
 from typer.main import get_command
@@ -37,15 +38,40 @@ def public():
         yield title, thing, list(members(thing)) if isinstance(thing, type) else []
 
 
+def markdown(thing):
+    """Turn a numpydoc docstring into paragraphs, with a list or a piece of code for each section."""
+    summary, *sections = re.split(r"\n\n(\w+)\n-{3,}\n", inspect.getdoc(thing))
+    text = summary + "\n"
+    for title, body in zip(sections[::2], sections[1::2], strict=True):
+        if title == "Examples":
+            text += f"\n```pycon\n{body}\n```\n"
+            continue
+        text += f"\n*{title}*\n\n"
+        for entry in re.split(r"\n(?=\S)", body):
+            heading, _, meaning = entry.partition("\n")
+            name, _, kind = heading.partition(" : ")
+            label = f"`{name}` ({kind})" if kind else name.replace("*", r"\*")
+            text += f"- {label}: {' '.join(meaning.split())}\n" if meaning else f"- {label}\n"
+    return text
+
+
 def api():
+    """Explain each name, and each member where it first occurs."""
     explained = {}
     for title, thing, inner in public():
         name = title.split("(")[0]
-        yield f"\n## {name}\n\n`{title}`\n\n{inspect.getdoc(thing)}\n" + "\n" * bool(inner)
+        yield f"\n## {name}\n\n`{title}`\n\n{markdown(thing)}"
+        shared, own = {}, []
         for heading, member in inner:
+            member_name = heading.split("(")[0]
             first = explained.setdefault(getattr(member, "__func__", member), name)
-            meaning = " ".join(inspect.getdoc(member).split()) if first == name else f"as for {first}."
-            yield f"- `{heading}`: {meaning}\n"
+            if first == name:
+                own.append(f"\n### {name}.{member_name}\n\n`{heading}`\n\n{markdown(member)}")
+            else:
+                shared.setdefault(first, []).append(f"`{member_name}`")
+        for first, names in shared.items():
+            yield f"\nAs for [{first}](#{first.lower()}): {', '.join(names)}.\n"
+        yield from own
 
 
 def options():

@@ -1,5 +1,6 @@
 """Every example and every code block in the docs runs, and the references are current."""
 
+import doctest
 import os
 import re
 import runpy
@@ -7,8 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+
+import streamhash as sh
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -27,6 +31,7 @@ def shell(script):
     subprocess.run(["bash", "-euo", "pipefail", "-c", script], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_its_links_lead_somewhere(page):
     """The README's `sh` block installs and runs what these tests are, so it is left to .ci/run."""
@@ -46,6 +51,16 @@ def test_the_references_are_current():
         assert path.read_text(encoding="utf-8") == text, "run python docs/generate.py"
 
 
+def test_the_examples_in_docstrings():
+    examples = re.findall(r"```pycon\n(.*?)```", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.S)
+    names = {"np": np, "sh": sh} | {name: getattr(sh, name) for name in sh.__all__}
+    test = doctest.DocTestParser().get_doctest("\n".join(examples), names, "api.md", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.slow
 def test_quickstart(capsys):
     runpy.run_path(EXAMPLES / "quickstart.py")
     ours, mean = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
@@ -63,6 +78,7 @@ def test_daily_additions_can_be_rerun(capsys):
         assert capsys.readouterr().out == f"day-2.parquet: added {added} rows\nfilms.zarr holds 3000 rows\n"
 
 
+@pytest.mark.slow
 def test_the_nightly_script_can_be_rerun():
     shell('"$EXAMPLES/nightly.sh"')
     first = pd.read_parquet("nightly.parquet")

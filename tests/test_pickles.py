@@ -68,6 +68,7 @@ def test_indexes():
     assert lists(found) == ANSWERS["bcldl"]["neighbours"]
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 def test_bags_and_data_sets_in_memory():
     for name in ("bags", "bags_of_frame"):
         assert lists(released(name)) == [QUERIES[:1].tolist(), QUERIES[1:].tolist()]

@@ -201,6 +201,7 @@ def test_frames_of_other_libraries_are_checked_as_pandas_are(model):
         np.testing.assert_allclose(model.predict(rows), model.predict(X))
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 def test_bags_of_other_frames_are_matched_by_name():
     bags, labels = np.split(np.arange(200), 40), y[:40] > 0.25
     model = sh.MIMLH(n_hashes=8).fit([pl.from_pandas(FRAME.iloc[bag]) for bag in bags], labels)

@@ -63,6 +63,7 @@ LAZY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*EAGER, *LAZY])
 def test_the_container_changes_nothing(model, kind, tmp_path):
     X, y = make_data()
@@ -88,6 +89,7 @@ def test_a_memmap_whose_file_was_replaced_gives_its_own_rows(model, tmp_path):
     assert_same([model.fit(X, y).transform(mapped)], [model.transform(X)])
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 def test_wide_sparse_rows_stay_sparse():
     X = sparse.random_array((4000, 2**16), density=1e-4, rng=0, format="csr")
     y = make_data(4000)[1]
@@ -120,6 +122,7 @@ def test_odd_features_keep_their_signal(model, kind):
     assert model.fit(X[:400], y[:400]).score(X[400:], y[400:]) > sh.metrics.intersection(y[400:], mean) + 0.02
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 @pytest.mark.parametrize("n", [1, 300])
 def test_identical_label_rows_give_zero_bits(model, n):
     X, y = make_data(n)[0], np.tile([0.1, 0.7, 0.2], (n, 1))
@@ -127,6 +130,7 @@ def test_identical_label_rows_give_zero_bits(model, n):
     np.testing.assert_allclose(model.predict(X), y)
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 def test_constant_features_predict_the_mean(model):
     X, y = np.full((50, 3), 0.1), make_data(50)[1]
     np.testing.assert_allclose(model.fit(X, y).predict(X[:1]), y.mean(axis=0, keepdims=True))
@@ -156,6 +160,7 @@ BAD = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("spoil", "error", "message"), BAD)
 def test_bad_rows_are_named_and_nothing_is_published(model, spoil, error, message, tmp_path):
     X, y = make_data(3000)

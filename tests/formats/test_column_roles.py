@@ -132,6 +132,7 @@ def test_a_new_feature_in_a_later_file_gets_a_warning(tmp_path, features):
         assert values(sh.read(tmp_path, features=features).features) == [[1], [2]]
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 @pytest.mark.slow
 def test_a_model_refuses_a_new_label_in_rows_to_add_but_not_in_queries(tmp_path):
     first, second = write_days(tmp_path, "label_")

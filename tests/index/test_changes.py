@@ -102,7 +102,7 @@ class Changes(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
 
-TestChanges = Changes.TestCase
+TestChanges = pytest.mark.slow(Changes.TestCase)
 TestChanges.settings = settings(stateful_step_count=20)
 
 

@@ -94,6 +94,7 @@ def test_the_scan_takes_over_where_pruning_does_not_pay(monkeypatch):
     assert walked[1] < 10
 
 
+@pytest.mark.slow
 def test_the_portable_kernels_give_the_same_answers(tmp_path):
     """Without AVX2, the kernels take the form that they have on aarch64."""
     script = (

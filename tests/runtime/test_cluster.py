@@ -14,6 +14,8 @@ from oracles import assert_same, make_bags, make_data
 
 import streamhash as sh
 
+pytestmark = pytest.mark.slow
+
 X, y = make_data(20_000)
 SMALL = {"streamhash.memory": "8MB"}
 

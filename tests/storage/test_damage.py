@@ -131,6 +131,7 @@ def test_a_full_disk(tmp_path, monkeypatch, change):
     fail_each_step(change, {"store": tmp_path}, arm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_failed_request(s3, change):
     def arm(step):

@@ -12,6 +12,8 @@ from oracles import make_data
 
 import streamhash as sh
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("STREAMHASH_KILLS", "18"))
 X, y = make_data(3000)
 IDS = np.arange(3000)
@@ -55,7 +57,7 @@ def victim(store, change, pipe):
 def run(store, change, delay):
     """Kill a change after a delay, or once it is done. Returns its duration if it was acknowledged."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["streamhash.loading"])
+    context.set_forkserver_preload(["streamhash.ldl.bcldl", "streamhash.loading", "pytest"])
     ours, theirs = context.Pipe()
     process = context.Process(target=victim, args=(store, change, theirs))
     process.start()

@@ -15,6 +15,8 @@ from streamhash.index import writing
 from streamhash.storage import log
 from streamhash.storage.files import LocalFiles
 
+pytestmark = pytest.mark.slow
+
 X, y = make_data(400)
 ORIGIN = np.zeros((1, 1), np.uint64)
 
@@ -170,6 +172,7 @@ def test_vacuum_frees_dead_files_but_no_commit_number(tmp_path):
             index.vacuum(older_than=bad)
 
 
+@pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
 def test_refresh_during_queries_never_mixes_generations(tmp_path):
     writer = sh.BCLDL(n_bits=16).fit(X, y, store=tmp_path)
     reader, stop = sh.load(tmp_path), threading.Event()

@@ -109,9 +109,7 @@ def in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
     """Return the `wanted` columns of a reader, if its own have names."""
     if not wanted or not reader.names or reader.names == wanted or len(reader.shape) != 2:
         return reader
-    selection = Selection(reader, positions(reader.names, wanted, where))
-    selection.left_out = not_among(reader.names, wanted)
-    return selection
+    return Selection(reader, positions(reader.names, wanted, where))
 
 
 def _matched(array: ArrayLike, reader: Reader, wanted: list[str], name: str) -> Reader:
@@ -121,7 +119,10 @@ def _matched(array: ArrayLike, reader: Reader, wanted: list[str], name: str) -> 
         return reader
     if len(reader.names) == len(wanted) and hasattr(type(array), "lineage") and array.lineage.changed:
         _require_order(reader.names, wanted, name)
-    return in_order(reader, wanted, f"the {name}")
+    ordered = in_order(reader, wanted, f"the {name}")
+    if ordered is not reader:
+        ordered.left_out = not_among(reader.names or [], wanted)
+    return ordered
 
 
 def require_same_order(reader: Reader, wanted: list[str], name: str) -> None:

@@ -188,7 +188,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             raise ValueError(
                 f"The model has {snapshot.manifest.n_labels} labels, but the new rows have {labels.reader.shape[1]}."
             )
-        _warn_of_new_labels(snapshot, labels.reader)
+        warn_of_new_labels(snapshot, labels.reader)
         columns = {"features": features, "labels": labels} | _row_columns(row_arrays)
         return changes.add(store, snapshot, columns, self._encoder(snapshot).encode, ids, keys, replace)
 
@@ -301,8 +301,11 @@ def _fitted_features(snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
     return Column(reader, as_features)
 
 
-def _warn_of_new_labels(snapshot: Snapshot, labels: Reader) -> None:
-    """Leaving a label out changes the shares of the others. But one frame may be given for both X and y."""
+def warn_of_new_labels(snapshot: Snapshot, labels: Reader) -> None:
+    """Warn of labels that the model lacks, since leaving one out changes the shares of the others.
+
+    The features and the ids do not count, as one frame may be given for both X and y.
+    """
     description = snapshot.manifest.description
     other_roles = [*(description["feature_names"] or ()), description.get("id_name") or ""]
     if unknown := not_among(labels.left_out, other_roles):

@@ -144,7 +144,7 @@ class RowParser:
         """Return a row's features and then its labels, or raise a `ValueError` that holds its problem."""
         if len(cells) < self._n_named or any(cells[self._n_named :]):
             usual = "the other rows have" if self._request.header is False else "the header has"
-            problem = f" has {len(cells)} cells, but {usual} {self._n_named}."
+            problem = f" has {len(cells)} cell{'s' * (len(cells) != 1)}, but {usual} {self._n_named}."
             if len(cells) > self._n_named:
                 problem += " Numbers that hold commas need quotes, or another separator."
             raise ValueError(problem)

@@ -4,7 +4,7 @@ from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike
 from streamhash.errors import warn
 from streamhash.estimators.heads import Distributions
-from streamhash.estimators.indexed import IndexedEstimator
+from streamhash.estimators.indexed import IndexedEstimator, warn_of_new_labels
 from streamhash.measures import mean_of
 from streamhash.runtime.passes import Rows
 
@@ -40,4 +40,6 @@ class HashedLDL(IndexedEstimator):
         float
             From 0 to 1. Higher is better.
         """
-        return mean_of("intersection", as_matrix(y, "labels", self.label_names_), self.predict(X), sample_weight)
+        labels = as_matrix(y, "labels", self.label_names_)
+        warn_of_new_labels(self._opened.snapshot, labels)
+        return mean_of("intersection", labels, self.predict(X), sample_weight)

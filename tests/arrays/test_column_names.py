@@ -113,10 +113,11 @@ def test_a_measure_refuses_labels_that_have_lost_another_order(model, tmp_path):
 
 def test_a_label_that_the_model_lacks_is_not_dropped_without_a_word(recwarn):
     model, both = sh.BCTable().fit(FRAME, LABELS), FRAME.join(LABELS)
-    model.add(both, both)
-    assert not recwarn
-    with pytest.warns(sh.StreamhashWarning, match="such as 'spam'"):
-        model.add(FRAME, LABELS.assign(spam=98))
+    for method in (model.add, model.score):
+        method(both, both)
+        assert not recwarn
+        with pytest.warns(sh.StreamhashWarning, match="such as 'spam'"):
+            method(FRAME, LABELS.assign(spam=98))
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,7 @@ def test_a_plain_fit_knows_the_files_of_several_ingested_sets(skip_bad_rows):
     assert model.add_files(["data1", "data2"]) == sh.Added(rows=0, files=0, skipped=2)
 
 
+@pytest.mark.filterwarnings("error::streamhash.StreamhashWarning")
 def test_some_of_an_ingested_sets_labels_can_be_chosen():
     sh.ingest("exports", "data", **COLUMNS)
     model = sh.fit_files(sh.BCTable(), "data", labels=["z", "w"])

@@ -195,7 +195,7 @@ def test_a_stray_quote_swallows_no_rows(tmp_path, content, line):
 
 
 def test_short_rows_in_a_file_with_no_header(tmp_path):
-    with pytest.raises(ValueError, match="line 1 has 1 cells, but the other rows have 2"):
+    with pytest.raises(ValueError, match="line 1 has 1 cell, but the other rows have 2"):
         read(tmp_path, "Results\n5,6\n7,8\n", header=False)
     with pytest.warns(sh.StreamhashWarning, match="line 2 has 2 cells"):
         data = read(tmp_path, "1;2;10\n3;4\n5;6;11\n", header=False, ids="2", skip_bad_rows=True)

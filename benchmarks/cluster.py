@@ -3,6 +3,7 @@
 import os
 import pickle
 import tempfile
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -65,6 +66,7 @@ def terabyte(folder):
         "One pass over 1 TB (2 billion × 128 float32)", "Tasks", "Pickled graph", "Time to build", "Result of a task"
     )
     array = zarr.create_array(folder / "huge.zarr", shape=(2 * 10**9, 128), chunks=(16_384, 128), dtype="f4")
+    warnings.filterwarnings("ignore", "The Zarr array of the features lacks")
     with (
         local_cluster(2) as cluster,
         Client(cluster),

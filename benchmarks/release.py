@@ -125,7 +125,7 @@ def compare(folder, wanted):
         print(title, file=server.stdin, flush=True)
         return float(server.stdout.readline())
 
-    heading("Against 0.1.0", "Work", "Now", "0.1.0", "Ratio")
+    heading("Against 0.1.0", "Work", "This checkout", "0.1.0", "Ratio")
     for title, (_, _, timings) in workloads(folder, folder).items():
         if any(word in title for word in wanted):
             pairs = [[ask(server, title) for server in servers] for _ in range(timings + 1)][1:]

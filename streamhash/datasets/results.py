@@ -132,4 +132,5 @@ def _id_reader(ids: ArrayLike) -> Reader:
 def _is_column(value: ArrayLike) -> bool:
     """Say whether a value is one column of a frame library, such as pandas, Polars or Arrow."""
     offers_arrow = any(hasattr(value, name) for name in ("__arrow_c_stream__", "__arrow_c_array__", "__arrow_array__"))
-    return (offers_arrow or is_instance(value, "pandas", "Index")) and not is_frame(value)
+    is_pandas = is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "Index")
+    return (offers_arrow or is_pandas) and not is_frame(value)

@@ -80,7 +80,7 @@ def _load_with_scipy(file: IO[bytes], source: Source) -> StoredArrays:
     n_values = sum(sum(shape) if kind == "sparse" else math.prod(shape) for _, shape, kind in declared)
     require_fits(8 * n_values, str(source))
     file.seek(0)
-    variables = matlab.loadmat(file)
+    variables = matlab.loadmat(file, spmatrix=False)
     arrays: StoredArrays = {}
     for name, _, _ in declared:
         arrays |= _loaded_arrays(variables.get(name), name, source)

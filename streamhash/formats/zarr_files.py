@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,7 +40,9 @@ class _ZarrHierarchy(Hierarchy):
     def root(self) -> Node:
         import zarr
 
-        return _open_remote(self._remote, "") if self._remote else zarr.open(self.source.location, mode="r")
+        if self._remote:
+            return _open_remote(self._remote, "")
+        return zarr.open(Path(self.source.location), mode="r")  # Zarr would parse a string as a URL, and cut it at #
 
     def members(self, group: "zarr.Group") -> Mapping[str, Node]:
         if not self._remote:

@@ -42,6 +42,22 @@ def shared():
     return folder
 
 
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """The sizes of the reads from stores on disk."""
+    from streamhash.storage.files import LocalFiles
+
+    sizes = []
+    for name in ("read", "read_range"):
+
+        def counted(*args, read=getattr(LocalFiles, name)):  # noqa: B008
+            sizes.append(len(content := read(*args)))
+            return content
+
+        monkeypatch.setattr(LocalFiles, name, counted)
+    return sizes
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     """Moto, or the server on this machine that STREAMHASH_S3_ENDPOINT names."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamhash.arrays.frames import is_frame
 from streamhash.arrays.inputs import as_matrix
-from streamhash.arrays.offsets import offsets_of
+from streamhash.arrays.offsets import offsets_of, rows_in
 from streamhash.arrays.readers import ArrayReader, Reader, View
 from streamhash.arrays.types import ArrayLike, Block, is_sparse
 from streamhash.arrays.values import BadRow, as_features, require_finite, size_of, stack
@@ -24,8 +24,7 @@ class BagBlock:
     def __getitem__(self, bags: slice | np.ndarray) -> "BagBlock":
         starts = self.offsets[:-1][bags]
         sizes = self.offsets[1:][bags] - starts
-        offsets = offsets_of(sizes)
-        return BagBlock(self.instances[np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])], offsets)
+        return BagBlock(self.instances[rows_in(starts, sizes)], offsets_of(sizes))
 
     @property
     def nbytes(self) -> int:

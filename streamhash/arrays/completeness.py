@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from streamhash.arrays.offsets import ceil_div
 from streamhash.errors import warn
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ async def _absent_from_store(array: "zarr.Array", grid: Sequence[int]) -> tuple[
 
 
 def _grid(shape: Sequence[int], chunk_shape: Sequence[int]) -> list[int]:
-    return [math.ceil(size / max(1, chunk)) for size, chunk in zip(shape, chunk_shape, strict=True)]
+    return [ceil_div(size, max(1, chunk)) for size, chunk in zip(shape, chunk_shape, strict=True)]
 
 
 def _spread(grid: Sequence[int], count: int) -> list[Position]:

@@ -11,6 +11,12 @@ def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
+def rows_in(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the numbers of the rows in some ranges, one range after another."""
+    offsets = offsets_of(sizes)
+    return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+
+
 def ceil_div(size: int, unit: int) -> int:
     """Return how many units it takes to hold `size`."""
     return (size + unit - 1) // unit

@@ -14,6 +14,7 @@ from streamhash.datasets.ledger import MOVED, Origin, origins_in
 from streamhash.datasets.segment_readers import SegmentReaders
 from streamhash.formats.contents import Contents
 from streamhash.formats.tables import TableBlock
+from streamhash.runtime import cache
 from streamhash.storage.files import Files
 from streamhash.storage.groups import read_array
 from streamhash.storage.manifest import DATASET, Keys, Manifest, Segment
@@ -82,7 +83,7 @@ def contents_of(files: Files, manifest: Manifest) -> Contents:
 def contents_of_segments(files: Files, manifest: Manifest, segments: Sequence[Segment]) -> Contents:
     """Return the rows of one or more segments of a data set."""
     description, groups = manifest.description, [segment.group for segment in segments]
-    readers = SegmentReaders(files, description["n_features"])
+    readers = SegmentReaders(files, description["n_features"], cache.Owner())
 
     def column(name: str, names: list[str] | None) -> Reader:
         reader = concatenated([readers.reader(group, name) for group in groups])

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import google_crc32c
 
 from streamhash.errors import warn
-from streamhash.formats.listing import is_url
 from streamhash.formats.sources import Source
+from streamhash.storage.urls import is_url
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta

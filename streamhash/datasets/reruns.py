@@ -8,6 +8,7 @@ import numpy as np
 from streamhash.datasets.ledger import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
 from streamhash.errors import warn
 from streamhash.index.ids import IdSet
+from streamhash.index.segments import read_live
 from streamhash.storage.files import Files
 from streamhash.storage.groups import TEXT, read_array
 from streamhash.storage.manifest import Segment
@@ -75,9 +76,7 @@ def first_stored(files: Files, segments: Iterable[Segment], ids: np.ndarray) -> 
         if segment.id_range and not len(wanted.between(*segment.id_range)):
             continue
         stored = read_array(files, segment.group, "ids")
-        found = wanted.contains(stored)
-        if segment.deleted:
-            found[read_array(files, segment.deleted, "positions")] = False
+        found = wanted.contains(stored) & read_live(files, segment)
         if found.any():
             return stored[found][:1].tolist()[0]
     return None

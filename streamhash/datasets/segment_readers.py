@@ -1,7 +1,5 @@
 """Read any rows of an ingested data set, whatever the budget that its segments were written under."""
 
-import uuid
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
@@ -31,14 +29,12 @@ class SegmentReaders:
     A pickle takes nothing of that along. Its copies in one process share what they have put in the cache.
     """
 
-    def __init__(self, files: Files, n_features: int, owner: str | None = None) -> None:
-        self._files, self._n_features, self._owner = files, n_features, owner or uuid.uuid4().hex
+    def __init__(self, files: Files, n_features: int, owner: cache.Owner) -> None:
+        self._files, self._n_features, self._owner = files, n_features, owner
         self._locks: dict[str, ProcessLock] = {}  # both by the name of an array
         self._recent: dict[str, OrderedDict[str, Any]] = {}
-        if owner is None:
-            weakref.finalize(self, cache.release, self._owner)
 
-    def __reduce__(self) -> tuple[type, tuple[Files, int, str]]:
+    def __reduce__(self) -> tuple[type, tuple[Files, int, cache.Owner]]:
         return SegmentReaders, (self._files, self._n_features, self._owner)
 
     def reader(self, group: Group, name: str) -> Reader:
@@ -67,7 +63,7 @@ class SegmentReaders:
 
     def once(self, group: Group, name: str, compute: Callable[[], T]) -> T:
         """Return something small that takes a pass over an array to work out."""
-        cached = partial(cache.fetch, (self._owner, group.path, name), compute)
+        cached = partial(cache.fetch, (self._owner.name, group.path, name), compute)
         return self._recently(group, name, cached, thread_count())
 
     def _recently(self, group: Group, name: str, load: Callable[[], T], n_kept: int) -> T:

@@ -119,8 +119,8 @@ class StoredEstimator(HasStore, BaseEstimator):
             "head": head.spec(),
         }
         needed = (*manifest.features, *ENCODERS.features(encoder.kind), *HEADS.features(head.kind))
-        weight_bytes = sum(array.nbytes for array in arrays.values())
-        with hold({"the weights": weight_bytes}, "Use fewer bits or features"), transaction.writing() as writer:
+        size = sum(array.nbytes for array in arrays.values())
+        with hold({"the weights": size}, "Use fewer bits or features"), transaction.writing() as writer:
             if manifest.n_bits:
                 manifest = manifest.appended(write_rows(rows, encoder.encode, writer, RowSchema.of(manifest)))
             return replace(manifest, model=description, weights=writer.write("weights", arrays), features=needed)

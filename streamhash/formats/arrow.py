@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamhash.arrays.values import stack
+
 _VALUES_IN_CACHE = 1 << 16  # a batch of so many stays in the processor's cache while it is transposed
 _MIN_BATCH_ROWS = 256
 _SPARK_FIELDS = ["type", "size", "indices", "values"]  # of a vector of Spark ML; its type is 0 if sparse, 1 if dense
@@ -83,6 +85,5 @@ def to_matrix(table: pa.Table, dtype: np.dtype) -> np.ndarray:
         return matrix
     blocks = []
     for batch in filter(len, table.to_batches()):
-        columns = [_as_rows(column, target) for column in batch.columns]
-        blocks.append(columns[0] if len(columns) == 1 else np.hstack(columns))
-    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        blocks.append(stack([_as_rows(column, target) for column in batch.columns], axis=1))
+    return stack(blocks)

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from streamhash.arrays.names import folded
+from streamhash.arrays.names import folded, not_among
 from streamhash.errors import warn
 from streamhash.formats.limits import MAX_COLUMNS
-from streamhash.formats.names import DEFAULT_NAMES, is_label_column, join_names, match_names, names_outside
+from streamhash.formats.names import DEFAULT_NAMES, is_label_column, join_names, match_names
 from streamhash.formats.request import ROLES, Expected, Request
 from streamhash.settings import option
 
@@ -107,7 +107,7 @@ class _Chooser:
         """Settle the roles whose columns earlier files or a model have named."""
         if "features" not in self.chosen:
             lists = [name for name in self._free() if self._widths.get(name) == expected.n_features]
-            fitting = names_outside(lists, DEFAULT_NAMES["labels"])
+            fitting = not_among(lists, DEFAULT_NAMES["labels"])
             if len(fitting) == 1:
                 self.chosen["features"] = fitting
             elif expected.feature_names:
@@ -173,7 +173,7 @@ class _Chooser:
             if all(map(is_label_column, expected.label_names)):
                 expected.check_new_columns(None, list(filter(is_label_column, unused)), self._where)
             elif alike := _with_prefix_of(expected.label_names, unused):
-                unused = names_outside(unused, alike)
+                unused = not_among(unused, alike)
                 warn(
                     f"{self._where} has columns that are named like the labels, and are left out: {join_names(alike)}. "
                     f"If they are no labels, listing the labels in {option('labels')} ends this warning."

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from streamhash.storage.files import LocalFiles
 from streamhash.storage.locations import Options
 from streamhash.storage.remote import RemoteFiles
-from streamhash.storage.urls import escape, file_key, folder_key, split_url, unescape
+from streamhash.storage.urls import escape, file_key, folder_key, is_url, split_url, unescape
 
 
 class Entry(NamedTuple):
@@ -24,10 +24,6 @@ class Entry(NamedTuple):
     def name(self) -> str:
         name = posixpath.basename(self.location)
         return unescape(name) if self.is_folder and is_url(self.location) else name
-
-
-def is_url(location: str) -> bool:
-    return "://" in location
 
 
 def folders_above(location: str) -> Iterator[str]:

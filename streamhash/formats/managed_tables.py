@@ -9,7 +9,8 @@ import os
 import posixpath
 from collections.abc import Iterable
 
-from streamhash.formats.listing import Listings, folders_above, is_url
+from streamhash.formats.listing import Listings, folders_above
+from streamhash.storage.urls import is_url
 
 logger = logging.getLogger(__name__)
 

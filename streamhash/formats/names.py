@@ -41,12 +41,6 @@ def join_names(names: Sequence[str]) -> str:
     return ", ".join(name[:_MAX_NAME_LENGTH] for name in names) or "nothing"
 
 
-def names_outside(names: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Return the names that are not among the known ones, whatever their letter case."""
-    folded_known = set(map(folded, known))
-    return [name for name in names if folded(name) not in folded_known]
-
-
 def match_names(wanted: Names, names: Sequence[str], role: str, where: str, globs: bool = True) -> list[str]:
     """Return the names that a name, a glob or a list of them stands for. Case counts only to settle a tie."""
     patterns = [wanted] if isinstance(wanted, str) else wanted

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import Reader
+from streamhash.arrays.values import stack
 from streamhash.formats.arrow import is_vector, item_type, to_matrix, vector_lengths
 from streamhash.formats.bad_rows import BadRowLog, CheckedBlock, Problems, find_problems, split_off
 from streamhash.formats.column_roles import choose_columns
@@ -227,8 +228,6 @@ class ParquetSource:
 class _RoleReader(Reader):
     """The columns of one role."""
 
-    in_memory = False
-
     def __init__(self, file: ParquetSource, role: str) -> None:
         self._file, self._role = file, role
         self.shape = (file.n_rows,) if role == "ids" else (file.n_rows, file.width(role))
@@ -242,4 +241,4 @@ class _RoleReader(Reader):
         arrays = [getattr(block, self._role) for block in self._file.blocks((self._role,), start, stop, BadRowLog())]
         if not arrays:
             return np.empty((0, *self.shape[1:]), self.dtype)
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return stack(arrays)

@@ -4,9 +4,10 @@ import codecs
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from streamhash.arrays.names import not_among
 from streamhash.errors import one_of, warn
 from streamhash.formats.bad_rows import BadRowLog
-from streamhash.formats.names import Names, join_names, names_outside
+from streamhash.formats.names import Names, join_names
 from streamhash.settings import option
 from streamhash.storage.manifest import DATASET
 
@@ -40,7 +41,7 @@ class Expected(NamedTuple):
 
         A new feature is left out. That gets a warning in a data set, and none in rows for a model.
         """
-        if label_names and self.label_names and (new := names_outside(label_names, self.label_names)):
+        if label_names and self.label_names and (new := not_among(label_names, self.label_names)):
             earlier = "the model lacks" if self.by_model else "the earlier files lack"
             raise ValueError(
                 f"{where} has labels that {earlier}: {join_names(new)}. Give all files the same labels, or list "
@@ -48,7 +49,7 @@ class Expected(NamedTuple):
             )
         if self.by_model or not feature_names or not self.feature_names:
             return
-        if new := names_outside(feature_names, self.feature_names):
+        if new := not_among(feature_names, self.feature_names):
             warn(
                 f"{where} has columns that are not features of the earlier files, and are left out: "
                 f"{join_names(new)}. Listing the features in {option('features')} ends this warning."

@@ -10,12 +10,12 @@ from typing import IO
 
 from streamhash.errors import warn
 from streamhash.formats.downloads import download
-from streamhash.formats.listing import Entry, Listings, folders_above, is_url
+from streamhash.formats.listing import Entry, Listings, folders_above
 from streamhash.formats.managed_tables import require_unmanaged
 from streamhash.storage import log
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.remote import RemoteFiles
-from streamhash.storage.urls import file_key, folder_key, split_url
+from streamhash.storage.urls import file_key, folder_key, is_url, split_url
 
 FORMATS = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".h5ad"), "hdf5"),

@@ -1,7 +1,5 @@
 """One commit of a store, for reading. It never changes, so threads and workers can share it."""
 
-import uuid
-import weakref
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -20,18 +18,10 @@ from streamhash.storage.pieces import PieceReader
 T = TypeVar("T")
 
 
-class CacheOwner:
-    """Names the cache entries of one opened store, and frees them when the last of its snapshots has gone."""
-
-    def __init__(self) -> None:
-        self.name = uuid.uuid4().hex
-        weakref.finalize(self, cache.release, self.name)
-
-
 class Snapshot:
     """A manifest, the files that it refers to, and whatever has been worked out from them so far."""
 
-    def __init__(self, files: Files, manifest: Manifest, owner: CacheOwner) -> None:
+    def __init__(self, files: Files, manifest: Manifest, owner: cache.Owner) -> None:
         self.files, self.manifest, self.owner = files, manifest, owner
         self.size = manifest.size
         self.id_dtype = np.dtype(object if manifest.id_kind == STRING else np.int64)

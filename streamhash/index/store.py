@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from streamhash.errors import StoreError
-from streamhash.index.snapshot import CacheOwner, Snapshot
+from streamhash.index.snapshot import Snapshot
+from streamhash.runtime import cache
 from streamhash.runtime.threads import ProcessLock
 from streamhash.storage import codec, log
 from streamhash.storage.files import Files, MemoryFiles
@@ -21,7 +22,7 @@ class Store:
 
     def __init__(self, files: Files, manifest: Manifest) -> None:
         self.files = files
-        self.snapshot = Snapshot(files.pin(manifest.paths(), ()), manifest, CacheOwner())
+        self.snapshot = Snapshot(files.pin(manifest.paths(), ()), manifest, cache.Owner())
         self._moving = ProcessLock()
         self._committing = ProcessLock()  # in memory a commit frees dead files at once, so none may overlap
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import Block, Matrix
-from streamhash.arrays.values import require_finite, stack
+from streamhash.arrays.values import stack
 from streamhash.arrays.views import Reordered
 from streamhash.learning.extremes import Extremes, instances_of, warn_of_extreme_row
 from streamhash.learning.regression import Moments
@@ -40,16 +40,6 @@ def joined(shares: list[list[Block]]) -> list[Block]:
 def rows_at(rows: Reader, numbers: np.ndarray) -> Reader:
     """Return a view of the rows with these numbers."""
     return Reordered(rows, ArrayReader(numbers))
-
-
-def _take(picks: np.ndarray, features: Block, labels: np.ndarray, first_row: int) -> list[list[Block]]:
-    require_finite(features)
-    return picked(picks, first_row, features, labels)
-
-
-def take_sample(rows: Rows, picks: np.ndarray) -> list[Block]:
-    """Return the features and the labels of the picked rows in memory, whatever the budget."""
-    return joined(rows.reduce(partial(_take, picks), _COLUMNS, numbered=True))
 
 
 class Sample(NamedTuple):

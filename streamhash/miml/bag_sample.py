@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
-from streamhash.arrays.offsets import offsets_of, pack
+from streamhash.arrays.offsets import offsets_of, pack, rows_in
 from streamhash.arrays.readers import Reader, View
 from streamhash.arrays.types import Matrix, is_sparse
 from streamhash.arrays.values import as_features, stack
@@ -39,8 +39,7 @@ class BagSample(NamedTuple):
 
     def instances(self) -> Reader:
         """Return a reader of the bags' instances, in the bags' order."""
-        offsets = offsets_of(self.sizes)
-        return rows_at(self.rows, np.repeat(self.starts - offsets[:-1], self.sizes) + np.arange(offsets[-1]))
+        return rows_at(self.rows, rows_in(self.starts, self.sizes))
 
     def load(self) -> BagBlock:
         """Read the bags into memory."""

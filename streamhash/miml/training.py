@@ -196,10 +196,8 @@ def _stage(recipe: Recipe, plan: _Plan, rows: Rows, examples: _Examples, embed: 
         sums = moments(described, _targets(labels))
     else:
         width = described.shape[1] if kernel is None else len(kernel)
-        work, result_bytes = (
-            partial(_block_moments, describer, kernel, width, embed),
-            8 * (width + labels.shape[1]) ** 2,
-        )
+        work = partial(_block_moments, describer, kernel, width, embed)
+        result_bytes = 8 * (width + labels.shape[1]) ** 2
         del described
         sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=result_bytes)
     if kernel is None:

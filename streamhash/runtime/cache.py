@@ -2,6 +2,8 @@
 
 import os
 import threading
+import uuid
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -21,6 +23,14 @@ _held = 0
 
 # A fork waits until no thread is changing the cache, so the child gets whole entries and a free lock.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Owner:
+    """Names the entries of one opened store, and frees them when it has gone. A pickled copy shares the name alone."""
+
+    def __init__(self) -> None:
+        self.name = uuid.uuid4().hex
+        weakref.finalize(self, release, self.name)
 
 
 def peek(key: Key) -> Any:

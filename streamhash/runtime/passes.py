@@ -149,14 +149,12 @@ class Rows:
         self._nodes = {name: self._inputs.slices(reader, part_boundaries) for name, reader in readers.items()}
         logger.info(
             "Planned %d rows as %d blocks of up to %d bytes, in %d tasks for %d slots, under %s",
-            *(
-                self.n,
-                len(boundaries) - 1,
-                self.block_bytes,
-                len(self.parts),
-                self.executor.slots,
-                self.executor.budget,
-            ),
+            self.n,
+            len(boundaries) - 1,
+            self.block_bytes,
+            len(self.parts),
+            self.executor.slots,
+            self.executor.budget,
         )
 
     def __enter__(self) -> Self:

@@ -82,6 +82,14 @@ class Files:
         return f"{self.location}/{path}" if path else self.location
 
 
+def not_exclusive(files: Files) -> OSError:
+    """Return the error for a service on which `create` replaces a file that exists."""
+    return OSError(
+        f"The service behind {files.location} ignores create-if-absent (If-None-Match), so concurrent "
+        "writers could lose rows. Use a service that supports conditional writes."
+    )
+
+
 class LocalFiles(Files):
     """The files in a folder on disk, which is made by the first write."""
 

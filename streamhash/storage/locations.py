@@ -6,7 +6,7 @@ from typing import Any
 
 from streamhash.storage.files import Files, LocalFiles, MemoryFiles
 from streamhash.storage.remote import RemoteFiles
-from streamhash.storage.urls import split_url, unescape
+from streamhash.storage.urls import is_url, split_url, unescape
 
 Location = str | os.PathLike
 Options = Mapping[str, Any] | None
@@ -23,4 +23,4 @@ def open_files(location: Location | None, options: Options = None) -> Files:
         raise ValueError("The path is empty.")
     if text.startswith("file://"):
         return LocalFiles("/" + unescape(split_url(text)[1]))
-    return RemoteFiles(text, options) if "://" in text else LocalFiles(text)
+    return RemoteFiles(text, options) if is_url(text) else LocalFiles(text)

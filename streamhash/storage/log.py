@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from streamhash.errors import ConflictError, StoreError
 from streamhash.storage.codec import decode, encode
-from streamhash.storage.files import Files
+from streamhash.storage.files import Files, not_exclusive
 from streamhash.storage.groups import (
     GROUP_METADATA,
     checksum,
@@ -85,10 +85,7 @@ def lay_out(files: Files) -> None:
 def require_exclusive_create(files: Files) -> None:
     """Refuse a service that would let two writers take one commit. The probe rewrites a file unchanged."""
     if not files.exclusive and files.create("zarr.json", _ROOT) and files.create("zarr.json", _ROOT):
-        raise OSError(
-            f"The service behind {files.location} ignores create-if-absent (If-None-Match), so concurrent "
-            "writers could lose rows. Use a service that supports conditional writes."
-        )
+        raise not_exclusive(files)
     files.exclusive = True
 
 

@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from streamhash.storage.clients import client_for, require_unforked
-from streamhash.storage.files import TEMPORARY, Content, Files, temporary_name
+from streamhash.storage.files import TEMPORARY, Content, Files, not_exclusive, temporary_name
 from streamhash.storage.options import INSTALL_BOTO3, VARIABLE_PREFIXES, profile_files, redact, without_secrets
 
 if TYPE_CHECKING:
@@ -248,10 +248,7 @@ class RemoteFiles(Files):
             finally:
                 self._discard(trial)
         if not refused:
-            raise OSError(
-                f"The service behind {self.location} ignores create-if-absent (If-None-Match), so concurrent "
-                "writers could lose rows. Use a service that supports conditional writes."
-            )
+            raise not_exclusive(self)
         self.exclusive = True
 
     def _discard(self, path: str) -> None:

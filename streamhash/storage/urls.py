@@ -9,6 +9,11 @@ import re
 from urllib.parse import unquote
 
 
+def is_url(location: str) -> bool:
+    """Say whether a location is a URL, and not a path."""
+    return "://" in location
+
+
 def split_url(url: str) -> tuple[str, str]:
     """Return the URL of the bucket and the path after it, which is still escaped."""
     scheme, _, rest = url.partition("://")

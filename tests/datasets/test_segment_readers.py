@@ -15,7 +15,6 @@ from streamhash.arrays.values import as_dense
 from streamhash.datasets import segment_writing
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
-from streamhash.storage.files import LocalFiles
 from streamhash.storage.groups import GroupWriter
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::streamhash.StreamhashWarning")]
@@ -45,20 +44,6 @@ def case(request, tmp_path_factory):
             patch.setattr(GroupWriter, "write", lambda self, folder, arrays, in_pieces: write(self, folder, arrays))
         sh.ingest(folder / "rows.h5", folder / "data")
     return folder / "data", features, 2 if request.param == "no table of pieces" else 1
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    sizes = []
-    for name in ("read", "read_range"):
-
-        def counting(*args, method=getattr(LocalFiles, name)):  # noqa: B008
-            data = method(*args)
-            sizes.append(len(data))
-            return data
-
-        monkeypatch.setattr(LocalFiles, name, counting)
-    return sizes
 
 
 def totals(features, labels, ids):

@@ -16,27 +16,12 @@ from streamhash.arrays.values import size_of
 from streamhash.index import removal
 from streamhash.index.shards import Shards
 from streamhash.runtime.budget import current_budget
-from streamhash.storage.files import LocalFiles
 
 X, y = make_data(20_000, 8, 60)
 
 
 def budget(size, **more):
     return dask.config.set({"streamhash.memory": size, **more})
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    """The sizes of the reads from stores on disk."""
-    sizes = []
-    for name in ("read", "read_range"):
-
-        def counted(*args, read=getattr(LocalFiles, name)):  # noqa: B008
-            sizes.append(len(content := read(*args)))
-            return content
-
-        monkeypatch.setattr(LocalFiles, name, counted)
-    return sizes
 
 
 @pytest.mark.parametrize("compacted", [False, True])

@@ -123,6 +123,16 @@ def as_label_sets(block: Block, name: str = "labels") -> np.ndarray:
     return present
 
 
+def as_weights(block: Block) -> np.ndarray:
+    """Turn the weights of rows into float64, and refuse any that is negative or not finite."""
+    weights = np.ascontiguousarray(as_dense(block), np.float64)
+    valid = np.isfinite(weights) & (weights >= 0)
+    if not valid.all():
+        row = int(valid.argmin())
+        raise BadRow("sample_weight", row, f"is {weights[row]:g}: a weight must be finite and not negative.")
+    return weights
+
+
 def stack(blocks: Sequence[Block], axis: int = 0) -> Block:
     """Join blocks. The result is sparse if any block is. A class of blocks joins its own with `stacked`."""
     if len(blocks) == 1:

@@ -10,12 +10,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from streamhash.arrays.inputs import as_matrix
-from streamhash.arrays.names import not_among
-from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
-from streamhash.errors import warn, whole_number
-from streamhash.estimators.base import StoredEstimator, code_names, require_features, weight_bytes
+from streamhash.errors import whole_number
+from streamhash.estimators.base import StoredEstimator, code_names, weight_bytes
+from streamhash.estimators.columns import fitted_features, warn_of_new_labels
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
 from streamhash.index.codes import n_words
@@ -182,7 +181,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
     ) -> int:
         store = self._opened
         snapshot = store.snapshot
-        features = _fitted_features(snapshot, X, "the new rows")
+        features = fitted_features(snapshot, X, "the new rows")
         labels = self._head(snapshot).column(y, snapshot.manifest.description["label_names"])
         if labels.reader.shape[1] != snapshot.manifest.n_labels:
             raise ValueError(
@@ -207,7 +206,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         """
         snapshot = self._opened.snapshot
         with hold_weights(weight_bytes(snapshot)):
-            return self._predict(snapshot, _fitted_features(snapshot, X, "the queries"))
+            return self._predict(snapshot, fitted_features(snapshot, X, "the queries"))
 
     def _predict(self, snapshot: Snapshot, features: Column) -> Result:
         manifest, encoder = snapshot.manifest, self._encoder(snapshot)
@@ -229,7 +228,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             A Dask array if X is lazy, and else a NumPy array.
         """
         snapshot = self._opened.snapshot
-        features, encoder = _fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
+        features, encoder = fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
         output = Output(n_words(snapshot.manifest.n_bits), np.uint64)
         return queries.map_rows(features, encoder.encode, output, "Encoding", encoder.row_bytes)
 
@@ -253,7 +252,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         """
         snapshot = self._opened.snapshot
         k = self._neighbours(snapshot) if n_neighbors is None else whole_number("n_neighbors", n_neighbors, 1)
-        features, encoder = _fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
+        features, encoder = fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
         column = features.then(encoder.encode, _code_bytes(snapshot, encoder))
         with hold_weights(weight_bytes(snapshot)):
             distances, ids = queries.run(column, nearest_query(snapshot, k), "Searching")
@@ -292,27 +291,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         """A read-only index of the stored rows, which follows the model."""
         check_is_fitted(self)
         return FollowingIndex(self)
-
-
-def _fitted_features(snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
-    """Return the column of rows for a fitted model. Where both sides have names, columns are matched by name."""
-    reader = as_matrix(X, "features", snapshot.manifest.description["feature_names"])
-    require_features(snapshot, reader, name)
-    return Column(reader, as_features)
-
-
-def warn_of_new_labels(snapshot: Snapshot, labels: Reader) -> None:
-    """Warn of labels that the model lacks, since leaving one out changes the shares of the others.
-
-    The features and the ids do not count, as one frame may be given for both X and y.
-    """
-    description = snapshot.manifest.description
-    other_roles = [*(description["feature_names"] or ()), description.get("id_name") or ""]
-    if unknown := not_among(labels.left_out, other_roles):
-        warn(
-            f"The labels have {len(unknown)} column(s) that the model lacks, such as {unknown[0]!r}. "
-            "They are left out. If they are labels, fit the model again."
-        )
 
 
 def _row_columns(row_arrays: RowArrays) -> dict[str, Column]:

@@ -28,7 +28,8 @@ def write_segment(writer: GroupWriter, schema: RowSchema, rows: Arrays, serials:
             id_range = [first, int(serials[-1])]
     if (ids := rows.get("ids")) is not None:
         id_range = None if ids.dtype == object else [int(ids.min()), int(ids.max())]
-    arrays |= schema.structure.build(rows["codes"], rows.get("labels"), schema.n_bits)
+    votes = schema.voting(rows.__getitem__)("labels") if schema.n_votes else None
+    arrays |= schema.structure.build(rows["codes"], votes, schema.n_bits)
     return Segment(writer.write("segments", arrays, in_pieces=True), first, id_range, None)
 
 

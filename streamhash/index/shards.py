@@ -148,7 +148,7 @@ class Shards:
         live = read_live(snapshot.files, segment) if segment.deleted else None
         if plan.rows is not None:
             return self._load_range(snapshot, segment, plan.rows, live)
-        read = partial(read_array, snapshot.files, segment.group)
+        read = snapshot.schema.voting(partial(read_array, snapshot.files, segment.group))
         return self._structure.load(read, segment.group.arrays, segment.first, live, self._votes)
 
     def _load_allowed(self, snapshot: Snapshot, allowed: IdSet, plan: ShardPlan) -> Shard | None:
@@ -162,7 +162,8 @@ class Shards:
         if plan.rows is not None:
             return self._load_range(snapshot, segment, plan.rows, keep)
         structure = _SCAN if len(positions) < segment.size // _FEW_ALLOWED else self._structure
-        return structure.load(partial(snapshot.array, segment), segment.group.arrays, segment.first, keep, self._votes)
+        read = snapshot.schema.voting(partial(snapshot.array, segment))
+        return structure.load(read, segment.group.arrays, segment.first, keep, self._votes)
 
     def _load_range(self, snapshot: Snapshot, segment: Segment, rows: range, keep: np.ndarray | None) -> Shard:
         def read(name: str) -> np.ndarray:
@@ -172,4 +173,5 @@ class Shards:
 
         names = segment.group.arrays
         first = segment.first if "serials" in names else segment.first + rows.start
-        return _SCAN.load(read, names, first, None if keep is None else keep[rows.start : rows.stop], self._votes)
+        kept = None if keep is None else keep[rows.start : rows.stop]
+        return _SCAN.load(snapshot.schema.voting(read), names, first, kept, self._votes)

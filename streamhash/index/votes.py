@@ -92,7 +92,7 @@ def votes_query(snapshot: Snapshot, head: Voting, k: int, n_queries: float) -> Q
     """Return the query for a head's answers to `Encoded` rows, of which there are `n_queries`, or NaN if unknown."""
     require_rows(snapshot)
     manifest, budget, k = snapshot.manifest, current_budget(), min(k, snapshot.size)
-    n_distances, width = manifest.n_bits + 1, manifest.n_labels + 1
+    n_distances, width = manifest.n_bits + 1, snapshot.schema.n_votes + 1
     outputs = [Output(manifest.n_labels, np.float64)]
     reads_store = Shards.of(snapshot, True, budget).nbytes > budget.cache
     weighing_bytes = 8 * (4 * n_distances + 3 * width)
@@ -104,7 +104,7 @@ def votes_query(snapshot: Snapshot, head: Voting, k: int, n_queries: float) -> Q
         return Query(outputs, chunk, row_bytes=weighing_bytes, reads_store=reads_store)
     return Query(
         outputs,
-        chunk=partial(_totals, snapshot, k, manifest.n_labels),
+        chunk=partial(_totals, snapshot, k, snapshot.schema.n_votes),
         combine=_add_totals,
         finalise=partial(_weigh_and_answer, head, k),
         row_bytes=totals_bytes,
@@ -130,9 +130,9 @@ class _Tally:
         self._structure.search(shard, self._codes, self.found, start, stop)
 
 
-def _totals(snapshot: Snapshot, k: int, n_labels: int, rows: Encoded, share: slice) -> _Totals:
-    """Add up the totals of a batch. With `n_labels` at 0 they are just counts, and no label is read."""
-    totals = np.zeros((len(rows.codes), snapshot.manifest.n_bits + 1, 1 + n_labels))
+def _totals(snapshot: Snapshot, k: int, n_votes: int, rows: Encoded, share: slice) -> _Totals:
+    """Add up the totals of a batch. With `n_votes` at 0 they are just counts, and no label is read."""
+    totals = np.zeros((len(rows.codes), snapshot.manifest.n_bits + 1, 1 + n_votes))
     taken: set[int] = set()
 
     def new_collector(queries: slice) -> _Tally:
@@ -141,7 +141,7 @@ def _totals(snapshot: Snapshot, k: int, n_labels: int, rows: Encoded, share: sli
         return _Tally(snapshot.schema.structure, k, rows.codes[queries], own)
 
     reach = 0
-    for first, *others in scan(snapshot, share, len(totals), new_collector, votes=n_labels > 0):
+    for first, *others in scan(snapshot, share, len(totals), new_collector, votes=n_votes > 0):
         reach = max(reach, int(first.found.limits.max(initial=0)))
         for other in others:
             first.totals += other.totals
@@ -165,7 +165,7 @@ class _WeightedSums:
     def __init__(self, snapshot: Snapshot, codes: np.ndarray, weights: np.ndarray, queries: slice) -> None:
         self._structure, self._codes, self._weights = snapshot.schema.structure, codes[queries], weights[queries]
         self._limits = ((self._weights != 0) * np.arange(weights.shape[1])).max(axis=1, initial=0)
-        self.sums = np.zeros((len(self._codes), 1 + snapshot.manifest.n_labels))
+        self.sums = np.zeros((len(self._codes), 1 + snapshot.schema.n_votes))
 
     def collect(self, shard: Shard, start: int, stop: int) -> None:
         n_distances, width = int(self._limits.max()) + 1, self.sums.shape[1]

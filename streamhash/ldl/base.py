@@ -3,8 +3,9 @@
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike
 from streamhash.errors import warn
+from streamhash.estimators.columns import warn_of_new_labels
 from streamhash.estimators.heads import Distributions
-from streamhash.estimators.indexed import IndexedEstimator, warn_of_new_labels
+from streamhash.estimators.indexed import IndexedEstimator
 from streamhash.measures import mean_of
 from streamhash.runtime.passes import Rows
 

@@ -13,7 +13,9 @@ from streamhash.storage.manifest import Manifest, Segment
 FORMAT_VERSION = 2
 
 # The features that this process can read. The package's own belong in this set, and a registry adds the others.
-KNOWN_FEATURES: set[str] = set()
+KNOWN_FEATURES: set[str] = {
+    "row_array:weights",
+}
 
 # In every format, a commit file starts with the checksum of the rest.
 _HEAD = b'{"crc32c": "%08x", "commit": '

@@ -11,7 +11,7 @@ from streamhash.storage.manifest import DATASET, Manifest
 from streamhash.storage.vacuum import Age
 
 # What a description says to the code, and not to a user. Kinds that need a newer reader show among the features.
-_INTERNAL = ("class", "encoder", "head")
+_INTERNAL = ("class", "encoder", "head", "history", "novelty")
 
 
 class StoreHandle:

@@ -58,6 +58,7 @@ class StoredEstimator(HasStore, BaseEstimator):
     """
 
     takes_bags: ClassVar[bool] = False  # whether an example is a bag of instances, and not a single row
+    takes_weights: ClassVar[bool] = False  # whether `fit` and `add` take a `sample_weight`
     _head_class: ClassVar[type[Head]]
 
     def _check_params(self) -> None:

@@ -22,6 +22,11 @@ class Head:
 
     kind: ClassVar[str]
 
+    @classmethod
+    def for_labels(cls, y: ArrayLike) -> "Head":
+        """Return the head for a fit on these labels."""
+        return cls()
+
     def check(self, block: Block) -> np.ndarray:
         """Convert a block of labels as a user gives them, or raise `BadRow`. An index needs float64."""
         raise NotImplementedError

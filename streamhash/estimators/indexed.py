@@ -100,7 +100,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         row_arrays: RowArrays = None,
     ) -> Self:
         self._check_params()
-        head = self._head_class()
+        head = self._head_class.for_labels(y)
         features, labels = as_matrix(X, "features"), head.column(y)
         columns = {"features": Column(features, as_features), "labels": labels}
         columns, id_kind = with_ids(columns | _row_columns(row_arrays), ids)
@@ -189,7 +189,12 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             )
         warn_of_new_labels(snapshot, labels.reader)
         columns = {"features": features, "labels": labels} | _row_columns(row_arrays)
-        return changes.add(store, snapshot, columns, self._encoder(snapshot).encode, ids, keys, replace)
+        encode = self._encoder(snapshot).encode
+        return changes.add(store, snapshot, columns, encode, ids, keys, replace, self._amendment(snapshot))
+
+    def _amendment(self, snapshot: Snapshot) -> changes.Amendment:
+        """Return what else an addition changes in its commit."""
+        return changes.Amendment()
 
     def predict(self, X: ArrayLike) -> Result:
         """Predict the labels of each row from its nearest stored rows.
@@ -298,7 +303,7 @@ def _row_columns(row_arrays: RowArrays) -> dict[str, Column]:
 
 
 def _encode_and_predict(encoder: Encoder, block: Block) -> Encoded:
-    return Encoded(encoder.encode(block), encoder.predict(block))
+    return Encoded(*encoder.encode_and_predict(block))
 
 
 def _code_bytes(snapshot: Snapshot, encoder: Encoder) -> int:

@@ -28,9 +28,13 @@ class Encoder:
         """Return a score for each row and label, or None if only the stored rows make predictions."""
         return None
 
+    def encode_and_predict(self, block: Block) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return both at once. An encoder whose codes follow from its predictions does that with less work."""
+        return self.encode(block), self.predict(block)
+
     @property
     def row_bytes(self) -> int:
-        """The memory that those two take for each row, beyond the row and temporaries of a fixed size."""
+        """The memory that those take for each row, beyond the row and temporaries of a fixed size."""
         return 0
 
     def arrays(self) -> Arrays:

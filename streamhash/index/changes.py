@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from streamhash.arrays.types import ArrayLike
-from streamhash.index import compaction, removal
+from streamhash.index import compaction, removal, sample
 from streamhash.index.ids import IdSet, known_ids, require_kind, with_ids
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.store import Store
@@ -13,8 +13,10 @@ from streamhash.index.writing import Encode, rows_to_store, write_rows
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.executors import Executor
+from streamhash.runtime.passes import Rows
 from streamhash.settings import option
-from streamhash.storage.manifest import Keys, Manifest
+from streamhash.storage.groups import GroupWriter
+from streamhash.storage.manifest import Keys, Manifest, Segment
 
 _MAX_KEY_LENGTH = 8192
 
@@ -51,6 +53,17 @@ class _ChangeKeys(NamedTuple):
         return replace(manifest, keys=keys, changes=manifest.changes + 1)
 
 
+class Amendment:
+    """What an addition changes in its commit besides the rows, which by default is nothing."""
+
+    def prepare(self, rows: Rows, written: Sequence[Segment], start: Snapshot) -> None:
+        """Look at the new rows, which have just been written as these segments."""
+
+    def apply(self, manifest: Manifest, writer: GroupWriter) -> Manifest:
+        """Return the manifest to commit, given the one with the new rows. This is asked again after a lost race."""
+        return manifest
+
+
 def add(
     store: Store,
     opened: Snapshot,
@@ -59,10 +72,12 @@ def add(
     ids: ArrayLike,
     keys: Sequence[str],
     replacing: bool,
+    amendment: Amendment | None = None,
 ) -> int:
     """Add rows in one commit, and return how many. `opened` is the commit that `encode` belongs to."""
     if replacing and ids is None:
         raise ValueError(f"{option('replace', True)} needs the ids of the rows to replace.")
+    amendment = amendment or Amendment()
     columns, id_kind = with_ids(columns, ids)
     transaction, start = store.begin(opened)
     # The new segments are read back, to find the rows that they replace, before any commit lists them.
@@ -76,6 +91,7 @@ def add(
         require_kind(start.manifest.id_kind, id_kind, store.files.location)
         with transaction.writing() as writer:
             new = write_rows(rows, encode, writer, pending.schema)
+            amendment.prepare(rows, new, start)
             merges = compaction.merge_tail(Executor() if store.files.in_memory else rows.executor, start, writer)
             replaced = None
             if replacing:
@@ -89,7 +105,10 @@ def add(
         kept = compaction.apply_merges(writer, newest.manifest.segments, merges)
         if replaced:
             kept = replaced.apply(pending, kept)
-        return change_keys.recorded(replace(newest.manifest, segments=tuple(kept), id_kind=id_kind).appended(new))
+        manifest = replace(newest.manifest, segments=tuple(kept), id_kind=id_kind).appended(new)
+        if replaced:
+            manifest = sample.without_deleted(newest.manifest, manifest, writer)
+        return change_keys.recorded(amendment.apply(manifest, writer))
 
     return rows.n if store.commit(transaction, change).committed else 0
 
@@ -108,7 +127,8 @@ def delete(store: Store, ids: ArrayLike, keys: Sequence[str]) -> int:
         kept = tuple(doomed.apply(newest, newest.manifest.segments))
         if kept == newest.manifest.segments and not keys:
             return None
-        return change_keys.recorded(replace(newest.manifest, segments=kept))
+        manifest = replace(newest.manifest, segments=kept)
+        return change_keys.recorded(sample.without_deleted(newest.manifest, manifest, writer))
 
     before, after = store.commit(transaction, change)
     return before.size - after.size

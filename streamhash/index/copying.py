@@ -31,4 +31,5 @@ def copy_store(store: Store, location: Location, overwrite: bool, options: Optio
         old._replace(group=copies[old.group.path], deleted=copy_of(old.deleted)) for old in manifest.segments
     )
     copied = replace(manifest, model=model, weights=copy_of(manifest.weights), segments=segments)
+    copied = replace(copied, sample=copy_of(manifest.sample))
     return Store(target, transaction.commit(lambda empty: copied).after)

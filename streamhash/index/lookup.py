@@ -53,17 +53,22 @@ def ids_of(snapshot: Snapshot, serials: np.ndarray) -> np.ndarray:
     """Return the ids of the rows with these serial numbers, in the same shape."""
     if snapshot.manifest.id_kind == DEFAULT:
         return serials
+    return values_of(snapshot, serials, "ids")
+
+
+def values_of(snapshot: Snapshot, serials: np.ndarray, name: str) -> np.ndarray:
+    """Return an array's entries for the rows with these serial numbers. The first axes are those of `serials`."""
     segments = snapshot.manifest.segments
     order = np.argsort(serials, axis=None)
-    rising, ids = serials.reshape(-1)[order], np.empty(serials.size, snapshot.id_dtype)
+    rising, values = serials.reshape(-1)[order], _allocate(snapshot, name, serials.size)
     edges = [*np.searchsorted(rising, [segment.first for segment in segments]), len(rising)]
     for segment, start, stop in zip(segments, edges, edges[1:], strict=False):
         if start < stop:
             positions = rising[start:stop] - segment.first
             if "serials" in segment.group.arrays:
                 positions = np.searchsorted(snapshot.array(segment, "serials"), positions)
-            ids[order[start:stop]] = snapshot.values_at(segment, "ids", positions)
-    return ids.reshape(serials.shape)
+            values[order[start:stop]] = snapshot.values_at(segment, name, positions)
+    return values.reshape(serials.shape + values.shape[1:])
 
 
 def get(snapshot: Snapshot, ids: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
@@ -93,4 +98,6 @@ def _allocate(snapshot: Snapshot, name: str, n_rows: int) -> np.ndarray:
         return np.empty((n_rows, *array.shape[1:]), object if array.dtype == TEXT else array.dtype)
     if name == "codes":
         return np.empty((n_rows, n_words(manifest.n_bits)), np.uint64)
+    if name == "ids":
+        return np.empty(n_rows, snapshot.id_dtype)
     return np.empty((n_rows, manifest.n_labels) if name == "labels" else n_rows)

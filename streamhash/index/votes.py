@@ -8,7 +8,7 @@ it again. Such a query takes two passes instead: one over the codes alone finds 
 adds up a single row of sums for each query.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple, Protocol
 
@@ -20,7 +20,7 @@ from streamhash.index.snapshot import Snapshot
 from streamhash.index.structures import SearchStructure
 from streamhash.kernels.collect import VOTES, Found, Shard, share_votes
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.votes import add_weighted
+from streamhash.kernels.votes import add_weighted, share_places
 from streamhash.runtime.budget import batches, current_budget
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import Query
@@ -111,6 +111,32 @@ def votes_query(snapshot: Snapshot, head: Voting, k: int, n_queries: float) -> Q
         max_shares=len(manifest.segments),
         reads_store=reads_store,
     )
+
+
+Summarise = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def totals_query(snapshot: Snapshot, k: int, summarise: Summarise, width: int) -> Query:
+    """Return a query that gives `width` floats for each `Encoded` row: `summarise(totals, prediction)` for a batch.
+
+    The totals are 0 beyond the distance of each query's k-th nearest row.
+    """
+    manifest, budget, k = snapshot.manifest, current_budget(), min(k, snapshot.size)
+    return Query(
+        [Output(width, np.float64)],
+        chunk=partial(_totals, snapshot, k, snapshot.schema.n_votes),
+        combine=_add_totals,
+        finalise=partial(_summarise, summarise, k),
+        row_bytes=8 * ((manifest.n_bits + 1) * (snapshot.schema.n_votes + 5) + width),
+        max_shares=len(manifest.segments),
+        reads_store=Shards.of(snapshot, True, budget).nbytes > budget.cache,
+    )
+
+
+def _summarise(summarise: Summarise, k: int, whole: _Totals) -> list[np.ndarray]:
+    assert whole.prediction is not None
+    whole.totals[share_places(frozen(whole.totals[:, :, 0]), k) == 0] = 0
+    return [summarise(whole.totals, whole.prediction)]
 
 
 def _new_found(k: int, limits: np.ndarray, totals: np.ndarray) -> Found:

@@ -14,6 +14,10 @@ FORMAT_VERSION = 2
 
 # The features that this process can read. The package's own belong in this set, and a registry adds the others.
 KNOWN_FEATURES: set[str] = {
+    "encoder:neural",
+    "head:blended_classes",
+    "head:blended_distributions",
+    "head:blended_label_sets",
     "row_array:weights",
 }
 
@@ -52,6 +56,8 @@ def encode(manifest: Manifest) -> bytes:
     }
     if manifest.features:
         fields["features"] = list(manifest.features)
+    if manifest.sample:
+        fields["sample"] = _encode_group(manifest.sample)
     return seal(fields)
 
 
@@ -79,6 +85,7 @@ def decode(content: bytes, name: str) -> Manifest | None:
         time=fields["time"],
         uuid=fields["uuid"],
         features=tuple(fields.get("features", ())),
+        sample=_decode_group(fields["sample"]) if "sample" in fields else None,
     )
 
 

@@ -84,6 +84,8 @@ class Manifest:
         The commit's place in the log, its time in microseconds since 1970, and a random name.
     features
         What a reader must know beyond format 1, each as "category:kind".
+    sample
+        A model's sample of its stored rows. See `index/sample.py`.
     """
 
     generation: str = ""
@@ -101,6 +103,7 @@ class Manifest:
     time: int = 0
     uuid: str = ""
     features: tuple[str, ...] = ()
+    sample: Group | None = None
 
     @property
     def format(self) -> int:
@@ -137,7 +140,7 @@ class Manifest:
 
     def groups(self) -> list[Group]:
         """List every group that this commit needs."""
-        groups = [self.weights]
+        groups = [self.weights, self.sample]
         for segment in self.segments:
             groups += [segment.group, segment.deleted]
         return [group for group in groups if group]

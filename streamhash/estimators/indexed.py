@@ -103,8 +103,9 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         head = self._head_class.for_labels(y)
         features, labels = as_matrix(X, "features"), head.column(y)
         columns = {"features": Column(features, as_features), "labels": labels}
-        columns, id_kind = with_ids(columns | _row_columns(row_arrays), ids)
-        needed = [feature for kind in row_arrays or () for feature in ROW_ARRAYS.features(kind)]
+        further = self._row_columns(row_arrays, labels)
+        columns, id_kind = with_ids(columns | further, ids)
+        needed = [feature for kind in further for feature in ROW_ARRAYS.features(kind)]
         manifest = Manifest(
             n_bits=int(self.n_bits),
             n_labels=labels.reader.shape[1],
@@ -188,9 +189,13 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
                 f"The model has {snapshot.manifest.n_labels} labels, but the new rows have {labels.reader.shape[1]}."
             )
         warn_of_new_labels(snapshot, labels.reader)
-        columns = {"features": features, "labels": labels} | _row_columns(row_arrays)
+        columns = {"features": features, "labels": labels} | self._row_columns(row_arrays, labels)
         encode = self._encoder(snapshot).encode
         return changes.add(store, snapshot, columns, encode, ids, keys, replace, self._amendment(snapshot))
+
+    def _row_columns(self, row_arrays: RowArrays, labels: Column) -> dict[str, Column]:
+        """Return the columns of the further arrays that are stored for the rows with these labels."""
+        return {kind: ROW_ARRAYS[kind]().column(values) for kind, values in (row_arrays or {}).items()}
 
     def _amendment(self, snapshot: Snapshot) -> changes.Amendment:
         """Return what else an addition changes in its commit."""
@@ -214,10 +219,14 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             return self._predict(snapshot, fitted_features(snapshot, X, "the queries"))
 
     def _predict(self, snapshot: Snapshot, features: Column) -> Result:
-        manifest, encoder = snapshot.manifest, self._encoder(snapshot)
+        column, query = self._prediction_query(snapshot, features)
+        return queries.run(column, query, "Predicting", snapshot.manifest.description["label_names"])[0]
+
+    def _prediction_query(self, snapshot: Snapshot, features: Column) -> tuple[Column, queries.Query]:
+        """Return the rows as the query for their predictions takes them, and that query."""
+        encoder = self._encoder(snapshot)
         query = votes_query(snapshot, self._head(snapshot), self._neighbours(snapshot), features.reader.shape[0])
-        column = features.then(partial(_encode_and_predict, encoder), _code_bytes(snapshot, encoder))
-        return queries.run(column, query, "Predicting", manifest.description["label_names"])[0]
+        return features.then(partial(_encode_and_predict, encoder), _code_bytes(snapshot, encoder)), query
 
     def transform(self, X: ArrayLike) -> Result:
         """Turn rows into codes.
@@ -296,10 +305,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         """A read-only index of the stored rows, which follows the model."""
         check_is_fitted(self)
         return FollowingIndex(self)
-
-
-def _row_columns(row_arrays: RowArrays) -> dict[str, Column]:
-    return {kind: ROW_ARRAYS[kind]().column(values) for kind, values in (row_arrays or {}).items()}
 
 
 def _encode_and_predict(encoder: Encoder, block: Block) -> Encoded:

@@ -70,6 +70,16 @@ class Query(NamedTuple):
     max_shares: int = 1
     reads_store: bool = False
 
+    def then(self, function: Callable[[np.ndarray], np.ndarray], output: Output) -> "Query":
+        """Return the query whose one result is a function of this one's first, which is applied to each batch."""
+        return self._replace(outputs=[output], finalise=partial(_of_first, self.finalise, function))
+
+
+def _of_first(
+    finalise: Callable[[Partial], Answers], function: Callable[[np.ndarray], np.ndarray], whole: Partial
+) -> Answers:
+    return [function(finalise(whole)[0])]
+
 
 def map_rows(
     column: Column,

@@ -2,6 +2,9 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from typing import TypeVar
 
@@ -20,8 +23,24 @@ class StreamhashWarning(UserWarning):
     """A call went through, but its input or its result may not be what was meant."""
 
 
+_held_back: ContextVar[list[str]] = ContextVar("streamhash_warnings")
+
+
+@contextmanager
+def warnings_held_back() -> Iterator[list[str]]:
+    """Gather this thread's warnings in a list, so that a task can hand them to whoever waits for it."""
+    token = _held_back.set([])
+    try:
+        yield _held_back.get()
+    finally:
+        _held_back.reset(token)
+
+
 def warn(message: str) -> None:
     """Raise a `StreamhashWarning` at the line that called into the package."""
+    if (held_back := _held_back.get(None)) is not None:
+        held_back.append(message)
+        return
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith(("streamhash.", "contextlib")):
         level, frame = level + 1, frame.f_back

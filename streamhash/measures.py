@@ -10,7 +10,7 @@ from streamhash.arrays.inputs import as_matrix, as_reader, in_order, require_sam
 from streamhash.arrays.names import folded
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import ArrayLike, Block
-from streamhash.arrays.values import BadRow, as_dense, as_distributions, as_label_sets, require_finite
+from streamhash.arrays.values import as_dense, as_distributions, as_label_sets, as_weights, require_finite
 from streamhash.runtime.blocks import Column, Prepare
 from streamhash.runtime.passes import Rows
 
@@ -107,15 +107,6 @@ def _as_scores(block: Block, name: str) -> np.ndarray:
     return scores
 
 
-def _as_weights(block: Block) -> np.ndarray:
-    weights = np.asarray(block, np.float64)
-    usable = (weights >= 0) & (weights < np.inf)
-    if not usable.all():
-        row = int(usable.argmin())
-        raise BadRow("sample_weight", row, f"is {weights[row]}, but a weight must be finite and not negative.")
-    return weights
-
-
 class _Measuring(NamedTuple):
     """The measures of one pass. Those `across_rows` need every row's score, and the others only totals."""
 
@@ -171,7 +162,7 @@ def means(
         "y_true": Column.dense(true, partial(prepare, name="y_true")),
     }
     if sample_weight is not None:
-        columns["sample_weight"] = Column(as_reader(sample_weight, "sample_weight"), _as_weights)
+        columns["sample_weight"] = Column(as_reader(sample_weight, "sample_weight"), as_weights)
         if len(shape := columns["sample_weight"].reader.shape) != 1:
             raise ValueError(f"sample_weight must be a 1-D array, but has shape {shape}.")
     across_rows = has_scores and true.shape[1] == 1

@@ -39,7 +39,9 @@ class DaskReader(Reader):
         """Count the rows if need be, which computes the array once."""
         if not np.isnan(self.shape[0]):
             return self
-        return DaskReader(self.array.copy().compute_chunk_sizes(), self.names)
+        counted = DaskReader(self.array.copy().compute_chunk_sizes(), self.names)
+        counted.treatment, counted.class_name = self.treatment, self.class_name
+        return counted
 
 
 class PendingRows(Reader):

@@ -78,8 +78,8 @@ def _common_dtype(frame: "pd.DataFrame", name: str) -> np.dtype:
     for column, kind in frame.dtypes.items():
         if kind.kind not in "biuf" and not str(kind).startswith("decimal"):
             raise TypeError(
-                f"{name} column {column!r} holds {kind}, not real numbers. Drop it, or "
-                "convert it, as with np.stack for a column of lists."
+                f"{name} column {column!r} holds {kind}, not real numbers. Drop it, or pass the frame through "
+                "streamhash.read, which takes lists of numbers, and text=, categories= and classes=."
             )
     kinds = set(frame.dtypes)
     if kinds and all(isinstance(kind, np.dtype) for kind in kinds):

@@ -63,6 +63,7 @@ def _dask_reader(array: ArrayLike) -> Reader:
         return array.direct_reader
     reader = DaskReader(array, array.lineage.names)
     reader.file_keys = array.lineage.file_keys
+    reader.treatment, reader.class_name = array.lineage.treatment, array.lineage.class_name
     return reader
 
 

@@ -1,7 +1,10 @@
 """Find columns by their names, and follow those names through a lazy array."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from streamhash.arrays.treatment import Treatment
 
 
 class Lineage(NamedTuple):
@@ -17,12 +20,20 @@ class Lineage(NamedTuple):
         The keys of the files that its rows came from, while it has all rows of an ingested data set.
     changed
         Whether it has been sliced, assigned to or computed with. Such a change may have gone by position.
+    treatment, class_name
+        As for a reader, while each column still has the values that it was read with.
     """
 
     names: list[str] | None = None
     source_names: list[str] | None = None
     file_keys: Sequence[str] = ()
     changed: bool = False
+    treatment: "Treatment | None" = None
+    class_name: str | None = None
+
+    def with_new_values(self) -> "Lineage":
+        """Return the lineage of the same columns after they have been assigned to or computed with."""
+        return Lineage(self.names, self.source_names, self.file_keys, changed=True)
 
 
 class ColumnMark(NamedTuple):

@@ -11,6 +11,8 @@ from streamhash.arrays.types import ArrayLike, Block, is_sparse
 if TYPE_CHECKING:
     import pandas as pd
 
+    from streamhash.arrays.treatment import Treatment
+
 
 class Reader:
     """Rows that can be read a block at a time. A reader only reads: it knows nothing of tasks or budgets.
@@ -37,6 +39,10 @@ class Reader:
         What even the smallest read decodes at once, or 0 if a read costs only its own rows.
     file_keys
         The keys of the files that the rows came from, if they are a whole ingested data set.
+    treatment
+        How the columns of a raw table became these features, if they had to be treated.
+    class_name
+        The name of the column of classes that these labels were made from, if they were.
     """
 
     shape: tuple[int, ...]
@@ -51,6 +57,8 @@ class Reader:
     chunk_rows = 1
     chunk_bytes = 0
     file_keys: Sequence[str] = ()
+    treatment: "Treatment | None" = None
+    class_name: str | None = None
 
     @property
     def name(self) -> str | None:

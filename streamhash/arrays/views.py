@@ -15,7 +15,7 @@ class Selection(View):
 
     def __init__(self, inner: Reader, columns: list[int]) -> None:
         super().__init__(inner, (inner.shape[0], len(columns)))
-        self._columns, self.file_keys = columns, inner.file_keys
+        self._columns, self.file_keys, self.class_name = columns, inner.file_keys, inner.class_name
         self.names = [inner.names[column] for column in columns] if inner.names else None
 
     @property

@@ -9,10 +9,17 @@ from streamhash.cli.options import Learning
 from streamhash.cli.text import listed
 
 
+def default_method(data: "sh.Dataset") -> str:
+    """Return the method for data whose command names none. Raw columns need the network."""
+    if isinstance(data.features, sh.Bags):
+        return "mimlh"
+    return "neural" if data.column_options else "ridge"
+
+
 def new_estimator(learning: Learning, data: "sh.Dataset") -> Any:
     """Return the unfitted estimator that the options ask for, or the default one for the data."""
     has_bags = isinstance(data.features, sh.Bags)
-    method = learning.method or ("mimlh" if has_bags else "ridge")
+    method = learning.method or default_method(data)
     estimator = sh.methods()[method]()
     if has_bags and not estimator.takes_bags:
         raise ValueError(f"{type(estimator).__name__} takes single rows, but the data holds bags.")

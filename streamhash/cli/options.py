@@ -38,6 +38,20 @@ class Reading:
     bag: Annotated[
         str | None, Option(metavar="NAME", help="Column that groups rows into bags, or array of offsets.")
     ] = None
+    text: Annotated[
+        list[str] | None, Option(metavar="NAMES", help="Columns of text, to hash as words and character n-grams.")
+    ] = None
+    categories: Annotated[list[str] | None, Option(metavar="NAMES", help="Columns of categories, to hash.")] = None
+    missing: Annotated[
+        str, Option(metavar="<error|fill>", help="Whether a missing feature is an error, or a value to learn from.")
+    ] = "error"
+    classes: Annotated[str | None, Option(metavar="NAME", help="Column with one class, or one vote, in each row.")] = (
+        None
+    )
+    labels_from: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Table of the labels or votes, joined by the ids and summed.")
+    ] = None
+    weights: Annotated[str | None, Option(metavar="NAME", help="Column that says how much each row counts.")] = None
     separator: Annotated[str | None, Option(help="Character between cells, or 'tab'. Found unaided by default.")] = None
     decimal: Annotated[str | None, Option(help="Decimal mark: '.' or ','.")] = None
     thousands: Annotated[str | None, Option(help="Mark between thousands, such as ','.")] = None
@@ -51,7 +65,7 @@ class Reading:
         arguments = asdict(self)
         if self.separator in ("tab", r"\t"):
             arguments["separator"] = "\t"
-        for role in ("features", "labels"):  # these options can be repeated
+        for role in ("features", "labels", "text", "categories", "labels_from"):  # these options can be repeated
             given = arguments[role] or [None]
             arguments[role] = given[0] if len(given) == 1 else given
         return arguments
@@ -66,7 +80,7 @@ class Learning:
         Option(
             metavar=f"<{'|'.join(sh.methods())}>",
             callback=known_method,
-            help="Estimator. By default ridge, or mimlh for bags.",
+            help="Estimator. By default ridge; neural for text, categories, gaps, classes or weights; mimlh for bags.",
         ),
     ] = None
     bits: Annotated[int | None, Option(help="Length of the codes.")] = None

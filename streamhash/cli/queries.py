@@ -78,7 +78,8 @@ def evaluate(
     """Cross-validate, beside the baseline of predicting the mean."""
     with session(running):
         dataset = sh.read(data, only=["features", "labels"], **reading.arguments())
-        results = sh.evaluate(new_estimator(learning, dataset), dataset.features, dataset.labels, folds=folds)
+        estimator = new_estimator(learning, dataset)
+        results = sh.evaluate(estimator, dataset.features, dataset.labels, folds=folds, sample_weight=dataset.weights)
         if json:
             print_report(loads(results.to_json(orient="index")), as_json=True)
         else:

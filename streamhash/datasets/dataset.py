@@ -1,11 +1,13 @@
 """What `read` and `ingest` return."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from streamhash.arrays.bags import BagReader
 from streamhash.arrays.types import ArrayLike
 from streamhash.datasets.bags import Bags
 from streamhash.formats.contents import Contents
+from streamhash.formats.request import Expected
 from streamhash.runtime.planner import to_dask
 
 
@@ -41,7 +43,11 @@ class Dataset:
     ids : Dask array of shape (n_rows,)
         Integers or strings.
     feature_names, label_names : list of str
-        The names of the columns.
+        The names of the columns. Features that were hashed or filled have none.
+    weights : Dask array of shape (n_rows,)
+        How much each row counts. Pass them to `fit` as `sample_weight`.
+    column_options : dict
+        Those of `text`, `categories`, `missing`, `classes` and `weights` that the columns were read with.
     added : Added
         What the call of `ingest` that returned this data set added and skipped.
     """
@@ -51,6 +57,8 @@ class Dataset:
     ids: ArrayLike = None
     feature_names: list[str] | None = None
     label_names: list[str] | None = None
+    weights: ArrayLike = field(default=None, kw_only=True)
+    column_options: dict[str, Any] | None = field(default=None, kw_only=True)
     added: Added | None = field(default=None, kw_only=True, repr=False, compare=False)
 
 
@@ -61,6 +69,15 @@ def to_dataset(contents: Contents, added: Added | None = None) -> Dataset:
         features = Bags(to_dask(contents.features.inner), contents.features.offsets)
     elif contents.features.shape[1]:
         features = to_dask(contents.features)
-    labels = to_dask(contents.labels) if contents.labels else None
-    ids = to_dask(contents.ids) if contents.ids else None
-    return Dataset(features, labels, ids, contents.features.names, contents.label_names, added=added)
+    labels, ids, weights = (to_dask(reader) if reader else None for reader in contents[1:])
+    names, options = (contents.features.names, contents.label_names), _column_options(contents.expected())
+    return Dataset(features, labels, ids, *names, weights=weights, column_options=options, added=added)
+
+
+def _column_options(columns: Expected) -> dict[str, Any] | None:
+    options: dict[str, Any] = {}
+    if treatment := columns.treatment:
+        options = {"text": list(treatment.text), "categories": list(treatment.categories)}
+        options["missing"] = "fill" if treatment.fills else None
+    options |= {"classes": columns.class_name, "weights": columns.weight_name}
+    return {name: value for name, value in options.items() if value} or None

@@ -8,16 +8,18 @@ import numpy as np
 from streamhash.arrays.bags import BagBlock, BagReader
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import Reader
+from streamhash.arrays.treatment import column_entries
 from streamhash.arrays.types import Arrays, is_sparse
 from streamhash.arrays.views import concatenated
 from streamhash.datasets.ledger import MOVED, Origin, origins_in
 from streamhash.datasets.segment_readers import SegmentReaders
-from streamhash.formats.contents import Contents
-from streamhash.formats.tables import TableBlock
+from streamhash.formats.contents import Contents, outline, require_outline, require_weights_alike
+from streamhash.formats.request import Expected
+from streamhash.formats.tables import Table, TableBlock
 from streamhash.runtime import cache
 from streamhash.storage.files import Files
 from streamhash.storage.groups import read_array
-from streamhash.storage.manifest import DATASET, Keys, Manifest, Segment
+from streamhash.storage.manifest import DATASET, Description, Keys, Manifest, Segment
 
 
 class Delivery(NamedTuple):
@@ -69,6 +71,8 @@ def to_arrays(block: TableBlock) -> Arrays:
         arrays["labels"] = block.labels
     if block.ids is not None:
         arrays["ids"] = block.ids
+    if block.weights is not None:
+        arrays["weights"] = block.weights.astype(np.float64, copy=False)
     return arrays
 
 
@@ -85,19 +89,40 @@ def contents_of_segments(files: Files, manifest: Manifest, segments: Sequence[Se
     description, groups = manifest.description, [segment.group for segment in segments]
     readers = SegmentReaders(files, description["n_features"], cache.Owner())
 
-    def column(name: str, names: list[str] | None) -> Reader:
-        reader = concatenated([readers.reader(group, name) for group in groups])
-        reader.names = names
-        return reader
+    stored = groups[0].arrays
 
-    stored, id_name = groups[0].arrays, description.get("id_name")
-    features = column("features", description["feature_names"])
+    def column(name: str) -> Reader:
+        return concatenated([readers.reader(group, name) for group in groups])
+
+    features = column("features")
     if "bag_sizes" in stored:
         sizes = np.concatenate([read_array(files, group, "bag_sizes") for group in groups])
         features = BagReader(features, offsets_of(sizes))
-    labels = column("labels", description["label_names"]) if "labels" in stored else None
-    ids = column("ids", [id_name] if id_name else None) if "ids" in stored else None
-    return Contents(features, labels, ids)
+    others = (column(name) if name in stored else None for name in ("labels", "ids", "weights"))
+    return Contents(features, *others).named(expected_of(description))
+
+
+def expected_of(description: Description) -> Expected:
+    """Return the columns that a data set has."""
+    return Expected.from_description(description, "text ids" in description["outline"])
+
+
+def describe(table: Table, block: TableBlock) -> Description:
+    """Return the description of a data set that has only this table, from its first block."""
+    return {
+        "class": DATASET,
+        "n_features": block.features.shape[1],
+        "outline": outline(isinstance(block.features, BagBlock), block.features, block.labels, block.ids),
+        "feature_names": table.feature_names,
+        "label_names": table.label_names,
+        "id_name": table.id_name,
+    } | column_entries(table.treatment, table.class_name, table.weight_name)
+
+
+def require_alike(found: Description, where: str, settled: Description, location: str) -> None:
+    """Refuse a file whose rows are of another kind than those of the data set."""
+    require_outline(found["outline"], where, settled["outline"], location)
+    require_weights_alike("weight_name" in found, where, "weight_name" in settled, location)
 
 
 def _require_data(files: Files, manifest: Manifest) -> None:

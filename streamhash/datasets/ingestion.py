@@ -1,30 +1,38 @@
 """Stream sources into a data set's store, each whole or not at all."""
 
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
-from streamhash.arrays.bags import BagBlock
+from streamhash.arrays.bags import BagReader
 from streamhash.datasets import ingested
 from streamhash.datasets.dataset import Added
+from streamhash.datasets.gathering import open_all
 from streamhash.datasets.ingested import Delivery
 from streamhash.datasets.ledger import Ledger, Origin
-from streamhash.datasets.opening import as_table, open_all, open_unit
+from streamhash.datasets.opening import as_table, open_unit, with_classes
+from streamhash.datasets.parallel import Job, parse_ahead
 from streamhash.datasets.publishing import Publisher
-from streamhash.datasets.reruns import PROBED_IDS, SortedFiles, first_stored, warn_of_repeats
-from streamhash.datasets.segment_writing import segment_blocks, write_segments
-from streamhash.formats.contents import Contents, outline, require_outline
-from streamhash.formats.request import Expected, Request
-from streamhash.formats.sources import Source
-from streamhash.formats.tables import EmptyFileError, Table, TableBlock
-from streamhash.formats.units import Unit, units_of
+from streamhash.datasets.requests import find_units
+from streamhash.datasets.reruns import SortedFiles, SortedVotes, first_stored, live_ids, warn_of_repeats
+from streamhash.datasets.segment_writing import Written, write_table
+from streamhash.errors import warn
+from streamhash.formats.bad_rows import BadRowLog
+from streamhash.formats.contents import Contents
+from streamhash.formats.request import Request
+from streamhash.formats.sources import Paths
+from streamhash.formats.tables import EmptyFileError, Table
+from streamhash.formats.units import Unit
 from streamhash.runtime import progress
 from streamhash.settings import option
 from streamhash.storage.files import Files
-from streamhash.storage.manifest import DATASET, Description
+from streamhash.storage.locations import Options
 
-NewUnits = list[tuple[Unit, list[Origin]]]
+NewUnit = tuple[Unit, list[Origin]]
+NewUnits = list[NewUnit]
 
 
 class Ingestion:
@@ -34,21 +42,27 @@ class Ingestion:
         self._files, self._request = files, request
         self._publisher = Publisher(files, overwrite)
         self._probes: list[np.ndarray] = []
+        segments = self._publisher.manifest.segments
+        self._witness = segments[-1].group.path if segments else None  # see `Job`
 
-    def run(self, sources: list[Source]) -> Added:
+    def run(self, paths: Paths, storage_options: Options) -> Added:
         """Add the sources that are new. If one fails, those before it stay in, unless they replace older rows."""
         publisher, location = self._publisher, self._files.location
         earlier = publisher.manifest
         ledger = Ledger(earlier.keys)
-        units = units_of([source for source in sources if source.location != location], self._request)
+        units, self._request = find_units(paths, self._request, storage_options, without=location)
         files = SortedFiles(ledger, units, lambda unit: [ledger.origin_of(source) for source in unit])
-        for origins in files.moved:
+        votes = SortedVotes(ledger, self._request.vote_units, location)
+        for origins in files.moved + votes.moved:
             publisher.add(Delivery(origins, ()))
 
         finished = False
         try:
             with progress.progress("Ingesting", len(files.new)):
-                self._add_all(files.new)
+                if self._request.vote_units:
+                    self._add_with_votes(files.new, votes)
+                else:
+                    self._add_all(files.new)
             finished = True
         finally:
             if finished or not publisher.replaces:
@@ -62,7 +76,7 @@ class Ingestion:
         return Added(
             rows=sum(delivery.n_rows for delivery in publisher.published),
             files=sum(len(delivery.origins) for delivery in publisher.published if delivery.segments),
-            skipped=files.n_skipped,
+            skipped=files.n_skipped + votes.n_skipped,
         )
 
     def contents(self) -> Contents:
@@ -71,64 +85,97 @@ class Ingestion:
             raise ValueError(f"The files have no rows, so nothing was written to {self._files.location}.")
         return ingested.contents_of(self._files, self._publisher.manifest)
 
+    def _add_with_votes(self, new: NewUnits, votes: SortedVotes) -> None:
+        """Add all new files together, since any vote may be for an item in any of them."""
+        if not new:
+            votes.require_none_new()
+            return
+        from streamhash.datasets.votes import open_with_votes  # DuckDB is slow to import
+
+        request, stored = self._expecting(), live_ids(self._files, self._publisher.manifest.segments)
+        contents = open_with_votes([unit for unit, _ in new], request, None, votes.taken, stored)
+        self._add_together(contents, request, new, votes.origins)
+
     def _add_all(self, new: NewUnits) -> None:
-        for number, (unit, origins) in enumerate(new):
-            request = self._expecting()
-            try:
-                opened = open_unit(unit, request, stream=True)
-            except EmptyFileError:  # it is not noted, so that it may still be filled
-                continue
-            if isinstance(opened, Table) and opened.has_bags:
-                self._add_bags(new[number:], request)
-                return
+        """Add files one by one while they still settle the columns, and then many at once."""
+        if new:
+            self._request = replace(with_classes([unit for unit, _ in new], self._expecting()), expected=None)
+        waiting = deque(new)
+        while waiting:
+            if self._witness and len(waiting) > 1:
+                self._add_in_parallel(waiting, self._witness)
+            else:
+                self._add_next(waiting)
+
+    def _add_in_parallel(self, waiting: deque[NewUnit], witness: str) -> None:
+        """Add files until none is left, or until one brings names that those after it must be matched by."""
+        publisher, description = self._publisher, self._publisher.description
+        assert description
+        job = Job(self._expecting(), description, witness)
+        with closing(parse_ahead([unit for unit, _ in waiting], job, publisher.transaction)) as outcomes:
+            for parsed in outcomes:
+                if parsed is None:
+                    self._add_next(waiting)
+                else:
+                    for message in parsed.warnings:
+                        warn(message)
+                    self._request.bad_rows.take_over(parsed.bad_rows)
+                    self._publish(parsed.written, waiting.popleft()[1])
+                if not waiting or publisher.description != description:
+                    return
+
+    def _add_next(self, waiting: deque[NewUnit]) -> None:
+        """Add the next file in this process. If it is a table of bags, all others go with it."""
+        request, (unit, origins) = self._expecting(), waiting.popleft()
+        try:
+            opened = open_unit(unit, request, stream=True)
+        except EmptyFileError:  # it is not noted, so that it may still be filled
+            return
+        if isinstance(opened, Table) and opened.has_bags:
+            self._add_bags([(unit, origins), *waiting], request)
+            waiting.clear()
+        else:
             self._add(as_table(opened, request, str(unit[0])), origins)
-            self._publisher.commit_if_due()
 
     def _add_bags(self, new: NewUnits, request: Request) -> None:
-        """Add all remaining files together, since the rows of a bag may lie in any of them."""
+        """Add files together, since the rows of a bag may lie in any of them."""
         units = [unit for unit, _ in new]
-        first, contents = units[0][0], open_all(units, request)
-        if first.format != "arff":  # there, each line is a whole bag
+        contents = open_all(units, request)
+        if units[0][0].format != "arff":  # there, each line is a whole bag
             assert contents.ids
             ids = contents.ids.read(0, contents.ids.shape[0])
             if (bag := first_stored(self._files, self._publisher.manifest.segments, ids)) is not None:
                 raise ValueError(
                     f"{self._files.location} already has the bag {bag!r}. Ingest all rows of a bag in one run."
                 )
-        self._add(as_table(contents, request, str(first)), [origin for _, origins in new for origin in origins])
+        self._add_together(contents, request, new)
+
+    def _add_together(self, contents: Contents, request: Request, new: NewUnits, more: Sequence[Origin] = ()) -> None:
+        origins = dict.fromkeys([*(origin for _, origins in new for origin in origins), *more])
+        # Rows that were skipped have been counted already. Only arrays of bags can still have bad ones.
+        checking = request if isinstance(contents.features, BagReader) else replace(request, bad_rows=BadRowLog())
+        self._add(as_table(contents, checking, str(new[0][0][0])), list(origins))
 
     def _expecting(self) -> Request:
         """Return the request for the next file, whose columns must be those of the data set."""
         description = self._publisher.description
-        if not description:
-            return self._request
-        expected = Expected.from_description(description, "text ids" in description["outline"])
-        return replace(self._request, expected=expected)
+        return replace(self._request, expected=ingested.expected_of(description)) if description else self._request
 
     def _add(self, table: Table, origins: list[Origin]) -> None:
-        blocks = segment_blocks(table.blocks)
-        first = next(blocks, None)
-        if first is None:
-            return
-        description = self._described(first, table)
-        if first.ids is not None and not isinstance(first.features, BagBlock):
-            self._probes.append(first.ids[:PROBED_IDS].copy())
-        all_blocks = chain(iter([first]), blocks)
-        del first  # so that it is freed once it has been written
         with self._publisher.transaction.writing() as writer:
-            segments = write_segments(all_blocks, writer)
-        self._publisher.description = description
-        self._publisher.add(Delivery(origins, segments))
-        progress.advance(len(origins))
+            written = write_table(table, self._publisher.description, writer)
+        if written:
+            self._publish(written, origins)
 
-    def _described(self, block: TableBlock, table: Table) -> Description:
-        """Return the data set's description with this table in it. Names come from the first file that has any."""
-        found = outline(isinstance(block.features, BagBlock), block.features, block.labels, block.ids)
-        settled = self._publisher.description or {
-            "class": DATASET,
-            "n_features": block.features.shape[1],
-            "outline": found,
-        }
-        require_outline(found, table.where, settled["outline"], self._files.location)
-        names = {"feature_names": table.feature_names, "label_names": table.label_names, "id_name": table.id_name}
-        return settled | {key: settled.get(key) or value for key, value in names.items()}
+    def _publish(self, written: Written, origins: list[Origin]) -> None:
+        """Put a file into the next commit. The data set's names come from the first file that has any."""
+        publisher, found = self._publisher, written.description
+        settled = publisher.description or found
+        names = {key: settled.get(key) or found[key] for key in ("feature_names", "label_names", "id_name")}
+        publisher.description = settled | names
+        publisher.add(Delivery(origins, written.segments))
+        if written.first_ids is not None:
+            self._probes.append(written.first_ids)
+        self._witness = written.segments[0].group.path
+        progress.advance(len(origins))
+        publisher.commit_if_due()

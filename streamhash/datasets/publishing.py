@@ -4,9 +4,11 @@ import logging
 import time
 from dataclasses import replace
 
+from streamhash.arrays.treatment import format_features
 from streamhash.datasets.ingested import Delivery
 from streamhash.datasets.ledger import origins_in
 from streamhash.errors import ConflictError
+from streamhash.index.schema import ROW_ARRAYS, Weights
 from streamhash.storage.files import Files
 from streamhash.storage.manifest import Description, Manifest
 from streamhash.storage.transaction import Transaction
@@ -88,8 +90,21 @@ class Publisher:
         for delivery in deliveries:
             keys |= delivery.to_keys()
             segments += delivery.segments
-        return replace(base, model=self.description, segments=tuple(segments), keys=keys, changes=base.changes + 1)
+        description = self.description or {}
+        needed = [*base.features, *format_features(description)]
+        if "weight_name" in description:
+            needed += ROW_ARRAYS.features(Weights.kind)
+        return replace(
+            base,
+            model=self.description,
+            segments=tuple(segments),
+            keys=keys,
+            changes=base.changes + 1,
+            features=tuple(dict.fromkeys(needed)),
+        )
 
 
 def _columns(description: Description | None) -> list[object]:
-    return [(description or {}).get(key) for key in ("outline", "feature_names", "label_names")]
+    return [
+        (description or {}).get(key) for key in ("outline", "feature_names", "label_names", "treatment", "weight_name")
+    ]

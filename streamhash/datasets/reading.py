@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from streamhash.arrays.types import ArrayLike
+from streamhash.datasets.checks import require_ids, require_labels, require_suitable
 from streamhash.datasets.dataset import Dataset, to_dataset
+from streamhash.datasets.gathering import open_data
 from streamhash.datasets.ingestion import Ingestion
-from streamhash.datasets.opening import open_all, require_ids, require_labels, require_suitable
-from streamhash.datasets.requests import for_model, make_request, with_roles
+from streamhash.datasets.requests import find_units, for_model, make_request, require_files, with_roles
 from streamhash.errors import one_of
 from streamhash.formats.names import Names
-from streamhash.formats.sources import Paths, find_sources
-from streamhash.formats.units import units_of
+from streamhash.formats.sources import Paths
 from streamhash.storage.locations import Location, Options, open_files
 
 if TYPE_CHECKING:
@@ -21,12 +22,18 @@ _ROLES_OF_QUERIES = ("features", "ids")
 
 
 def read(
-    path: Paths,
+    path: Paths | ArrayLike,
     *,
     features: Names = None,
     labels: Names = None,
     ids: Names = None,
     bag: Names = None,
+    text: Names = None,
+    categories: Names = None,
+    missing: str = "error",
+    classes: str | None = None,
+    labels_from: Paths | ArrayLike = None,
+    weights: str | None = None,
     separator: str | None = None,
     decimal: str | None = None,
     thousands: str | None = None,
@@ -38,16 +45,27 @@ def read(
     like: "StoredEstimator | None" = None,
     only: str | Sequence[str] | None = None,
 ) -> Dataset:
-    """Open data files as one lazy data set.
+    """Open data files, or a frame, as one lazy data set.
 
-    Arrays and Parquet files are read in place. CSV and ARFF files are parsed now, into one scratch file.
+    Arrays and Parquet files of numbers are read in place. All else is parsed now, into one scratch file.
 
     Parameters
     ----------
-    path : path, URL, glob or list of them
-        Files, folders of files, or ingested data sets.
+    path : path, URL, glob, list of them, or frame
+        Files, folders of files, ingested data sets, or a frame of pandas, Polars or Arrow.
     features, labels, ids, bag : name, glob or list of them, optional
         The array or the columns of each role. They are needed only where a file does not use the usual names.
+    text, categories : name, glob or list of them, optional
+        Columns to hash into sparse features, beside the numbers. A model that is fitted on the result remembers
+        that, and takes the raw frame or file.
+    missing : {"error", "fill"}, default="error"
+        With "fill", a missing feature is a value that a model can learn from. By default it makes a bad row.
+    classes : name, optional
+        A column with one class in each row. It becomes one-hot labels, named by the sorted classes.
+    labels_from : path, URL, glob, list of them, or frame, optional
+        Another table that has the labels or the classes. It is joined by `ids`, and its rows with one id are summed.
+    weights : name, optional
+        The column that says how much each row counts.
     separator, decimal, thousands : str, optional
         The marks of a text file, where the file leaves them open.
     encoding : str, default="utf-8"
@@ -82,6 +100,12 @@ def read(
         "labels": labels,
         "ids": ids,
         "bag": bag,
+        "text": text,
+        "categories": categories,
+        "missing": missing,
+        "classes": classes,
+        "labels_from": labels_from,
+        "weights": weights,
         "separator": separator,
         "decimal": decimal,
         "thousands": thousands,
@@ -96,13 +120,12 @@ def read(
         if not hasattr(like, "takes_bags"):
             raise TypeError(f"like must be a fitted streamhash estimator, not {type(like).__name__}.")
         request = for_model(request, like._opened.snapshot.manifest)
-    units = units_of(find_sources(path, storage_options), request)
-    contents = open_all(units, request)
-    request.bad_rows.report()
+    units, request = find_units(path, request, storage_options)
+    contents = open_data(units, request)
     if "labels" in required:
         require_labels(contents, units[0][0])
     if "ids" in required:
-        require_ids(contents, str(path[0] if isinstance(path, list | tuple) else path))
+        require_ids(contents, str(units[0][0]))
     if like is not None and "features" in request.roles:
         require_suitable(contents, like)
     return to_dataset(contents)
@@ -129,7 +152,8 @@ def ingest(
     """Stream data files into one Zarr data set.
 
     Each file is added whole or not at all. A rerun skips the files that are in, and adds the new ones. A file that
-    has changed since is a `ValueError`, raised after the others are in.
+    has changed since is a `ValueError`, raised after the others are in. Many files are parsed at once, on threads or
+    on the current Dask cluster.
 
     Parameters
     ----------
@@ -144,7 +168,7 @@ def ingest(
     storage_options : dict, optional
         The configuration of an object store, for the sources and the store alike.
     **options
-        How to parse the files, as for `read`: `labels`, `ids`, `separator` and so on.
+        How to parse the files, as for `read`: `labels`, `ids`, `text`, `labels_from` and so on.
 
     Returns
     -------
@@ -159,6 +183,7 @@ def ingest(
     if store is None:
         raise TypeError("ingest needs the path or URL of a store.")
     request = make_request("ingest", options | {"skip_bad_rows": skip_bad_rows})
+    require_files("ingest", sources, request.labels_from)
     ingestion = Ingestion(open_files(store, storage_options), request, overwrite)
-    added = ingestion.run(find_sources(sources, storage_options))
+    added = ingestion.run(sources, storage_options)
     return to_dataset(ingestion.contents(), added)

@@ -7,6 +7,7 @@ import numpy as np
 
 from streamhash.datasets.ledger import CHANGED, MOVED, NEW, TAKEN, Ledger, Origin, changed_error
 from streamhash.errors import warn
+from streamhash.formats.units import Unit
 from streamhash.index.ids import IdSet
 from streamhash.index.segments import read_live
 from streamhash.storage.files import Files
@@ -18,6 +19,8 @@ T = TypeVar("T")
 # These bound the cost of the spot check, whatever the size of the files and of the store.
 PROBED_IDS = 100  # from the top of each new file
 _PROBED_ROWS = 2_000_000  # the newest of those stored
+
+LATE_VOTES = "Votes go in together with their items, and cannot be added to stored rows. Start afresh with all files."
 
 
 class SortedFiles(Generic[T]):
@@ -66,6 +69,31 @@ class SortedFiles(Generic[T]):
             raise changed_error(self._changed, store, advice)
 
 
+class SortedVotes(SortedFiles[Unit]):
+    """The files of `labels_from`, sorted in the same way. One that has changed is refused before any item goes in.
+
+    Attributes
+    ----------
+    origins
+        The files to note together with the new items.
+    taken
+        The locations of the others.
+    """
+
+    def __init__(self, ledger: Ledger, units: Sequence[Unit], store: str, retake: bool = False) -> None:
+        if stores := [unit[0] for unit in units if not unit[0].is_file]:
+            raise ValueError(f"{stores[0]} is a store, but a rerun can keep track only of files of votes.")
+        super().__init__(ledger, units, lambda unit: [ledger.origin_of(source) for source in unit], retake)
+        self.require_unchanged(store, "Put the votes for new items in a new file, or start afresh with all files.")
+        self.origins = [origin for _, origins in self.new for origin in origins]
+        self.taken = {unit[0].location for unit in units} - {unit[0].location for unit, _ in self.new}
+
+    def require_none_new(self) -> None:
+        """Raise if there are new votes, as there are no new items for them."""
+        if self.new:
+            raise ValueError(f"{self.origins[0].location} is new, but none of the items are. {LATE_VOTES}")
+
+
 def first_stored(files: Files, segments: Iterable[Segment], ids: np.ndarray) -> int | str | None:
     """Return one of the ids that a live row of the segments has, or None if there is none."""
     wanted = IdSet(ids)
@@ -80,6 +108,13 @@ def first_stored(files: Files, segments: Iterable[Segment], ids: np.ndarray) -> 
         if found.any():
             return stored[found][:1].tolist()[0]
     return None
+
+
+def live_ids(files: Files, segments: Iterable[Segment]) -> Iterator[np.ndarray]:
+    """Yield the ids of the live rows, a segment at a time."""
+    for segment in segments:
+        if "ids" in segment.group.arrays:
+            yield read_array(files, segment.group, "ids")[read_live(files, segment)]
 
 
 def warn_of_repeats(files: Files, earlier: Sequence[Segment], probes: Sequence[np.ndarray], advice: str) -> None:

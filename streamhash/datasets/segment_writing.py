@@ -3,14 +3,20 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
+from typing import NamedTuple
 
+import numpy as np
+
+from streamhash.arrays.bags import BagBlock
 from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.values import size_of, stack
-from streamhash.datasets.ingested import to_arrays
-from streamhash.formats.tables import TableBlock
+from streamhash.datasets.ingested import describe, require_alike, to_arrays
+from streamhash.datasets.reruns import PROBED_IDS
+from streamhash.formats.tables import Table, TableBlock
 from streamhash.runtime.budget import current_budget
 from streamhash.storage.groups import Group, GroupWriter
-from streamhash.storage.manifest import Segment
+from streamhash.storage.manifest import Description, Segment
 
 _WRITERS = 6  # so that the disk works while the next rows are parsed
 _MAX_TEXT_IDS = 1 << 17  # a segment's text ids are decoded whole, and so many take the 10 MB that any budget allows
@@ -38,7 +44,7 @@ def _joined(blocks: Iterable[TableBlock]) -> Iterator[TableBlock]:
     for block in blocks:
         if block.n_rows:
             waiting.append(block)
-            size += size_of([block.features, block.labels])
+            size += size_of([block.features, block.labels, block.weights])
         if size > min_size:
             yield _stacked(waiting)
             waiting, size = [], 0
@@ -50,13 +56,38 @@ def _stacked(blocks: list[TableBlock]) -> TableBlock:
     return TableBlock._make(None if arrays[0] is None else stack(arrays) for arrays in zip(*blocks, strict=True))
 
 
-def write_segments(blocks: Iterable[TableBlock], writer: GroupWriter) -> list[Segment]:
+class Written(NamedTuple):
+    """The segments of a table, the description of a data set with it alone, and its first ids if they are of rows."""
+
+    segments: list[Segment]
+    description: Description
+    first_ids: np.ndarray | None
+
+
+def write_table(
+    table: Table, settled: Description | None, writer: GroupWriter, n_writers: int = _WRITERS
+) -> Written | None:
+    """Write a table for a data set with the `settled` columns. One with no rows gives None."""
+    blocks = segment_blocks(table.blocks)
+    first = next(blocks, None)
+    if first is None:
+        return None
+    description = describe(table, first)
+    if settled:
+        require_alike(description, table.where, settled, writer.files.location)
+    first_ids = None if first.ids is None or isinstance(first.features, BagBlock) else first.ids[:PROBED_IDS].copy()
+    all_blocks = chain(iter([first]), blocks)
+    del first  # so that it is freed once it has been written
+    return Written(write_segments(all_blocks, writer, n_writers), description, first_ids)
+
+
+def write_segments(blocks: Iterable[TableBlock], writer: GroupWriter, n_writers: int = _WRITERS) -> list[Segment]:
     """Write each block as a segment, while the next ones are being parsed."""
     groups = []
     writes: deque[Future[Group]] = deque()
-    with ThreadPoolExecutor(_WRITERS) as pool:
+    with ThreadPoolExecutor(n_writers) as pool:
         for block in blocks:
-            if len(writes) == _WRITERS:
+            if len(writes) == n_writers:
                 groups.append(writes.popleft().result())
             writes.append(pool.submit(writer.write, "segments", to_arrays(block), in_pieces=True))
         groups += [write.result() for write in writes]

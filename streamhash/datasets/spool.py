@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import Block
 from streamhash.arrays.values import as_dense
 from streamhash.arrays.views import Reordered
-from streamhash.formats.contents import Contents, outline, require_outline
+from streamhash.formats.contents import Contents, outline, require_outline, require_weights_alike
 from streamhash.formats.ids import is_integer_id
+from streamhash.formats.request import Expected
 from streamhash.formats.tables import Table, TableBlock
 from streamhash.runtime.scratch import ScratchFile, ScratchReader
 
@@ -42,17 +43,19 @@ class Spool:
 
     def rows(self, table: Table) -> Contents:
         """Parse a table of single rows."""
-        features = labels = ids = None
+        features = labels = ids = weights = None
         for block in table.blocks:
             features = self._extended(features, block.features)
             if block.labels is not None:
                 labels = self._extended(labels, block.labels)
             if block.ids is not None:
                 ids = self._extended(ids, block.ids)
+            if block.weights is not None:
+                weights = self._extended(weights, block.weights)
         if features is None:
             raise ValueError(f"{table.where} has no rows.")
         logger.debug("Parsed %d rows of %s into a scratch file", features.shape[0], table.where)
-        return _named(Contents(features, labels, ids), [table])
+        return Contents(features, labels, ids, weights).named(table.expected())
 
     def bags(self, tables: Sequence[Table], text_ids: bool) -> Contents:
         """Parse tables of instances. Bags come in the order of their first rows, and the others may be anywhere."""
@@ -69,23 +72,12 @@ class Spool:
             logger.info("The rows of some bags in %s lie apart, and are gathered on each read", tables[0].where)
             instances = Reordered(parsed, ScratchReader(self._file, np.argsort(members, kind="stable")))
         bags = BagReader(instances, offsets_of(np.bincount(members)))
-        contents = _named(Contents(bags, grouping.label_reader(), grouping.id_reader(text_ids)), tables)
-        instances.names = bags.names
-        return contents
-
-
-def _named(contents: Contents, tables: Sequence[Table]) -> Contents:
-    """Name the columns of each role as the first table that has names for them does."""
-    for table in tables:
-        id_names = [table.id_name] if table.id_name else None
-        for reader, names in zip(contents, (table.feature_names, table.label_names, id_names), strict=True):
-            if reader and not reader.names:
-                reader.names = names
-    return contents
+        contents = Contents(bags, grouping.label_reader(), grouping.id_reader(text_ids), grouping.weight_reader())
+        return contents.named(reduce(Expected.with_names_of, (table.expected() for table in tables)))
 
 
 class _Grouping:
-    """Numbers the bags as they first appear, and keeps the labels and the id of each.
+    """Numbers the bags as they first appear, and keeps the labels, the id and the weight of each.
 
     Attributes
     ----------
@@ -100,6 +92,7 @@ class _Grouping:
         self.members: list[np.ndarray] = []
         self._numbers: dict[str, int] = {}
         self._labels: list[bytes] = []
+        self._weights: list[float] = []
         self._first: tuple[list[str], str] | None = None  # the outline of the first table, and its place
 
     def add(self, block: TableBlock, where: str) -> None:
@@ -108,6 +101,8 @@ class _Grouping:
         found = outline(True, block.features, block.labels, None)
         self._first = self._first or (found, where)
         require_outline(found, where, *self._first)
+        if self.ids:
+            require_weights_alike(block.weights is not None, where, bool(self._weights), self._first[1])
         ids = block.bag if block.ids is None else block.ids
         labels = np.zeros((len(ids), 0), bool) if block.labels is None else block.labels == 1
         members = np.empty(len(ids), np.int32)
@@ -120,7 +115,21 @@ class _Grouping:
                 raise ValueError(
                     f"The rows of bag {bag!r} in {where} have different labels. Each must repeat its bag's."
                 )
+            if block.weights is not None:
+                self._note_weight(number, float(block.weights[row]), where)
         self.members.append(members)
+
+    def _note_weight(self, number: int, weight: float, where: str) -> None:
+        if number == len(self._weights):
+            self._weights.append(weight)
+        elif self._weights[number] != weight:
+            raise ValueError(
+                f"The rows of bag {self.ids[number]!r} in {where} have different weights. Each must repeat its bag's."
+            )
+
+    def weight_reader(self) -> Reader | None:
+        """Return the bags' weights, if they have any."""
+        return ArrayReader(np.array(self._weights)) if self._weights else None
 
     def label_reader(self) -> Reader | None:
         """Return the bags' labels as 0/1, if they have any."""

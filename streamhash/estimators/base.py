@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from streamhash.arrays.readers import Reader
+from streamhash.arrays.treatment import Treatment, column_entries, format_features, require_treated
 from streamhash.arrays.types import ArrayLike
 from streamhash.errors import ConflictError, whole_number
 from streamhash.estimators.heads import HEADS, Head
@@ -119,6 +120,9 @@ class StoredEstimator(HasStore, BaseEstimator):
             "encoder": encoder.spec(),
             "head": head.spec(),
         }
+        weight_name = rows.columns["weights"].reader.name if "weights" in rows.columns else None
+        description |= column_entries(features.treatment, labels.class_name, weight_name)
+        manifest = replace(manifest, features=(*manifest.features, *format_features(description)))
         needed = (*manifest.features, *ENCODERS.features(encoder.kind), *HEADS.features(head.kind))
         size = sum(array.nbytes for array in arrays.values())
         with hold({"the weights": size}, "Use fewer bits or features"), transaction.writing() as writer:
@@ -231,6 +235,7 @@ def weight_bytes(snapshot: Snapshot) -> int:
 
 def require_features(snapshot: Snapshot, reader: Reader, name: str) -> None:
     """Refuse rows that have another number of features than the model."""
+    require_treated(reader, Treatment.stored_in(snapshot.manifest.description), name)
     expected = snapshot.manifest.description["n_features"]
     if reader.shape[1] != expected:
         model = "The model" if snapshot.files.in_memory else snapshot.files.location

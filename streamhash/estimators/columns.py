@@ -1,21 +1,74 @@
 """Match the columns of new rows with those that a model was fitted on."""
 
+import os
+
+from streamhash.arrays.frames import is_frame, names_of
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.names import not_among
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.types import ArrayLike
+from streamhash.arrays.treatment import Filled, Treatment, treated_alike
+from streamhash.arrays.types import ArrayLike, is_instance
 from streamhash.arrays.values import as_features
 from streamhash.errors import warn
-from streamhash.estimators.base import require_features
+from streamhash.estimators.base import StoredEstimator, require_features
 from streamhash.index.snapshot import Snapshot
 from streamhash.runtime.blocks import Column
+from streamhash.settings import option
+from streamhash.storage.manifest import Manifest
 
 
 def fitted_features(snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
     """Return the column of rows for a fitted model. Where both sides have names, columns are matched by name."""
-    reader = as_matrix(X, "features", snapshot.manifest.description["feature_names"])
+    reader = _as_fitted(snapshot.manifest, X, name)
     require_features(snapshot, reader, name)
     return Column(reader, as_features)
+
+
+def _as_fitted(manifest: Manifest, X: ArrayLike, name: str) -> Reader:
+    """Give a raw frame, a file or an array with gaps the treatment that the model's own rows had."""
+    treatment = Treatment.stored_in(manifest.description)
+    if isinstance(X, str | os.PathLike) or (treatment and is_frame(X) and (treatment.hashes or _is_named(X))):
+        return _parsed(manifest, X)
+    if not treatment:
+        try:
+            return as_matrix(X, "features", manifest.description["feature_names"])
+        except (TypeError, ValueError):
+            if not _is_named(X) or not _has_vectors(X):
+                raise
+        return _parsed(manifest, X)
+    reader = as_matrix(X, "features", None if treatment.hashes else treatment.numbers)
+    if reader.treatment:
+        return treated_alike(reader, treatment, name)
+    return Filled(reader, treatment) if not treatment.hashes and reader.shape[1] == treatment.n_numbers else reader
+
+
+def _is_named(X: ArrayLike) -> bool:
+    """Say whether a value is a frame in memory whose columns have names."""
+    if is_instance(X, "pandas", "DataFrame"):
+        return names_of(X.columns) is not None
+    return is_frame(X) and hasattr(type(X), "__arrow_c_stream__")
+
+
+# The parsers would slow the start of every query, so they are imported only for the queries that need them.
+def _has_vectors(frame: ArrayLike) -> bool:
+    from streamhash.formats.frame_table import has_vectors
+
+    return has_vectors(frame)
+
+
+def _parsed(manifest: Manifest, X: ArrayLike) -> Reader:
+    from streamhash.datasets.queries import raw_features
+
+    return raw_features(X, manifest)
+
+
+def require_takes_weights(estimator: object) -> None:
+    """Refuse weights for one of our estimators that would ignore them."""
+    if isinstance(estimator, StoredEstimator) and not getattr(estimator, "takes_weights", False):
+        raise ValueError(
+            f"{type(estimator).__name__} cannot use weights. Use the method 'neural' or 'classifier', or read the "
+            f"data without {option('weights')}."
+        )
 
 
 def warn_of_new_labels(snapshot: Snapshot, labels: Reader) -> None:
@@ -24,7 +77,9 @@ def warn_of_new_labels(snapshot: Snapshot, labels: Reader) -> None:
     The features and the ids do not count, as one frame may be given for both X and y.
     """
     description = snapshot.manifest.description
-    other_roles = [*(description["feature_names"] or ()), description.get("id_name") or ""]
+    treatment = Treatment.stored_in(description)
+    features = treatment.columns if treatment else description["feature_names"] or []
+    other_roles = [*features, description.get("id_name") or "", description.get("weight_name") or ""]
     if unknown := not_among(labels.left_out, other_roles):
         warn(
             f"The labels have {len(unknown)} column(s) that the model lacks, such as {unknown[0]!r}. "

@@ -1,26 +1,32 @@
 """Fit on files, and add the files that a model does not have yet."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from streamhash.datasets import ingested
+from streamhash.datasets.checks import require_labels, require_suitable
 from streamhash.datasets.dataset import Added, Dataset, to_dataset
+from streamhash.datasets.gathering import open_data
 from streamhash.datasets.ledger import MOVED, Ledger, Origin
-from streamhash.datasets.opening import open_all, require_labels, require_suitable, select_stored
-from streamhash.datasets.requests import ReadOptions, for_model, make_request, with_roles
-from streamhash.datasets.reruns import PROBED_IDS, SortedFiles, warn_of_repeats
+from streamhash.datasets.requests import ReadOptions, find_units, for_model, make_request, require_files, with_roles
+from streamhash.datasets.reruns import PROBED_IDS, SortedFiles, SortedVotes, live_ids, warn_of_repeats
+from streamhash.datasets.selection import select_stored
 from streamhash.estimators.base import StoredEstimator
+from streamhash.estimators.columns import require_takes_weights
 from streamhash.formats.bad_rows import BadRowLog
-from streamhash.formats.contents import Contents
+from streamhash.formats.contents import Contents, require_weights_alike
 from streamhash.formats.request import Request
-from streamhash.formats.sources import Paths, Source, find_sources
+from streamhash.formats.sources import Paths, Source
 from streamhash.formats.tables import EmptyFileError
-from streamhash.formats.units import Unit, units_of
+from streamhash.formats.units import Unit
 from streamhash.index.changes import note
 from streamhash.index.ids import DEFAULT
+from streamhash.index.schema import Weights
 from streamhash.settings import option
 from streamhash.storage import log
 from streamhash.storage.files import Files
@@ -61,7 +67,7 @@ def fit_files(
     storage_options : dict, optional
         The configuration of an object store, for the files and the store alike.
     **options
-        How to parse the files, as for `read`: `labels`, `ids`, `separator` and so on.
+        How to parse the files, as for `read`: `labels`, `ids`, `text`, `labels_from` and so on.
 
     Returns
     -------
@@ -78,21 +84,32 @@ def fit_files(
         raise TypeError(f"estimator must be a streamhash estimator, such as RidgeHashLDL(), but is {estimator!r}.")
     request = make_request("fit_files", options)
     transaction = Transaction.replacing(open_files(store, storage_options), overwrite)
-    units = units_of(find_sources(paths, storage_options), request)
-    contents = open_all(units, request, Ledger([]))
-    request.bad_rows.report()
+    units, request = find_units(paths, request, storage_options)
+    contents = open_data(units, request, Ledger([]))
     require_labels(contents, units[0][0])
     model: Any = estimator if isinstance(estimator, StoredEstimator) else estimator(to_dataset(contents))
     require_suitable(contents, model)
-    return model._fit(contents.features, contents.labels, contents.ids, transaction)
+    return model._fit(contents.features, contents.labels, contents.ids, transaction, **_row_arrays(contents, model))
+
+
+def _row_arrays(contents: Contents, model: StoredEstimator) -> dict[str, Any]:
+    """Return the argument that hands a model the weights, if there are any."""
+    if contents.weights is None:
+        return {}
+    require_takes_weights(model)
+    return {"row_arrays": {Weights.kind: contents.weights}}
 
 
 class _Addition(NamedTuple):
-    """Files that go into a model in one commit. `source` is one of them, or the data set that has their rows."""
+    """Files that go into a model in one commit. `unit` is the first, or the data set that has their rows."""
 
-    source: Source
+    unit: Unit
     origins: list[Origin]
     open: Callable[[], Contents]
+
+    @property
+    def source(self) -> Source:
+        return self.unit[0]
 
 
 def add_files(
@@ -105,16 +122,25 @@ def add_files(
     store.move_to(before)
 
     request = make_request("add_files", options)
+    require_files("add_files", paths, request.labels_from)
     if manifest.id_kind == DEFAULT and request.ids is None:  # the model numbers its rows itself
         request = with_roles(request, ["features", "labels"])
-    request = for_model(request, manifest)
+    units, request = find_units(paths, for_model(request, manifest), storage_options)
     ledger = Ledger(manifest.keys)
-    additions = list(_additions(units_of(find_sources(paths, storage_options), request), request, ledger))
+    additions = list(_additions(units, request, ledger))
     files = SortedFiles(ledger, additions, lambda addition: addition.origins, retake=replacing)
+    votes = SortedVotes(ledger, request.vote_units, store.files.location, retake=replacing)
+    new = [addition for addition, _ in files.new]
+    if request.vote_units:
+        if replacing and votes.new:  # any item's labels may have changed
+            new, files.n_skipped = additions, 0
+        stored = () if replacing else live_ids(before.files, manifest.segments)
+        new = _with_votes(new, request, votes, stored)
 
     n_rows = n_files = 0
     probes = []
-    for addition, origins in files.new:
+    for addition in new:
+        origins = addition.origins
         try:
             contents = addition.open()
         except EmptyFileError:  # it is not noted, so that it may still be filled
@@ -124,20 +150,22 @@ def add_files(
         require_labels(contents, addition.source)
         require_suitable(contents, model)
         keys = [origin.key for origin in origins if origin.key not in manifest.keys]
-        added = model._add(contents.features, contents.labels, contents.ids, keys, replacing)
+        row_arrays = _row_arrays(contents, model)
+        require_weights_alike(bool(row_arrays), str(addition.source), Weights.kind in before.schema.names, "the model")
+        added = model._add(contents.features, contents.labels, contents.ids, keys, replacing, **row_arrays)
         logger.info("Added %d rows from %s", added, origins[0].location)
         if added:
             n_rows, n_files = n_rows + added, n_files + len(origins)
             if contents.ids and not replacing:
                 probes.append(contents.ids.read(0, min(PROBED_IDS, added)).copy())
 
-    if files.moved:
-        note(store, {origin.key: [MOVED, 0] for origins in files.moved for origin in origins})
+    if moved := files.moved + votes.moved:
+        note(store, {origin.key: [MOVED, 0] for origins in moved for origin in origins})
     flag = option("replace", True)
     warn_of_repeats(before.files, manifest.segments, probes, f"To update rows by their ids, add with {flag}.")
     advice = f"Put new rows in a new file, or pass {flag} to update rows by their ids."
     files.require_unchanged(store.files.location, advice)
-    return Added(rows=n_rows, files=n_files, skipped=files.n_skipped)
+    return Added(rows=n_rows, files=n_files, skipped=files.n_skipped + votes.n_skipped)
 
 
 def _additions(units: Sequence[Unit], request: Request, ledger: Ledger) -> Iterator[_Addition]:
@@ -145,20 +173,39 @@ def _additions(units: Sequence[Unit], request: Request, ledger: Ledger) -> Itera
     for unit in units:
         source = unit[0]
         if source.format != "store":
-            yield _Addition(source, [ledger.origin_of(one) for one in unit], partial(_open_unit, unit, request))
+            yield _Addition(unit, [ledger.origin_of(one) for one in unit], partial(_open_unit, unit, request))
             continue
         files = open_files(source.location, source.options)
         manifest = log.require_latest(files)
         for delivery in ingested.deliveries_in(files, manifest):
-            yield _Addition(source, delivery.origins, partial(_open_delivery, files, manifest, delivery, request))
+            yield _Addition(unit, delivery.origins, partial(_open_delivery, files, manifest, delivery, request))
 
 
 def _open_unit(unit: Unit, request: Request) -> Contents:
     """Each unit is a commit of its own, and so reports its own bad rows."""
     request = replace(request, bad_rows=BadRowLog(request.bad_rows.skip))
-    contents = open_all([unit], request)
-    request.bad_rows.report()
-    return contents
+    return open_data([unit], request)
+
+
+def _with_votes(
+    items: list[_Addition], request: Request, votes: SortedVotes, stored: Iterable[np.ndarray]
+) -> list[_Addition]:
+    """Return one addition for all new files, since any vote may be for an item in any of them."""
+    if stores := [addition.source for addition in items if not addition.source.is_file]:
+        raise ValueError(f"{stores[0]} is a data set. Give {option('labels_from')} when its files are ingested.")
+    if not items:
+        votes.require_none_new()
+        return []
+
+    def join() -> Contents:
+        from streamhash.datasets.votes import open_with_votes  # DuckDB is slow to import
+
+        contents = open_with_votes([addition.unit for addition in items], request, None, votes.taken, stored)
+        request.bad_rows.report()
+        return contents
+
+    origins = dict.fromkeys([*(origin for addition in items for origin in addition.origins), *votes.origins])
+    return [_Addition(items[0].unit, list(origins), join)]
 
 
 def _open_delivery(files: Files, manifest: Manifest, delivery: ingested.Delivery, request: Request) -> Contents:

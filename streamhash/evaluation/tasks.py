@@ -1,7 +1,7 @@
 """What cross-validation does differently for distributions, for bags, and for the raw input of another library."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from streamhash.arrays.frames import as_pandas, is_frame
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import ArrayLike, Block, is_instance
-from streamhash.arrays.values import as_distributions, as_features, as_label_sets, require_finite, stack
+from streamhash.arrays.values import as_distributions, as_features, as_label_sets, as_weights, require_finite, stack
 from streamhash.datasets.bags import Bags, as_bag_reader, holds_bags
 from streamhash.estimators.base import StoredEstimator
 from streamhash.evaluation.copies import SORTING_BYTES
@@ -26,6 +26,14 @@ from streamhash.runtime.passes import Rows
 from streamhash.runtime.scratch import ScratchFile, ScratchReader
 
 Estimator = Any  # ours, or any that follows scikit-learn
+
+
+class Side(NamedTuple):
+    """The training rows or the test rows of a fold."""
+
+    features: Reader
+    labels: Reader
+    weights: Reader | None
 
 
 class Task:
@@ -77,23 +85,30 @@ class Task:
             blocks = rows.reduce(_listed, ["features", "labels"])
         return stack([block for block, _ in blocks]), stack([block for _, block in blocks])
 
-    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike) -> list[float]:
+    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: Reader | None) -> list[float]:
         """Return the measures of a fitted model on some rows."""
         predicted = model.predict(features)
         if not isinstance(model, StoredEstimator):  # a plain regression can leave the simplex
             predicted = np.maximum(np.asarray(predicted), 2.0**-52)
-        return means(self.measures, labels, predicted)
+        return means(self.measures, labels, predicted, sample_weight=weights)
 
-    def _measure_constant(self, labels: Reader, mean: np.ndarray) -> list[float]:
-        return means(self.measures, labels, _Repeated(mean, labels))
+    def _measure_constant(self, labels: Reader, mean: np.ndarray, weights: Reader | None) -> list[float]:
+        return means(self.measures, labels, _Repeated(mean, labels), sample_weight=weights)
 
-    def baseline(self, train: Reader, test: Reader) -> list[float]:
-        """Return the measures of the baseline on these labels, and then its times to fit and to predict."""
+    def baseline(self, train: Side, test: Side) -> list[float]:
+        """Return the measures of the baseline on a fold, and then its times to fit and to predict."""
         start = time.perf_counter()
-        with Rows({"labels": Column.dense(train, self._prepare_labels)}) as rows:
-            mean = rows.reduce(_column_sums, ["labels"]) / rows.n
+        columns = {"labels": Column.dense(train.labels, self._prepare_labels)}
+        if train.weights:
+            columns["weights"] = Column(train.weights, as_weights)
+        with Rows(columns) as rows:
+            sums = rows.reduce(_column_sums, list(columns))
         fitted = time.perf_counter()
-        return [*self._measure_constant(test, mean), fitted - start, time.perf_counter() - fitted]
+        return [
+            *self._measure_constant(test.labels, sums[:-1] / sums[-1], test.weights),
+            fitted - start,
+            time.perf_counter() - fitted,
+        ]
 
 
 def _of_labels(labels: np.ndarray) -> np.ndarray:
@@ -109,8 +124,11 @@ def _listed(features: Block, labels: np.ndarray) -> list[tuple[Block, np.ndarray
     return [(features, labels)]
 
 
-def _column_sums(labels: np.ndarray) -> np.ndarray:
-    return labels.sum(axis=0)
+def _column_sums(labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Return the weighted sum of each label, and then that of the weights."""
+    if weights is None:
+        return np.append(labels.sum(axis=0), len(labels))
+    return np.append(weights @ labels, weights.sum())
 
 
 class _Repeated(Reader):
@@ -139,11 +157,11 @@ class _BagTask(Task):
         block, sets = super().loaded(features, labels)
         return Bags(block.instances, block.offsets), sets.astype(np.int8)
 
-    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike) -> list[float]:
-        return means(self.measures, labels, model.decision_function(features), decide)
+    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: Reader | None) -> list[float]:
+        return means(self.measures, labels, model.decision_function(features), decide, weights)
 
-    def _measure_constant(self, labels: Reader, mean: np.ndarray) -> list[float]:
-        return means(self.measures, labels, _Repeated(2 * mean - 1, labels), decide)
+    def _measure_constant(self, labels: Reader, mean: np.ndarray, weights: Reader | None) -> list[float]:
+        return means(self.measures, labels, _Repeated(2 * mean - 1, labels), decide, weights)
 
 
 class _RawTask(Task):

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +14,19 @@ from sklearn.model_selection import ParameterGrid
 
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import ArrayLike
+from streamhash.arrays.values import as_weights
 from streamhash.errors import whole_number
 from streamhash.estimators.base import StoredEstimator
+from streamhash.estimators.columns import require_takes_weights
 from streamhash.estimators.indexed import IndexedEstimator
 from streamhash.evaluation.copies import folds_with_copies_together
 from streamhash.evaluation.folds import FoldReader, MarkedFold, Members, SeededFold, Split
-from streamhash.evaluation.tasks import Estimator, Task, task_for
+from streamhash.evaluation.tasks import Estimator, Side, Task, task_for
+from streamhash.index.schema import Weights
 from streamhash.ldl.ridge import RidgeHashLDL
 from streamhash.runtime import progress
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.passes import Rows
 from streamhash.runtime.scratch import scratch_folder
 from streamhash.storage.locations import Location
 
@@ -39,6 +44,7 @@ def evaluate(
     folds: int = 10,
     random_state: int = 0,
     scratch: Location | None = None,
+    sample_weight: ArrayLike = None,
 ) -> pd.DataFrame:
     """Cross-validate an estimator, beside the baseline of predicting the mean.
 
@@ -57,6 +63,8 @@ def evaluate(
     scratch : path, optional
         Where the folds' models are stored if the data is on disk. By default it is Dask's `temporary-directory`. On a
         cluster, it must be a folder that all machines share.
+    sample_weight : array of shape (n_rows,), optional
+        How much each row counts, in the fits and in the measures. An estimator that cannot use weights is refused.
 
     Returns
     -------
@@ -64,7 +72,9 @@ def evaluate(
         A row for the estimator, and the row "mean" for the baseline. The columns are each measure's mean over the
         folds, `fit_time` and `predict_time` in seconds, and each measure's deviation, as `<measure>_std`.
     """
-    return sweep(estimator, X, y, {}, folds=folds, random_state=random_state, scratch=scratch)
+    return sweep(
+        estimator, X, y, {}, folds=folds, random_state=random_state, scratch=scratch, sample_weight=sample_weight
+    )
 
 
 def sweep(
@@ -76,6 +86,7 @@ def sweep(
     folds: int = 10,
     random_state: int = 0,
     scratch: Location | None = None,
+    sample_weight: ArrayLike = None,
 ) -> pd.DataFrame:
     """Cross-validate each combination of some settings.
 
@@ -84,7 +95,7 @@ def sweep(
 
     Parameters
     ----------
-    estimator, X, y, folds, random_state, scratch
+    estimator, X, y, folds, random_state, scratch, sample_weight
         As for `evaluate`.
     grid : dict
         The values to try for each parameter, such as `{"n_bits": [32, 64], "n_neighbors": [10, 30]}`.
@@ -99,16 +110,24 @@ def sweep(
         if isinstance(model := clone(estimator).set_params(**setting), StoredEstimator):
             model._check_params()
     task = task_for(estimator, X, y)
+    weights = None
+    if sample_weight is not None:
+        require_takes_weights(estimator)
+        weights = _checked_weights(sample_weight, task.labels)
     prints = task.checked_fingerprints()
     n_rows = prints.shape[0]
     split = Split(n_rows, whole_number("folds", folds, 2, n_rows), whole_number("random_state", random_state, 0))
     row_folds = folds_with_copies_together(prints, split)
     del prints
 
-    def side(number: int, training: bool) -> _Side:
+    def side(number: int, training: bool) -> Side:
         members: Members
         members = SeededFold(split, number, training) if row_folds is None else MarkedFold(row_folds, number, training)
-        return _Side(FoldReader(task.features, members), FoldReader(task.labels, members))
+        return Side(
+            FoldReader(task.features, members),
+            FoldReader(task.labels, members),
+            FoldReader(weights, members) if weights else None,
+        )
 
     results = []
     with progress.progress("Cross-validating", split.n_folds):
@@ -116,7 +135,7 @@ def sweep(
             train, test = side(number, True), side(number, False)
             with progress.hidden():
                 tried = _try_settings(estimator, settings, task, train, test, scratch)
-                results.append([*tried, task.baseline(train.labels, test.labels)])
+                results.append([*tried, task.baseline(train, test)])
             logger.info("Fold %d of %d is done", number + 1, split.n_folds)
             progress.advance(1)
     frame = _summary(results, [type(estimator).__name__] * len(settings) + [BASELINE], task.measures)
@@ -133,11 +152,12 @@ def _summary(results: list[list[list[float]]], models: list[str], measures: Sequ
     return frame.set_axis(pd.Index(models, name="model"))
 
 
-class _Side(NamedTuple):
-    """The training rows or the test rows of a fold."""
-
-    features: Reader
-    labels: Reader
+def _checked_weights(sample_weight: ArrayLike, labels: Reader) -> Reader:
+    """Check all weights now, since a fold would not know the place of a bad one in the data."""
+    column = Weights().column(sample_weight)
+    with Rows({"labels": Column(labels, np.asarray), "sample_weight": column}) as rows:
+        rows.reduce(len, ["sample_weight"])
+    return column.reader.with_sizes()
 
 
 @contextmanager
@@ -151,13 +171,15 @@ def _store_option(estimator: Estimator, features: Reader, scratch: Location | No
 
 
 def _try_settings(
-    estimator: Estimator, settings: list[Setting], task: Task, train: _Side, test: _Side, scratch: Location | None
+    estimator: Estimator, settings: list[Setting], task: Task, train: Side, test: Side, scratch: Location | None
 ) -> list[list[float]]:
     """Return the measures and then the two times of each setting on one fold."""
-    training: tuple[ArrayLike, ArrayLike] = train
-    testing: tuple[ArrayLike, ArrayLike] = test
+    training: tuple[ArrayLike, ArrayLike] = train.features, train.labels
+    testing: tuple[ArrayLike, ArrayLike] = test.features, test.labels
+    weighting: dict[str, ArrayLike] = {"sample_weight": train.weights} if train.weights else {}
     if not isinstance(estimator, StoredEstimator):
-        training, testing = task.loaded(*train), task.loaded(*test)
+        training, testing = task.loaded(*training), task.loaded(*testing)
+        weighting = {name: _loaded(weights) for name, weights in weighting.items()}
     elif not test.features.in_memory:
         test.features.lazy = True  # so that predictions are measured a block at a time
     needs_no_fit = {"n_neighbors"} if isinstance(estimator, IndexedEstimator) else set()
@@ -170,13 +192,18 @@ def _try_settings(
                 model._regressions = regressions
             with _store_option(model, train.features, scratch) as store_option:
                 start = time.perf_counter()
-                model.fit(*training, **store_option)
+                model.fit(*training, **store_option, **weighting)
                 fit_time = time.perf_counter() - start
                 for index in same_fit:
                     start = time.perf_counter()
-                    measures = task.measure(model.set_params(**settings[index]), *testing)
+                    measures = task.measure(model.set_params(**settings[index]), *testing, test.weights)
                     results[index] = [*measures, fit_time, time.perf_counter() - start]
     return [results[index] for index in range(len(settings))]
+
+
+def _loaded(weights: Reader) -> np.ndarray:
+    with Rows({"weights": Column(weights, as_weights)}) as rows:
+        return np.concatenate(list(rows.stream(np.asarray, ["weights"])))
 
 
 def _grouped(settings: list[Setting], indices: Sequence[int], free: set[str]) -> list[list[int]]:

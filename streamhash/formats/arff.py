@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
@@ -21,10 +22,11 @@ from streamhash.formats.arff_header import (
     unquoted,
 )
 from streamhash.formats.bad_rows import CheckedBlock, Problems
-from streamhash.formats.column_roles import choose_columns
+from streamhash.formats.cells import Cells
+from streamhash.formats.column_roles import Layout, advice_for_text, choose_columns
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Table, TableBlock
+from streamhash.formats.tables import Table, TableBlock, new_table
 from streamhash.runtime.budget import current_budget
 from streamhash.settings import option
 
@@ -32,23 +34,30 @@ _WEIGHT = re.compile(r"(?:,|(?<=\}))\s*\{\s*([-+.\deE]+)\s*\}$")
 _BYTES_PER_VALUE = 64  # a parsed value waits for its block as a float in a dictionary
 _POSITIVE_WORDS = {"yes", "y", "true", "t", "positive", "pos"}
 
-Cells = dict[int, str]  # by the positions of their attributes
+Values = dict[int, str]  # by the positions of their attributes
 
 
 def arff_table(source: Source, request: Request) -> Table:
     """Read a file's header now, and its rows as the table's blocks are asked for."""
     lines = arff_lines(source, request.encoding)
     header = read_header(lines, source)
-    parser = _Parser(source, header.attributes, replace(request, labels=find_labels(header, source, request.labels)))
+    if request.classes is None and not (request.expected and request.expected.class_name):
+        request = replace(request, labels=find_labels(header, source, request.labels))
+    parser = _Parser(source, header.attributes, request)
     layout = parser.layout
     blocks = request.bad_rows.good_rows(parser.blocks(lines), str(source), "line")
-    return Table(str(source), layout.features, layout.labels or None, parser.has_bags, blocks, layout.id_name)
+    names = layout.features or None, layout.labels or None
+    return new_table(str(source), layout, request, blocks, *names, len(layout.features))._replace(
+        has_bags=parser.has_bags
+    )
 
 
 class _Row(NamedTuple):
     """A parsed line. Each instance has its values by feature column. Only a relational row has several."""
 
     instances: list[dict[int, float]]
+    cells: list[list[str]]  # for each instance
+    weight: float
     labels: list[float]
     id: str | None
     bag: str | None
@@ -65,13 +74,13 @@ class _Splitter:
         self._left_out = {position: value for position, value in first_values.items() if value != "0"}
         self.has_weights = False
 
-    def split(self, line: str) -> Cells:
+    def split(self, line: str) -> Values:
         if line.endswith("}") and (weight := _WEIGHT.search(line)):
             line = line[: weight.start()].rstrip()
             self.has_weights |= not re.fullmatch(r"1(\.0*)?", weight[1])
         return self._split_sparse(line) if line.startswith("{") else self._split_dense(line)
 
-    def _split_dense(self, line: str) -> Cells:
+    def _split_dense(self, line: str) -> Values:
         cells = split_cells(line)
         if len(cells) == self._width + 1 and not cells[-1].strip():
             cells.pop()
@@ -79,7 +88,7 @@ class _Splitter:
             raise ValueError(f"{self._what} has {len(cells)} values, but there are {self._width} attributes.")
         return dict(enumerate(cells))
 
-    def _split_sparse(self, line: str) -> Cells:
+    def _split_sparse(self, line: str) -> Values:
         line = line.removesuffix(",").rstrip()
         pairs = [cell.split(None, 1) for cell in split_cells(line[1:-1]) if cell.strip()]
         cells = {int(pair[0]): pair[1] for pair in pairs if len(pair) == 2 and pair[0].isdecimal()}
@@ -94,7 +103,7 @@ class _Parser:
     """Turns the lines after @data into blocks of numbers."""
 
     def __init__(self, source: Source, attributes: list[Attribute], request: Request) -> None:
-        self._source, self._attributes = source, attributes
+        self._source, self._attributes, self._request = source, attributes, request
         self._relational = next((at for at, one in enumerate(attributes) if one.inner is not None), None)
         outer = {one.name: position for position, one in enumerate(attributes) if one.inner is None}
         names = [one.name for one in attributes if one.inner is None]
@@ -104,16 +113,22 @@ class _Parser:
             names += [one.name for one in self._of_instance]
             # By custom, a lone attribute before the bag is its id.
             request = replace(request, bag=None, ids=request.ids or (names[0] if self._relational == 1 else None))
+        self._rows = _Splitter(attributes, "")
+        self._instances = _Splitter(self._of_instance, ": an instance of the bag")
         self.layout = choose_columns(names, request, str(source))
+        if not request.expected:
+            self.layout = self._with_nominal_categories(self.layout)
         self.has_bags = self._relational is not None or bool(self.layout.bag)
 
         of_instance = {one.name: position for position, one in enumerate(self._of_instance)}
-        if stray := [name for name in self.layout.features if name not in of_instance]:
+        features = self.layout.features + self.layout.text + self.layout.categories
+        if stray := [name for name in features if name not in of_instance]:
             raise ValueError(
                 f"{source}: {stray[0]!r} is outside the bag. Name it in {option('labels')}, or leave it out of "
                 f"{option('features')}."
             )
-        if stray := [name for name in self.layout.labels + self.layout.ids + self.layout.bag if name not in outer]:
+        others = self.layout.labels + self.layout.classes + self.layout.ids + self.layout.bag + self.layout.weights
+        if stray := [name for name in others if name not in outer]:
             raise ValueError(
                 f"{source}: {stray[0]!r} is inside the bag, so it can only be one of {option('features')}."
             )
@@ -122,8 +137,42 @@ class _Parser:
         self._classes = {position: _two_classes(attributes[position], self.has_bags) for position in self._labels}
         self._id = outer[self.layout.ids[0]] if self.layout.ids else None
         self._bag = outer[self.layout.bag[0]] if self.layout.bag else None
-        self._rows = _Splitter(attributes, "")
-        self._instances = _Splitter(self._of_instance, ": an instance of the bag")
+        self._weight = outer[self.layout.weights[0]] if self.layout.weights else None
+        self._cells = {
+            name: outer[name] if name in self.layout.classes else of_instance[name] for name in self.layout.cells
+        }
+
+    def _with_nominal_categories(self, layout: Layout) -> Layout:
+        """Make categories of the nominal features that have other values than numbers."""
+        features, nominal, doubtful = set(layout.features), set(), {}
+        for position, one in enumerate(self._of_instance):
+            if one.name in features and one.values:
+                n_words = sum(_number(value) is None for value in one.values)
+                if n_words == len(one.values):
+                    nominal.add(one.name)
+                elif n_words:
+                    doubtful[position] = one.name
+        nominal |= self._using_words(doubtful)
+        return layout._replace(
+            features=[name for name in layout.features if name not in nominal],
+            categories=layout.categories + [name for name in layout.features if name in nominal],
+        )
+
+    def _using_words(self, doubtful: dict[int, str]) -> set[str]:
+        """Read the rows to see which of some attributes, such as {0, 1, unknown}, ever hold what is not a number."""
+        found: set[str] = set()
+        if not doubtful:
+            return found
+        lines = arff_lines(self._source, self._request.encoding)
+        read_header(lines, self._source)
+        for _, line in lines:
+            with suppress(ValueError):  # a bad row is reported when it is parsed
+                for cells in self._split(line)[1]:
+                    values = {name: cells.get(position, "0").strip() for position, name in doubtful.items()}
+                    found.update(name for name, cell in values.items() if cell != "?" and _number(cell) is None)
+            if len(found) == len(doubtful):
+                break
+        return found
 
     def blocks(self, lines: Lines) -> Iterator[CheckedBlock]:
         """Yield the rows. The features are sparse if the first row is."""
@@ -143,7 +192,12 @@ class _Parser:
                 n_stored = (
                     sum(map(len, row.instances)) if is_sparse else len(row.instances) * len(self._feature_columns)
                 )
-                n_values += 1 + n_stored + len(row.labels)
+                n_values += (
+                    1
+                    + n_stored
+                    + len(row.labels)
+                    + sum(1 + len(cell) // _BYTES_PER_VALUE for cell in chain(*row.cells))
+                )
             if n_values > max_values:
                 yield self._to_block(rows, problems, is_sparse)
                 rows, problems, n_values = [], {}, 0
@@ -151,31 +205,63 @@ class _Parser:
         if self._rows.has_weights or self._instances.has_weights:
             warn(f"{self._source} gives weights to its rows. They are not used: every row counts once.")
 
-    def _parse_row(self, number: int, line: str) -> _Row:
-        """Parse a line, or raise a `ValueError` that holds its problem."""
+    def _split(self, line: str) -> tuple[Values, list[Values]]:
+        """Return the cells of a line, and those of each of its instances."""
         cells = self._rows.split(line)
         if self._relational is None:
-            instances = [cells]
+            return cells, [cells]
+        text = unquoted(cells.get(self._relational, "")).strip()
+        return cells, [self._instances.split(instance.strip()) for instance in text.split("\n")]
+
+    def _parse_row(self, number: int, line: str) -> _Row:
+        """Parse a line, or raise a `ValueError` that holds its problem."""
+        cells, instances = self._split(line)
+        if self._relational is None:
             bag = None if self._bag is None else unquoted(cells.get(self._bag, "0"))
         else:
-            text = unquoted(cells.get(self._relational, "")).strip()
-            instances = [self._instances.split(instance.strip()) for instance in text.split("\n")]
             bag = f"{self._source} line {number}"  # each line is a bag of its own, even if its id repeats
         features = list(map(self._parse_features, instances))
+        strings = [[self._parse_cell(name, instance, cells) for name in self._cells] for instance in instances]
         labels = [self._parse_label(position, cells.get(position, "0")) for position in self._labels]
         row_id = None if self._id is None else unquoted(cells.get(self._id, "0"))
-        return _Row(features, labels, row_id, bag)
+        return _Row(features, strings, self._parse_weight(cells), labels, row_id, bag)
 
-    def _parse_features(self, cells: Cells) -> dict[int, float]:
+    def _parse_features(self, cells: Values) -> dict[int, float]:
         values = {}
         for position, cell in cells.items():
             if cell != "0" and position in self._feature_columns:
                 value = _number(cell)
                 if value is None:
-                    advice = f"Leave columns of text out of {option('features')}."
-                    raise _not_a_number(self._of_instance[position], cell, "value", advice)
+                    value = self._gap(self._of_instance[position], cell)
                 values[self._feature_columns[position]] = value
         return values
+
+    def _gap(self, attribute: Attribute, cell: str) -> float:
+        """Return NaN for a missing feature if gaps are allowed, and raise for any other that is not a number."""
+        if cell.strip() != "?":
+            raise _not_a_number(attribute, cell, "value", advice_for_text(attribute.name, self.layout))
+        if not self._request.fills:
+            raise ValueError(f", column {attribute.name!r}: '?' is a missing value.{self._request.advice_for_gaps}")
+        return math.nan
+
+    def _parse_cell(self, name: str, instance: Values, row: Values) -> str:
+        is_class, is_text = name in self.layout.classes, name in self.layout.text
+        cell = (row if is_class else instance).get(self._cells[name], "" if is_text else "0")
+        if cell.strip() != "?" and unquoted(cell).strip():
+            return unquoted(cell)
+        if is_class:
+            raise ValueError(f", column {name!r}: the class is missing.")
+        if name in self.layout.categories and not self._request.fills:
+            raise ValueError(f", column {name!r}: the category is missing.{self._request.advice_for_gaps}")
+        return ""
+
+    def _parse_weight(self, cells: Values) -> float:
+        if self._weight is None:
+            return 1.0
+        weight = _number(cell := cells.get(self._weight, "0"))
+        if weight is None or weight < 0:
+            raise ValueError(f", column {self.layout.weights[0]!r}: the weight {cell.strip()[:60]} is not 0 or more.")
+        return weight
 
     def _parse_label(self, position: int, cell: str) -> float:
         attribute, classes = self._attributes[position], self._classes[position]
@@ -184,7 +270,7 @@ class _Parser:
             advice = f"Nor is it one of the declared classes, {' and '.join(map(repr, classes))}."
         else:
             value = _number(cell)
-            advice = "A label is a number or one of two classes, so give each further class an attribute of its own."
+            advice = f"A label is a number or one of two classes. For more, pass {option('classes', attribute.name)}."
         if value is None:
             raise _not_a_number(attribute, cell, "label", advice)
         if self.has_bags and value not in (-1, 0, 1):
@@ -206,6 +292,10 @@ class _Parser:
             labels.repeat(sizes, axis=0) if self._labels else None,
             None if self._id is None else np.array([row.id for row in rows], object).repeat(sizes),
             np.array([row.bag for row in rows], object).repeat(sizes) if self.has_bags else None,
+            None if self._weight is None else np.array([row.weight for row in rows], float).repeat(sizes),
+            Cells.of(
+                self.layout, [[cells[at] for row in rows for cells in row.cells] for at in range(len(self._cells))]
+            ),
         )
         return CheckedBlock(block, problems)
 

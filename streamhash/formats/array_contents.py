@@ -14,6 +14,7 @@ from streamhash.formats.ids import integers_from
 from streamhash.formats.limits import MAX_ARRAY_COLUMNS, MAX_ROWS, require_fits
 from streamhash.formats.request import Request
 from streamhash.formats.stored_arrays import StoredArray, StoredArrays
+from streamhash.settings import option
 
 # The arrays that may hold the names of each role's columns.
 _NAME_ARRAYS = {"features": ("feature_names",), "labels": ("label_names", "class_name", "class_names")}
@@ -31,7 +32,7 @@ def array_contents(arrays: StoredArrays, request: Request, where: str) -> Conten
         features.names = features.names or _column_names(arrays, "features", features, where)
         if "bag" in readers:
             features = _as_bags(features, readers["bag"], titles["bag"])
-        for role in readers.keys() & {"labels", "ids"}:
+        for role in readers.keys() & {"labels", "ids", "classes", "weights"}:
             readers[role] = _with_rows(readers[role], features.shape[0], titles[role], titles["features"])
     elif "ids" in readers and readers["ids"].shape[0] == 1:  # only ids are wanted, and they are a row vector
         readers["ids"] = transposed(readers["ids"])
@@ -43,7 +44,14 @@ def array_contents(arrays: StoredArrays, request: Request, where: str) -> Conten
         labels.names = _column_names(arrays, "labels", labels, where)
     if ids:
         ids = _Ids(ids, arrays[chosen["ids"]].packing(), titles["ids"], request.wants_text_ids)
-    return Contents(features or ArrayReader(np.empty((0, 0))), labels, ids)
+    if "classes" in readers:  # they become one-hot once the classes of all files are known
+        labels = _Vector(readers["classes"], titles["classes"], "classes", "biuf" + _TEXT_KINDS)
+        labels.class_name = chosen["classes"]
+    weights = None
+    if "weights" in readers:
+        weights = _Vector(readers["weights"], titles["weights"], "weights", "biuf")
+        weights.names = [chosen["weights"]]
+    return Contents(features or ArrayReader(np.empty((0, 0))), labels, ids, weights)
 
 
 def _open(array: StoredArray, role: str, title: str) -> Reader:
@@ -56,11 +64,12 @@ def _open(array: StoredArray, role: str, title: str) -> Reader:
     reader = array.open()
     if not array.shape:
         raise ValueError(f"{title} cannot be {role}: it is a single value.")
-    if role not in ("features", "labels"):
+    if role in ("ids", "bag", "classes"):
         return reader
-    if not array.is_matrix or (role == "labels" and isinstance(reader, BagReader)):
+    if role != "weights" and (not array.is_matrix or (role == "labels" and isinstance(reader, BagReader))):
         holding = "a cell array" if isinstance(reader, BagReader) else f"{array.shape} of {array.dtype}"
-        raise ValueError(f"{title} cannot be {role}, which are rows of numbers: it is {holding}.")
+        advice = f" For a class in each row, pass it as {option('classes')}." if role == "labels" else ""
+        raise ValueError(f"{title} cannot be {role}, which are rows of numbers: it is {holding}.{advice}")
     packing = array.packing()
     return Unpacked(reader, packing) if packing else reader
 
@@ -112,19 +121,29 @@ class _LabelSets(View):
             raise bad_row.placed(start) from None
 
 
-class _Ids(View):
+class _Vector(View):
+    """An array with one value for each row, which may be stored as a column. `kinds` are the dtypes allowed."""
+
+    def __init__(self, reader: Reader, title: str, role: str, kinds: str) -> None:
+        is_column = reader.shape[1:] in ((), (1,)) and not reader.sparse and not isinstance(reader, BagReader)
+        if not is_column or reader.dtype.kind not in kinds:
+            raise ValueError(f"{title} cannot be the {role}: it has shape {reader.shape} and dtype {reader.dtype}.")
+        super().__init__(reader, reader.shape[:1])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.inner.read(start, stop).reshape(-1)
+
+
+class _Ids(_Vector):
     """A column of numbers or text, as a 1-D array of integers or of strings."""
 
     def __init__(self, reader: Reader, packing: Packing | None, title: str, as_text: bool) -> None:
-        is_column = reader.shape[1:] in ((), (1,)) and not reader.sparse and not isinstance(reader, BagReader)
-        if not is_column or reader.dtype.kind not in "iuf" + _TEXT_KINDS:
-            raise ValueError(f"{title} cannot be the ids: it has shape {reader.shape} and dtype {reader.dtype}.")
-        super().__init__(reader, reader.shape[:1])
+        super().__init__(reader, title, "ids", "iuf" + _TEXT_KINDS)
         self._packing, self._title = packing, title
         self.dtype = np.dtype(object if as_text or reader.dtype.kind in _TEXT_KINDS else np.int64)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        values = self.inner.read(start, stop).reshape(-1)
+        values = super().read(start, stop)
         if values.dtype.kind in _TEXT_KINDS:
             try:
                 return _as_text(values)

@@ -29,18 +29,45 @@ class CheckedBlock(NamedTuple):
     problems: Problems
 
 
-def find_problems(
-    block: "TableBlock", feature_names: list[str] | None, label_names: list[str] | None, distributions: bool
-) -> Problems:
-    """Return what is wrong with each bad row. The labels are `distributions`, or else the label sets of bags."""
+class RowRules(NamedTuple):
+    """What the rows of one source must be like, and how messages name their columns.
+
+    Attributes
+    ----------
+    labels_are
+        "distributions", the "sets" of bags, or "votes", which may all be 0 in a row because rows are summed.
+    fills
+        Whether a feature may be missing.
+    advice_for_gaps
+        What follows the news of a missing feature.
+    """
+
+    feature_names: list[str] | None
+    label_names: list[str] | None = None
+    labels_are: str = "distributions"
+    fills: bool = False
+    advice_for_gaps: str = ""
+    weight_name: str | None = None
+
+
+def find_problems(block: "TableBlock", rules: RowRules) -> Problems:
+    """Return what is wrong with each bad row."""
     problems: Problems = {}
+    if block.weights is not None:
+        for row in np.flatnonzero(~(np.isfinite(block.weights) & (block.weights >= 0))).tolist():
+            problems[row] = f", column {rules.weight_name!r}: the weight {block.weights[row]:g} is not 0 or more."
     if block.labels is not None:
-        if distributions:
-            problems |= _bad_distributions(block.labels, label_names)
+        if rules.labels_are == "sets":
+            problems |= _bad_label_sets(block.labels, rules.label_names)
         else:
-            problems |= _bad_label_sets(block.labels, label_names)
-        problems |= _not_finite(block.labels, label_names, "labels")
-    return problems | _not_finite(block.features, feature_names, "features")
+            problems |= _bad_distributions(block.labels, rules.label_names, rules.labels_are == "votes")
+        problems |= _not_finite(block.labels, rules.label_names, "labels")
+    if block.cells is not None:
+        for row, name in block.cells.empty_rows("classes").items():
+            problems[row] = f", column {name!r}: the class is missing."
+        for row, name in {} if rules.fills else block.cells.empty_rows("categories").items():
+            problems[row] = f", column {name!r}: the category is missing.{rules.advice_for_gaps}"
+    return problems | _not_finite(block.features, rules.feature_names, "features", rules.fills, rules.advice_for_gaps)
 
 
 def split_off(block: "TableBlock", problems: Problems, numbers: Sequence[int] | np.ndarray) -> CheckedBlock:
@@ -55,10 +82,12 @@ def _column(names: list[str] | None, role: str, column: int) -> str:
     return f", column {names[column]!r}" if names else f", {role} column {column}"
 
 
-def _bad_distributions(labels: np.ndarray, names: list[str] | None) -> Problems:
+def _bad_distributions(labels: np.ndarray, names: list[str] | None, may_be_zero: bool) -> Problems:
     if not labels.size or labels.min() > 0:
         return {}
-    problems = dict.fromkeys(np.flatnonzero(~labels.any(axis=1)).tolist(), ": the labels sum to 0.")
+    problems = dict.fromkeys(
+        [] if may_be_zero else np.flatnonzero(~labels.any(axis=1)).tolist(), ": the labels sum to 0."
+    )
     for row, column in np.argwhere(labels < 0).tolist():
         problems[row] = f"{_column(names, 'labels', column)}: {labels[row, column]:g} is negative."
     return problems
@@ -71,9 +100,9 @@ def _bad_label_sets(labels: np.ndarray, names: list[str] | None) -> Problems:
     }
 
 
-def _not_finite(values: Matrix, names: list[str] | None, role: str) -> Problems:
+def _not_finite(values: Matrix, names: list[str] | None, role: str, fills: bool = False, advice: str = "") -> Problems:
     if isinstance(values, np.ndarray):
-        finite = np.isfinite(values)
+        finite = ~np.isinf(values) if fills else np.isfinite(values)
         if finite.all():
             return {}
         rows = np.flatnonzero(~finite.all(axis=1))
@@ -81,10 +110,11 @@ def _not_finite(values: Matrix, names: list[str] | None, role: str) -> Problems:
         found = values[rows, columns]
     else:
         entries = values.tocoo()
-        bad = ~np.isfinite(entries.data)
+        bad = np.isinf(entries.data) if fills else ~np.isfinite(entries.data)
         rows, columns, found = entries.row[bad], entries.col[bad], entries.data[bad]
     return {
         row: f"{_column(names, role, column)}: {value} is missing, or is not a finite number."
+        + (advice if np.isnan(value) else "")
         for row, column, value in zip(rows.tolist(), columns.tolist(), found.tolist(), strict=True)
     }
 
@@ -122,6 +152,12 @@ class BadRowLog:
         self._n_dropped += 1
         if len(self._examples) < _MAX_PLACED:
             self._examples.append((place, number, problem))
+
+    def take_over(self, other: "BadRowLog") -> None:
+        """Count the rows of another log, as if they came after this one's."""
+        self._n_kept += other._n_kept
+        self._n_dropped += other._n_dropped
+        self._examples = (self._examples + other._examples)[:_MAX_PLACED]
 
     def report(self) -> None:
         """Warn of the rows that were dropped. If no row was left, that is an error."""

@@ -1,4 +1,4 @@
-"""Decide which of a table's columns are the features, the labels, the ids and the bags."""
+"""Decide which of a table's columns are the features, the labels, the ids and so on."""
 
 import os
 import re
@@ -9,8 +9,8 @@ from typing import NamedTuple
 from streamhash.arrays.names import folded, not_among
 from streamhash.errors import warn
 from streamhash.formats.limits import MAX_COLUMNS
-from streamhash.formats.names import DEFAULT_NAMES, is_label_column, join_names, match_names
-from streamhash.formats.request import ROLES, Expected, Request
+from streamhash.formats.names import DEFAULT_NAMES, is_label_column, join_names, literal_names, match_names
+from streamhash.formats.request import ROLE_OF_OPTION, Expected, Request
 from streamhash.settings import option
 
 # The names under which pandas and Dask write an index that has none.
@@ -19,16 +19,43 @@ _ID_LIKE = re.compile(r"(?i:[\W_]id)$|[a-z]I[Dd]$")
 
 
 class Layout(NamedTuple):
-    """The columns of each role. `ids` and `bag` have one column or none."""
+    """The columns of each role. `features` are the numbers. The last four have one column or none."""
 
     features: list[str]
+    text: list[str]
+    categories: list[str]
     labels: list[str]
+    classes: list[str]
     ids: list[str]
     bag: list[str]
+    weights: list[str]
 
     @property
     def id_name(self) -> str | None:
         return self.ids[0] if self.ids else None
+
+    @property
+    def cells(self) -> list[str]:
+        """The columns whose values are kept as strings."""
+        return list(dict.fromkeys(self.text + self.categories + self.classes))
+
+    @property
+    def columns(self) -> list[str]:
+        """All columns that are read."""
+        return list(dict.fromkeys(name for names in self for name in names))
+
+
+def advice_for_text(name: str, layout: Layout) -> str:
+    """Say which option would take a column that should hold numbers, and does not."""
+    if name in layout.weights:
+        return "Weights are numbers."
+    taking = f"words, pass {option('text', name)}, and if it holds kinds, {option('categories', name)}"
+    if name in layout.labels:
+        taking = f"a class for each row, pass {option('classes', name)}"
+    return (
+        f"If the column holds {taking}. Otherwise name the columns to use with {option('features')}, "
+        f"{option('labels')} and {option('ids')}."
+    )
 
 
 def choose_columns(
@@ -51,8 +78,9 @@ def choose_columns(
     chooser.take_defaults()
     if request.expected:
         chooser.check_unused(request.expected)
-    layout = Layout._make(chooser.chosen[role] if role in request.roles else [] for role in ROLES)
-    if "features" in request.roles and not layout.features:
+    read = [name for name, role in ROLE_OF_OPTION.items() if role in request.roles]
+    layout = Layout._make(chooser.chosen.get(name, []) if name in read else [] for name in Layout._fields)
+    if "features" in request.roles and not (layout.features or layout.text or layout.categories):
         raise ValueError(f"{where} has no column left for the features. It holds {join_names(columns)}.")
     counts = Counter(columns)
     if repeated := [name for names in layout for name in names if counts[name] > 1]:
@@ -83,20 +111,29 @@ class _Chooser:
 
     def take_named(self) -> None:
         """Settle the roles that the request names."""
-        for role in ROLES:
+        for role in ROLE_OF_OPTION:
             if (wanted := getattr(self._request, role)) is not None:
                 self.chosen[role] = match_names(wanted, self._names, role, self._where)
-        if (features := self._request.features) is None:
+        for role in ("text", "categories"):
+            self._narrow(role, gives_way_to=("labels", "classes"))
+        self._narrow("features", gives_way_to=("labels", "classes", "ids", "bag", "text", "categories"))
+
+    def _narrow(self, role: str, gives_way_to: Sequence[str]) -> None:
+        """A glob such as "*" leaves out the columns that have another role, whether by name or by default."""
+        if role not in self.chosen:
             return
-        # A glob such as "*" leaves out the columns that have another role, whether by name or by default.
-        patterns = [features] if isinstance(features, str) else features
-        spelt_out = {folded(name) for pattern in patterns for name in (pattern, *pattern.split(","))}
-        others = {name for role, names in self.chosen.items() if role != "features" for name in names}
-        self.chosen["features"] = [
-            name
-            for name in self.chosen["features"]
-            if name not in others and (folded(name) in spelt_out or not self._has_default_role(name))
-        ]
+        spelt_out = literal_names(getattr(self._request, role))
+        kept = []
+        for name in self.chosen[role]:
+            others = {other for other, names in self.chosen.items() if other != role and name in names}
+            if folded(name) in spelt_out:
+                if others.isdisjoint(gives_way_to):
+                    kept.append(name)
+                elif role != "features":
+                    raise ValueError(f"{name!r} cannot be both {option(role)} and the labels. Leave it out of one.")
+            elif others <= {"features"} and not self._has_default_role(name):
+                kept.append(name)
+        self.chosen[role] = kept
 
     def _has_default_role(self, name: str) -> bool:
         if is_label_column(name):
@@ -105,23 +142,55 @@ class _Chooser:
 
     def take_expected(self, expected: Expected) -> None:
         """Settle the roles whose columns earlier files or a model have named."""
+        if "features" in self._request.roles:
+            self._take_hashed(expected)
+        self._take_same("weights", expected.weight_name)
+        if "labels" not in self.chosen:
+            self._take_same("classes", expected.class_name)
         if "features" not in self.chosen:
             lists = [name for name in self._free() if self._widths.get(name) == expected.n_features]
             fitting = not_among(lists, DEFAULT_NAMES["labels"])
-            if len(fitting) == 1:
+            if expected.treatment and not expected.n_features:
+                self.chosen["features"] = []
+            elif len(fitting) == 1:
                 self.chosen["features"] = fitting
             elif expected.feature_names:
                 self.chosen["features"] = self._match_known(expected.feature_names, "features")
-        if expected.label_names and "labels" not in self.chosen:
+        if expected.class_name and self._lacks_labels(expected):
+            self.chosen["classes"] = self._match_known([expected.class_name], "classes")
+        if expected.label_names and self.chosen.keys().isdisjoint(["labels", "classes"]):
             if "labels" not in self._request.roles:
                 known = set(map(folded, expected.label_names))
                 self.chosen["labels"] = [name for name in self._free() if folded(name) in known]
             elif not self._label_lists(self._names):
                 self.chosen["labels"] = self._match_known(expected.label_names, "labels")
-        if expected.id_name and "ids" not in self.chosen:
-            same = [name for name in self._free() if folded(name) == folded(expected.id_name)]
-            if same:
-                self.chosen["ids"] = same
+        self._take_same("ids", expected.id_name)
+
+    def _take_hashed(self, expected: Expected) -> None:
+        """Settle the text and the categories. The options may repeat what is expected, but not change it."""
+        for role in ("text", "categories"):
+            known = getattr(expected.treatment, role) if expected.treatment else []
+            if role in self.chosen and set(map(folded, self.chosen[role])) != set(map(folded, known)):
+                raise expected.other_treatment_error(option(role, ",".join(self.chosen[role])))
+            self.chosen[role] = self._match_known(known, role) if known else []
+        if "features" in self.chosen:
+            self.chosen["features"] = not_among(
+                self.chosen["features"], self.chosen["text"] + self.chosen["categories"]
+            )
+
+    def _take_same(self, role: str, known: str | None) -> None:
+        """Settle a role of one column that a file may lack. That column may be a feature too."""
+        hashed = [*self.chosen.get("text", ()), *self.chosen.get("categories", ())]
+        candidates = self._names if role == "weights" else dict.fromkeys(self._free() + hashed)
+        same = [name for name in candidates if known and folded(name) == folded(known)]
+        if same and role not in self.chosen:
+            self.chosen[role] = same
+
+    def _lacks_labels(self, expected: Expected) -> bool:
+        """Say whether labels are wanted, and there is neither a column of classes nor one for each class."""
+        if "labels" not in self._request.roles or "labels" in self.chosen or "classes" in self.chosen:
+            return False
+        return bool(not_among(expected.label_names or [], self._names))
 
     def _match_known(self, known: list[str], role: str) -> list[str]:
         """Find the columns of known names, among which `name[3]` stands for an item of a column of lists."""
@@ -131,8 +200,9 @@ class _Chooser:
 
     def take_defaults(self) -> None:
         """Settle the remaining roles by the default names. The features are what is left."""
-        for role in ("bag", "ids"):
-            found = [name for name in self._free() if folded(name) in DEFAULT_NAMES[role] and name not in self._widths]
+        for role in ("bag", "ids", "classes", "weights"):
+            usual = DEFAULT_NAMES.get(role, ())
+            found = [name for name in self._free() if folded(name) in usual and name not in self._widths]
             if len(self.chosen.setdefault(role, found)) > 1:
                 raise ValueError(
                     f"{role} is one column, but could be any of {join_names(self.chosen[role])} in {self._where}. "
@@ -143,6 +213,8 @@ class _Chooser:
             self.chosen["ids"] = []
         if "labels" not in self.chosen:
             self.chosen["labels"] = self._label_lists(self._free()) or list(filter(is_label_column, self._free()))
+        if self.chosen["classes"]:  # such columns are likely to give the class away, so they are no features either
+            self._set_aside.update(self.chosen.pop("labels"))
         self._set_aside |= self._index
         if "features" not in self.chosen and "features" in self._request.roles:
             self.chosen["features"] = self._default_features()
@@ -169,7 +241,7 @@ class _Chooser:
         if "labels" not in self._request.roles:  # queries may have any other columns
             return
         unused = self._free()
-        if expected.label_names and self._request.labels is None:
+        if expected.label_names and self._request.labels is None and not self.chosen["classes"]:
             if all(map(is_label_column, expected.label_names)):
                 expected.check_new_columns(None, list(filter(is_label_column, unused)), self._where)
             elif alike := _with_prefix_of(expected.label_names, unused):
@@ -178,7 +250,7 @@ class _Chooser:
                     f"{self._where} has columns that are named like the labels, and are left out: {join_names(alike)}. "
                     f"If they are no labels, listing the labels in {option('labels')} ends this warning."
                 )
-        if self._request.features is None:
+        if self._request.features is None and "features" in self._request.roles:
             expected.check_new_columns(unused, None, self._where)
 
 

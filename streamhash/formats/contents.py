@@ -1,6 +1,7 @@
 """What a data source holds, as readers, and how the contents of several sources are joined."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ class Contents(NamedTuple):
     features: Reader
     labels: Reader | None = None
     ids: Reader | None = None
+    weights: Reader | None = None
 
     @property
     def label_names(self) -> list[str] | None:
@@ -29,8 +31,39 @@ class Contents(NamedTuple):
     def expected(self) -> Expected:
         """Return the columns that later files must match."""
         text_ids = self.ids is not None and self.ids.dtype == object
-        id_name = self.ids.name if self.ids else None
-        return Expected(self.features.shape[1], self.features.names, self.label_names, text_ids, id_name)
+        treatment = self.features.treatment
+        return Expected(
+            treatment.n_numbers if treatment else self.features.shape[1],
+            treatment.numbers if treatment else self.features.names,
+            self.label_names,
+            text_ids,
+            self.ids.name if self.ids else None,
+            treatment=treatment,
+            class_name=self.labels.class_name if self.labels else None,
+            weight_name=self.weights.name if self.weights else None,
+        )
+
+    def named(self, columns: Expected) -> "Contents":
+        """Note on these readers, which must be new ones, what their columns are."""
+        features, labels, ids, weights = self
+        for reader in [features, features.inner] if isinstance(features, BagReader) else [features]:
+            reader.names, reader.treatment = None if columns.treatment else columns.feature_names, columns.treatment
+        if labels:
+            labels.names, labels.class_name = columns.label_names, columns.class_name
+        if ids:
+            ids.names = [columns.id_name] if columns.id_name else None
+        if weights:
+            weights.names = [columns.weight_name] if columns.weight_name else None
+        return self
+
+    def with_features(self, change: Callable[[Reader], Reader]) -> "Contents":
+        """Return the same rows with another reader of their features, or of their bags' instances."""
+        features = self.features
+        if not isinstance(features, BagReader):
+            return self._replace(features=change(features))
+        bags = BagReader(change(features.inner), features.offsets)
+        bags.file_keys = features.file_keys
+        return self._replace(features=bags)
 
     def outline(self) -> list[str]:
         """Return what all files of a data set must agree on."""
@@ -45,13 +78,8 @@ class Contents(NamedTuple):
 
     def select(self, feature_names: list[str] | None, label_names: list[str] | None, where: str) -> "Contents":
         """Return the named columns, or all of a role for None."""
-        features: Reader
-        if isinstance(self.features, BagReader):
-            features = BagReader(in_order(self.features.inner, feature_names, where), self.features.offsets)
-        else:
-            features = in_order(self.features, feature_names, where)
         labels = in_order(self.labels, label_names, where) if self.labels else None
-        return Contents(features, labels, self.ids)
+        return self.with_features(lambda features: in_order(features, feature_names, where))._replace(labels=labels)
 
 
 def outline(bags: bool, features: Block, labels: Block | None, ids: Block | None) -> list[str]:
@@ -80,13 +108,22 @@ def require_outline(found: Sequence[str], where: str, expected: Sequence[str], o
             raise ValueError(message)
 
 
+def require_weights_alike(found: bool, where: str, expected: bool, other: str) -> None:
+    """Raise if only one of `where` and the `other` data has weights."""
+    if expected and not found:
+        raise ValueError(f"{where} has no weights, but {other} has. Name them with {option('weights')}.")
+    if found and not expected:
+        raise ValueError(f"{where} has weights, but {other} has none. Read it without {option('weights')}.")
+
+
 def join_contents(contents: Sequence[Contents]) -> Contents:
     """Return the rows of several sources with one outline, one source after another."""
-    features, labels, ids = zip(*contents, strict=True)
+    features, *others = zip(*contents, strict=True)
     joined: Reader
     if isinstance(features[0], BagReader):
         sizes = np.concatenate([np.diff(bags.offsets) for bags in features])
         joined = BagReader(concatenated([bags.inner for bags in features]), offsets_of(sizes))
     else:
         joined = concatenated(features)
-    return Contents(joined, concatenated(labels) if labels[0] else None, concatenated(ids) if ids[0] else None)
+    columns = reduce(Expected.with_names_of, (one.expected() for one in contents))
+    return Contents(joined, *(concatenated(readers) if readers[0] else None for readers in others)).named(columns)

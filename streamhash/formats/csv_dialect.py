@@ -8,7 +8,7 @@ from streamhash.arrays.names import folded
 from streamhash.formats.csv_records import Record, open_quote_error, records_of
 from streamhash.formats.limits import MAX_COLUMNS
 from streamhash.formats.names import DEFAULT_NAMES, has_default_role
-from streamhash.formats.request import ROLES, Request
+from streamhash.formats.request import Request
 from streamhash.formats.tables import EmptyFileError
 from streamhash.settings import option
 
@@ -153,11 +153,7 @@ def _without_comment_mark(names: list[str], separator: str, width: int, request:
 
 def _asks_for_mark(request: Request) -> bool:
     """Say whether the user, a model or an earlier file knows a column by a name that starts with "#"."""
-    wanted = [getattr(request, role) for role in ROLES]
-    if request.expected:
-        wanted += [request.expected.feature_names, request.expected.label_names, request.expected.id_name]
-    names = [name for some in wanted for name in (some if isinstance(some, list | tuple) else [some])]
-    return any(re.search(r"(^|,)#", str(name)) for name in names)
+    return any(name.startswith("#") for name in request.spelt_out)
 
 
 def _has_row_names(header: Record, rows: list[Record]) -> bool:

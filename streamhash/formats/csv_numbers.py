@@ -2,6 +2,7 @@
 
 import re
 
+from streamhash.formats.column_roles import Layout, advice_for_text
 from streamhash.settings import option
 
 TRUTH_VALUES = {"true": 1.0, "false": 0.0}
@@ -9,11 +10,16 @@ TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _MARKED_NUMBER = re.compile(r"[-+]?[\d.,][\d.,' \xa0\u202f]*([eE][-+]?\d+)?")
 _SPACED_NUMBERS = re.compile(r"[-+.\d][-+.\deE]*+( ++[-+.\d][-+.\deE]*+)++")
 _SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}( \d{3})+(\.\d*)?")
-_MISSING = ("na", "n/a", "#n/a", "null", "none", "?", "-")
+GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")  # in any letter case
 
 
-def parse_number(cell: str, decimal_mark: str, thousands: str | None) -> float:
-    """Return the number in a cell, or raise a `ValueError` that says which option might read it."""
+def is_gap(cell: str) -> bool:
+    """Say whether a cell in a column of numbers stands for a missing value."""
+    return cell.lower() in GAPS
+
+
+def parse_number(cell: str, decimal_mark: str, thousands: str | None, name: str, layout: Layout) -> float:
+    """Return the number in a cell of the named column, or raise a `ValueError` that says which option might read it."""
     plain = cell.replace("−", "-")
     if thousands:
         plain = re.sub("[\xa0\u202f]", " ", plain)
@@ -26,13 +32,13 @@ def parse_number(cell: str, decimal_mark: str, thousands: str | None) -> float:
         except ValueError:
             if plain.lower() in TRUTH_VALUES:
                 return TRUTH_VALUES[plain.lower()]
-    raise ValueError(_explain(cell))
+    raise ValueError(_explain(cell, name, layout))
 
 
-def _explain(cell: str) -> str:
+def _explain(cell: str, name: str, layout: Layout) -> str:
     if not cell:
         return "the cell is empty."
-    if cell.lower() in _MISSING:
+    if is_gap(cell):
         return f"{cell!r} marks a missing value."
     if re.match(r"\[\s*[-+.\d]", cell):
         advice = "Save columns of lists as Parquet, or give each item a column of its own."
@@ -46,8 +52,5 @@ def _explain(cell: str) -> str:
             "thousands separators."
         )
     else:
-        advice = (
-            f"If the column holds text, name the columns to use with {option('features')}, {option('labels')} and "
-            f"{option('ids')}."
-        )
+        advice = advice_for_text(name, layout)
     return f"{cell[:60]!r} is not a number. {advice}"

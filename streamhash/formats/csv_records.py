@@ -41,20 +41,20 @@ def open_quote_error(where: str, line: int) -> ValueError:
 
 
 @contextmanager
-def records_of(text: str, separator: str) -> Iterator[Iterator[Record]]:
-    """Give the records that are not empty, to be read inside the `with` block.
+def records_of(text: str, separator: str, keep_empty: bool = False) -> Iterator[Iterator[Record]]:
+    """Give the records that are not empty, to be read inside the `with` block. `keep_empty` drops only blank lines.
 
     The module's limit on a cell's length is one for the whole process, so it is lifted only for that long.
     """
     with _limit_lock:
         limit = csv.field_size_limit(max(csv.field_size_limit(), len(text)))
         try:
-            yield _records(text, separator)
+            yield _records(text, separator, keep_empty)
         finally:
             csv.field_size_limit(limit)
 
 
-def _records(text: str, separator: str) -> Iterator[Record]:
+def _records(text: str, separator: str, keep_empty: bool) -> Iterator[Record]:
     lines: list[str] = []  # those of the record that is being read
 
     def remembered() -> Iterator[str]:
@@ -65,6 +65,6 @@ def _records(text: str, separator: str) -> Iterator[Record]:
     reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True)
     for cells in reader:
         cells = [cell.strip() for cell in cells]
-        if any(cells):
+        if any(cells) or (keep_empty and cells):
             yield Record(reader.line_num - len(lines), reader.line_num - 1, cells, "".join(lines))
         lines.clear()

@@ -4,7 +4,7 @@ Arrow parses a block at a time. A block that it refuses is halved until the half
 half is read cell by cell, which gives every bad row its line.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,54 +13,76 @@ import pyarrow.csv
 
 from streamhash.formats.arrow import to_matrix
 from streamhash.formats.bad_rows import CheckedBlock, Problems, find_problems, split_off
+from streamhash.formats.cells import Cells, Column
 from streamhash.formats.column_roles import choose_columns
 from streamhash.formats.csv_dialect import Dialect, require_clear_points
-from streamhash.formats.csv_numbers import TRUTH_VALUES, parse_number
+from streamhash.formats.csv_numbers import GAPS, TRUTH_VALUES, is_gap, parse_number
 from streamhash.formats.csv_records import open_quote_error, records_of
-from streamhash.formats.ids import WHOLE_FLOAT, is_integer_id, without_point
+from streamhash.formats.ids import WHOLE_FLOAT, MixedIdsError, is_integer_id, without_point
+from streamhash.formats.partitions import partition_columns
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import TableBlock
-from streamhash.formats.text import TextBlock, record_end
+from streamhash.formats.tables import TableBlock, row_rules
+from streamhash.formats.text import SMALL_BLOCK, TextBlock, record_end
 from streamhash.settings import option
-
-_SMALL_BLOCK = 1 << 15  # bytes, which take a few milliseconds cell by cell
 
 
 class RowParser:
-    """Turns the text below a header into blocks of numbers. Columns go by their positions in a row."""
+    """Turns the text below a header into blocks. Columns go by their positions in a row.
+
+    The values of partition folders are further cells at the end of each row.
+    """
 
     def __init__(self, source: Source, dialect: Dialect, request: Request) -> None:
-        self._source, self._dialect, self._request = source, dialect, request
-        self.layout = choose_columns(dialect.columns, request, str(source))
-        positions = {name: position for position, name in enumerate(dialect.columns)}
-        self._features = [positions[name] for name in self.layout.features]
-        self._labels = [positions[name] for name in self.layout.labels]
-        # The columns that are read as text: the ids and the bags, where there are any.
-        self._keys = {role: positions[name] for role in ("ids", "bag") for name in getattr(self.layout, role)}
-        self._integer_keys = {role for role, column in self._keys.items() if self._holds_integers(column)}
+        self._source, self._request = source, request
+        self._width = len(dialect.columns)
         self._n_named = max(position for position, name in enumerate(dialect.columns) if name) + 1
-        self._unnamed = range(self._n_named, len(dialect.columns))  # what separators at the end of a line leave
-        require_clear_points(dialect, self._features + self._labels, request, str(source))
-        self._arrow_options = self._make_arrow_options()
+        self._unnamed = range(self._n_named, self._width)  # what separators at the end of a line leave
+        partitions = partition_columns(source.location, request.spelt_out, dialect.columns)
+        self._partitions = list(partitions.values())
+        self._dialect = dialect = dialect._replace(
+            columns=[*dialect.columns, *partitions], sample=list(map(self._with_partitions, dialect.sample))
+        )
+        self.layout = layout = choose_columns(dialect.columns, request, str(source))
+        self._rules = row_rules(layout, request, layout.features, layout.labels)
+        positions = {name: position for position, name in enumerate(dialect.columns)}
+        self._by_role = [
+            [positions[name] for name in some] for some in (layout.features, layout.labels, layout.weights)
+        ]
+        self._numbers = [column for columns in self._by_role for column in columns]
+        self._cells = [positions[name] for name in layout.cells]
+        # The ids and the bags, where there are any, are also read as text.
+        self._keys = {role: positions[name] for role in ("ids", "bag") for name in getattr(layout, role)}
+        self._integer_keys = {role for role, column in self._keys.items() if self._holds_integers(column)}
+        # Where nothing has to be filled in, a row of empty cells is a row, and dropping it would shift the others.
+        only_features = not (layout.labels or layout.classes or layout.weights or self._keys)
+        self._keeps_empty = only_features and (request.fills or not (layout.features or layout.categories))
+        require_clear_points(dialect, self._numbers, request, str(source))
+        self._read_options, self._convert_options = self._make_arrow_options()
+
+    def _with_partitions(self, cells: list[str]) -> list[str]:
+        return (cells + [""] * self._width)[: self._width] + self._partitions if self._partitions else cells
 
     def _holds_integers(self, column: int) -> bool:
         cells = (row[column] for row in self._dialect.sample if row[column])
         return not self._request.wants_text_ids and all(is_integer_id(without_point(cell)) for cell in cells)
 
-    def _make_arrow_options(self) -> tuple[object, ...]:
-        width, sample = len(self._dialect.columns), self._dialect.sample
-        types = dict.fromkeys([*self._keys.values(), *self._unnamed], pa.string())
-        for column in self._features + self._labels:
-            types[column] = pa.bool_() if sample and sample[0][column].lower() in TRUTH_VALUES else pa.float64()
+    def _make_arrow_options(self) -> tuple[pyarrow.csv.ReadOptions, pyarrow.csv.ConvertOptions]:
+        types = {}
+        for column in self._numbers:
+            first = next((row[column] for row in self._dialect.sample if row[column]), "")
+            types[column] = pa.bool_() if first.lower() in TRUTH_VALUES else pa.float64()
+        types |= dict.fromkeys([*self._keys.values(), *self._cells, *self._unnamed], pa.string())
+        types = {column: kind for column, kind in types.items() if column < self._width}
+        gaps = {spelling for gap in GAPS for spelling in (gap, gap.upper(), gap.title())}
+        names = list(map(str, range(self._width)))
         return (
             # Arrow's own blocks must each hold some whole rows.
-            pyarrow.csv.ReadOptions(column_names=list(map(str, range(width))), block_size=max(1 << 20, 512 * width)),
-            pyarrow.csv.ParseOptions(delimiter=self._dialect.separator),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=max(1 << 20, 512 * self._width)),
             pyarrow.csv.ConvertOptions(
                 column_types={str(column): kind for column, kind in types.items()},
                 include_columns=list(map(str, types)),
-                null_values=[],
+                null_values=list(gaps) if self._request.fills else [],
                 decimal_point=self._request.decimal_mark,
             ),
         )
@@ -71,35 +93,55 @@ class RowParser:
             yield self._parse_by_cell(text)
         elif block := self._parse_with_arrow(text):
             yield CheckedBlock(block, {})
-        elif len(text.data) > _SMALL_BLOCK and (middle := record_end(text.data, len(text.data) // 2)):
+        elif len(text.data) > SMALL_BLOCK and (middle := record_end(text.data, len(text.data) // 2)):
             for half in text.split(middle):
                 yield from self.parse(half)
         else:
             yield self._parse_by_cell(text)
 
-    def _problems(self, block: TableBlock) -> Problems:
-        return find_problems(block, self.layout.features, self.layout.labels, distributions=not self.layout.bag)
-
     def _parse_with_arrow(self, text: TextBlock) -> TableBlock | None:
         """Return the rows, if all of them are plain and good."""
-        has_quotes = b'"' in text.data
-        if has_quotes and f'{self._dialect.separator} "'.encode() in text.data:  # Arrow takes such quotes for text
-            return None
         try:
-            table = pyarrow.csv.read_csv(pa.BufferReader(text.data), *self._arrow_options)
+            table = self._read_with_arrow(text)
+            if table is None:
+                return None
             keys = {role: self._keys_with_arrow(table, role) for role in self._keys}
+            if any(pc.any(pc.not_equal(_trimmed(table, column), "")).as_py() for column in self._unnamed):
+                return None
+            if any(values is None for values in keys.values()):
+                return None
+            numbers = [to_matrix(table.select(list(map(str, some))), np.dtype(float)) for some in self._by_role]
         except pa.ArrowInvalid:
             return None
-        if has_quotes and len(table) != text.n_lines:  # a cell of several lines, or a quote that was never closed
+        block = self._to_block(numbers, keys, [table[str(column)] for column in self._cells])
+        return None if find_problems(block, self._rules) else block
+
+    def _read_with_arrow(self, text: TextBlock) -> pa.Table | None:
+        """Return the cells, unless the quotes are such that Arrow might misread them."""
+        separator, has_quotes = self._dialect.separator, b'"' in text.data
+        is_strict = has_quotes and bool(self._cells) and _has_strict_quotes(text.data, separator)
+        if has_quotes and not is_strict and f'{separator} "'.encode() in text.data:  # Arrow takes these for text
             return None
-        if any(pc.any(pc.not_equal(_trimmed(table, column), "")).as_py() for column in self._unnamed):
+        options = pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=is_strict)
+        table = pyarrow.csv.read_csv(pa.BufferReader(text.data), self._read_options, options, self._convert_options)
+        if has_quotes and not is_strict and len(table) != text.n_lines:  # perhaps a quote was never closed
             return None
-        if any(values is None for values in keys.values()):
-            return None
-        features = to_matrix(table.select(list(map(str, self._features))), np.dtype(float))
-        labels = to_matrix(table.select(list(map(str, self._labels))), np.dtype(float)) if self._labels else None
-        block = TableBlock(features, labels, **keys)
-        return None if self._problems(block) else block
+        for column, value in enumerate(self._partitions, self._width):
+            table = table.append_column(str(column), pa.repeat(value, len(table)))
+        return table
+
+    def _to_block(
+        self, numbers: list[np.ndarray], keys: Mapping[str, np.ndarray | None], cells: Sequence[Column | list[str]]
+    ) -> TableBlock:
+        features, labels, weights = numbers
+        return TableBlock(
+            features,
+            labels if self.layout.labels else None,
+            keys.get("ids"),
+            keys.get("bag"),
+            weights[:, 0] if self.layout.weights else None,
+            Cells.of(self.layout, cells),
+        )
 
     def _keys_with_arrow(self, table: pa.Table, role: str) -> np.ndarray | None:
         cells = _trimmed(table, self._keys[role])
@@ -114,49 +156,61 @@ class RowParser:
 
     def _parse_by_cell(self, text: TextBlock) -> CheckedBlock:
         numbers: list[list[float]] = []
-        keys: dict[str, list[str]] = {role: [] for role in self._keys}
+        rows: list[list[str]] = []
         lines: list[int] = []
         unparsed: Problems = {}
-        with records_of(text.decode(self._source), self._dialect.separator) as records:
+        with records_of(text.decode(self._source), self._dialect.separator, self._keeps_empty) as records:
             for record in records:
                 line = text.first_line + record.first_line
                 if record.has_open_quote(self._dialect.separator):
                     raise open_quote_error(str(self._source), line)
+                if not record.n_filled and len(record.cells) < self._n_named:
+                    continue
                 try:
-                    numbers.append(self._parse_row(record.cells))
+                    self._require_length(record.cells)
+                    row = self._with_partitions(record.cells)
+                    numbers.append(self._parse_row(row))
                 except ValueError as problem:
                     unparsed[line] = str(problem)
                     continue
                 lines.append(line)
-                for role, column in self._keys.items():
-                    keys[role].append(record.cells[column])
-        n_features = len(self._features)
-        matrix = np.array(numbers, float).reshape(len(lines), n_features + len(self._labels))
-        block = TableBlock(
-            matrix[:, :n_features],
-            matrix[:, n_features:] if self._labels else None,
-            **{role: self._keys_by_cell(role, cells, lines) for role, cells in keys.items()},
+                rows.append(row)
+        matrix = np.array(numbers, float).reshape(len(lines), len(self._numbers))
+        block = self._to_block(
+            np.hsplit(matrix, np.cumsum([len(self.layout.features), len(self.layout.labels)])),
+            {role: self._keys_by_cell(role, [row[at] for row in rows], lines) for role, at in self._keys.items()},
+            [[row[column] for row in rows] for column in self._cells],
         )
-        good, problems = split_off(block, self._problems(block), lines)
+        good, problems = split_off(block, find_problems(block, self._rules), lines)
         return CheckedBlock(good, problems | unparsed)
 
-    def _parse_row(self, cells: list[str]) -> list[float]:
-        """Return a row's features and then its labels, or raise a `ValueError` that holds its problem."""
+    def _require_length(self, cells: list[str]) -> None:
         if len(cells) < self._n_named or any(cells[self._n_named :]):
             usual = "the other rows have" if self._request.header is False else "the header has"
             problem = f" has {len(cells)} cell{'s' * (len(cells) != 1)}, but {usual} {self._n_named}."
             if len(cells) > self._n_named:
-                problem += " Numbers that hold commas need quotes, or another separator."
+                holders = "Cells" if self._cells else "Numbers"
+                problem += f" {holders} that hold commas need quotes, or another separator."
             raise ValueError(problem)
+
+    def _parse_row(self, cells: list[str]) -> list[float]:
+        """Return a row's features, labels and weight, or raise a `ValueError` that holds its problem."""
         for column in self._keys.values():
             if not cells[column]:
                 raise ValueError(f", column {self._dialect.columns[column]!r}: the cell is empty.")
         numbers = []
-        for column in self._features + self._labels:
+        marks = self._request.decimal_mark, self._request.thousands
+        for place, column in enumerate(self._numbers):
+            is_missing_feature = place < len(self.layout.features) and is_gap(cells[column])
+            if is_missing_feature and self._rules.fills:
+                numbers.append(np.nan)
+                continue
+            name = self._dialect.columns[column]
             try:
-                numbers.append(parse_number(cells[column], self._request.decimal_mark, self._request.thousands))
+                numbers.append(parse_number(cells[column], *marks, name, self.layout))
             except ValueError as reason:
-                raise ValueError(f", column {self._dialect.columns[column]!r}: {reason}") from None
+                advice = self._rules.advice_for_gaps if is_missing_feature else ""
+                raise ValueError(f", column {name!r}: {reason}{advice}") from None
         return numbers
 
     def _keys_by_cell(self, role: str, cells: list[str], lines: list[int]) -> np.ndarray:
@@ -167,11 +221,19 @@ class RowParser:
             return np.array(cells, object)
         for cell, line in zip(cells, lines, strict=True):
             if not is_integer_id(cell):
-                raise ValueError(
+                raise MixedIdsError(
                     f"{self._source} line {line}, column {self.layout.id_name!r}: {cell[:60]!r} is not a plain integer "
                     f"like the ids before it. Pass {option('text_ids', True)} to read all ids as text."
                 )
         return np.array(list(map(int, cells)), np.int64)
+
+
+def _has_strict_quotes(data: bytes, separator: str) -> bool:
+    """Say whether quotes only ever enclose whole cells, so that one of several lines is no accident."""
+    mark = f"\\x{ord(separator):02x}"
+    cell = rf'(?:"(?:[^"]|"")*"|[^"{mark}\r\n]*)'
+    pattern = rf"\A(?:{cell}(?:{mark}{cell})*\r?\n)*\z"
+    return pc.match_substring_regex(pa.scalar(data, pa.large_binary()), pattern).as_py()
 
 
 def _trimmed(table: pa.Table, column: int) -> pa.ChunkedArray:

@@ -15,7 +15,7 @@ from streamhash.formats.csv_rows import RowParser
 from streamhash.formats.names import DEFAULT_NAMES
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
-from streamhash.formats.tables import Table, TableBlock
+from streamhash.formats.tables import Table, TableBlock, new_table
 from streamhash.formats.text import TextBlock, record_end, text_block, text_blocks
 
 logger = logging.getLogger(__name__)
@@ -37,11 +37,11 @@ def csv_table(source: Source, request: Request) -> Table:
     layout = parser.layout
     checked = chain.from_iterable(map(parser.parse, chain([first_rows], texts)))
     blocks = request.bad_rows.good_rows(checked, str(source), "line")
-    if layout.features and not layout.bag:
+    if "features" in request.roles and not layout.bag:
         blocks = _without_totals(blocks, request.bad_rows, str(source))
-    if request.header is False:
-        return Table(str(source), None, None, bool(layout.bag), blocks, layout.id_name)
-    return Table(str(source), layout.features or None, layout.labels or None, bool(layout.bag), blocks, layout.id_name)
+    names = layout.features or None, layout.labels or None
+    table = new_table(str(source), layout, request, blocks, *names, len(layout.features))
+    return table.without_names() if request.header is False else table
 
 
 def _read_head(texts: Iterator[TextBlock], source: Source, request: Request) -> tuple[Dialect, TextBlock]:
@@ -93,4 +93,5 @@ def _without_totals(blocks: Iterator[TableBlock], bad_rows: BadRowLog, where: st
 
 
 def _summed(block: TableBlock) -> np.ndarray:
-    return np.hstack([values[:, :_SUMMED_COLUMNS] for values in (block.features, block.labels) if values is not None])
+    columns = [values[:, :_SUMMED_COLUMNS] for values in (block.features, block.labels) if values is not None]
+    return np.nan_to_num(np.hstack(columns), copy=False)

@@ -11,6 +11,10 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 WHOLE_FLOAT = r"^(0|-?[1-9][0-9]{0,14})\.0+$"
 
 
+class MixedIdsError(ValueError):
+    """The first ids of a text file were integers, and a later one is not."""
+
+
 def is_integer_id(text: str) -> bool:
     """Say whether int64 holds the text without loss, which it would not for "007"."""
     return bool(_INTEGER.fullmatch(text)) and -(2**63) <= int(text) < 2**63

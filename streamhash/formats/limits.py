@@ -3,6 +3,7 @@
 import psutil
 
 MAX_COLUMNS = 200_000  # of a table
+MAX_CLASSES = 10_000  # each is a dense column of labels
 MAX_LINE_BYTES = 32 << 20
 MAX_ARRAY_COLUMNS = 1 << 28
 MAX_ROWS = 1 << 37

@@ -33,6 +33,13 @@ def has_default_role(name: str) -> bool:
     return is_label_column(name) or folded(name) in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"]
 
 
+def literal_names(wanted: Names) -> set[str]:
+    """Return the folded names in an argument, with any globs taken literally."""
+    patterns = wanted if isinstance(wanted, list | tuple) else [wanted]
+    texts = [pattern for pattern in patterns if isinstance(pattern, str)]
+    return {folded(name) for pattern in texts for name in (pattern, *pattern.split(","))}
+
+
 def join_names(names: Sequence[str]) -> str:
     """List names for a message, leaving out the middle of a long list."""
     if len(names) > _MAX_LISTED:

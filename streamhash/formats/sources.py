@@ -4,10 +4,12 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import IO
 
+from streamhash.arrays.frames import is_frame
+from streamhash.arrays.types import ArrayLike
 from streamhash.errors import warn
 from streamhash.formats.downloads import download
 from streamhash.formats.listing import Entry, Listings, folders_above
@@ -21,9 +23,10 @@ FORMATS = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".h5ad"), "hdf5"),
     **{f".{name}": name for name in ("zarr", "npy", "npz", "mat", "parquet", "arff")},
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     ".pq": "parquet",
 }
-_COMPRESSED_TEXT = re.compile(r"(\.(csv|tsv|tab|txt|arff))\.(gz|bz2|xz|zst)$")
+_COMPRESSED_TEXT = re.compile(r"(\.(csv|tsv|tab|txt|arff|jsonl|ndjson|json))\.(gz|bz2|xz|zst)$")
 _ZARR_MARKS = {"zarr.json", ".zgroup", ".zarray"}
 # Files that often lie beside data and hold no rows, so that passing them over needs no warning.
 _NO_DATA = re.compile(
@@ -37,21 +40,24 @@ Paths = Location | Sequence[Location]
 
 @dataclass(frozen=True)
 class Source:
-    """One file, or one Zarr hierarchy.
+    """One file, one Zarr hierarchy, or a frame.
 
     Attributes
     ----------
     location
         An absolute path, or a URL as `storage.urls` spells it.
     format
-        A value of `FORMATS`, or "store" for a store of ours.
+        A value of `FORMATS`, "store" for a store of ours, or "frame".
     options
         The `storage_options` that open it.
+    frame
+        The frame itself. Its `location` is only what messages call it.
     """
 
     location: str
     format: str
     options: Options = None
+    frame: ArrayLike = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return self.location
@@ -68,6 +74,11 @@ class Source:
     def is_folder(self) -> bool:
         return self.format in ("zarr", "store")
 
+    @property
+    def is_file(self) -> bool:
+        """Whether a ledger can note it. An ingested data set stands for its own files, and a frame for none."""
+        return self.format not in ("store", "frame")
+
     def remote(self) -> tuple[RemoteFiles, str]:
         """Return the source's bucket and its key there. All sources in a bucket share one client."""
         key = folder_key(self.location) if self.is_folder else file_key(self.location)
@@ -76,6 +87,11 @@ class Source:
     def open(self) -> IO[bytes]:
         """Open the file, or for a remote one a copy in a scratch file."""
         return download(*self.remote()) if self.is_remote else open(self.location, "rb")
+
+
+def files_or_frame(data: Paths | ArrayLike, options: Options, title: str = "the frame") -> list[Source]:
+    """Return the sources at some paths, or a frame as the one source, which messages call by its `title`."""
+    return [Source(title, "frame", frame=data)] if is_frame(data) else find_sources(data, options)
 
 
 def find_sources(paths: Paths, options: Options = None) -> list[Source]:
@@ -136,6 +152,9 @@ class _Search:
             entries = self._listings.matches(text) if glob.has_magic(text) else []
         missed_before = len(self.passed_over)
         sources = [source for entry in entries for source in self._walk(entry)]
+        if any(source.format != "jsonl" for source in sources):  # beside other data, these are mostly logs or originals
+            self.passed_over |= {source.location: None for source in sources if source.format == "jsonl"}
+            sources = [source for source in sources if source.format != "jsonl"]
         if not sources:
             open_files(text, self._options)  # this refuses a URL with credentials, which the message would show
             missed = list(self.passed_over)[missed_before:]
@@ -191,9 +210,9 @@ class _Search:
             if child.name.startswith("."):
                 continue
             if child.name.startswith("_"):  # Spark's bookkeeping, unless it is named like data or like a partition
-                if _format_of(child.name) or "=" in child.name:
+                if _format_of(child.name) not in (None, "jsonl") or "=" in child.name:
                     self._pass_over(child)
-            elif child.name.lower().endswith(".txt"):  # in a folder, these are mostly notes
+            elif child.name.lower().endswith((".txt", ".json")):  # in a folder, these are mostly notes or settings
                 self._pass_over(child)
             else:
                 yield from self._walk(child)

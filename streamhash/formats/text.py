@@ -18,7 +18,8 @@ from streamhash.formats.sources import Source
 from streamhash.runtime.budget import current_budget
 from streamhash.settings import option
 
-_MAX_LINES_IN_CELL = 200
+SMALL_BLOCK = 1 << 15  # bytes, which Python parses in a few milliseconds
+_MAX_LINES_IN_CELL, _MAX_BYTES_IN_CELL = 200, 1 << 20  # a cell may exceed one of these
 
 
 class TextBlock(NamedTuple):
@@ -58,13 +59,14 @@ def record_end(data: bytes, stop: int) -> int:
     """Return where the last whole record before `stop` ends, or 0. A line that ends inside quotes ends no record."""
     last_line_end = end = data.rfind(b"\n", 0, stop) + 1
     n_quotes = _count(data[:end], '"') if b'"' in data else 0
-    for _ in range(_MAX_LINES_IN_CELL):
-        if n_quotes % 2 == 0:
-            return end
+    n_lines = 0
+    while n_quotes % 2:
+        if n_lines >= _MAX_LINES_IN_CELL and last_line_end - end > _MAX_BYTES_IN_CELL:
+            return last_line_end  # the odd quote is part of some cell's text
         earlier = data.rfind(b"\n", 0, end - 1) + 1
         n_quotes -= data.count(b'"', earlier, end)
-        end = earlier
-    return last_line_end  # the odd quote is part of some cell's text
+        end, n_lines = earlier, n_lines + 1
+    return end
 
 
 def _undecodable(where: str, encoding: str) -> ValueError:
@@ -122,12 +124,12 @@ def _with_line_feeds(source: Source, encoding: str) -> Iterator[bytes]:
         yield from reads
 
 
-def text_blocks(source: Source, encoding: str) -> Iterator[TextBlock]:
+def text_blocks(source: Source, encoding: str, has_quoted_cells: bool = True) -> Iterator[TextBlock]:
     """Yield a file's lines in blocks. No block ends inside a quoted cell."""
     line, rest = 1, b""
     for data in _with_line_feeds(source, encoding):
         data = rest + data
-        end = record_end(data, len(data))
+        end = record_end(data, len(data)) if has_quoted_cells else data.rfind(b"\n") + 1
         if (data.find(b"\n") if end else len(data)) > MAX_LINE_BYTES:
             raise ValueError(f"{source} line {line} is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
         rest = data[end:]

@@ -75,9 +75,17 @@ def parse_unit(unit: Unit, request: Request, stream: bool) -> Contents | Table:
         from streamhash.formats.parquet import ParquetSource
 
         file = ParquetSource(source, request)
-        if stream or file.layout.bag or request.bad_rows.skip or not file.layout.features:
-            return file.table(request.bad_rows)
-        return file.in_place()
+        table, layout = file.table(request), file.rows.layout
+        must_be_parsed = layout.bag or layout.cells or table.treatment or not layout.features
+        return table if stream or must_be_parsed or request.bad_rows.skip else file.in_place()
+    if source.format == "frame":
+        from streamhash.formats.frame_table import frame_table
+
+        return frame_table(source.frame, request, str(source))
+    if source.format == "jsonl":
+        from streamhash.formats.json_lines import json_lines_table
+
+        return json_lines_table(source, request)
     if source.format == "arff":
         from streamhash.formats.arff import arff_table
 

@@ -35,7 +35,7 @@ class NamedArray(da.Array):
     @property
     def lineage(self) -> Lineage:
         """The names of the columns, and where they came from."""
-        return self._lineage if self._made_as == self.name else self._lineage._replace(changed=True)
+        return self._lineage if self._made_as == self.name else self._lineage.with_new_values()
 
     @property
     def direct_reader(self) -> Reader | None:
@@ -54,7 +54,10 @@ class NamedArray(da.Array):
             names = _picked(names, rows, columns)
             if names and names != source_names:
                 result, source_names = marked(result, ColumnMark(names, picked_from=source_names)), names
-        return named(result, Lineage(names, source_names, changed=True))
+        lineage = Lineage(names, source_names, changed=True)
+        if result.shape[1:] == self.shape[1:] and all(isinstance(one, slice) and one == slice(None) for one in columns):
+            lineage = lineage._replace(treatment=self.lineage.treatment, class_name=self.lineage.class_name)
+        return named(result, lineage)
 
     def map_blocks(self, *args: Any, **options: Any) -> Any:
         """As for any Dask array. The function may move columns, so the result has no names of its own."""
@@ -73,7 +76,7 @@ class NamedArray(da.Array):
         others = [operand.lineage.names for operand in operands if isinstance(operand, NamedArray)]
         if any(names not in (None, lineage.names) for names in others):
             return result
-        return named(result, lineage._replace(changed=changed or lineage.changed))
+        return named(result, lineage.with_new_values() if changed else lineage)
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         rebuild, args = super().__dask_postpersist__()

@@ -181,6 +181,7 @@ def to_dask(reader: Reader) -> "da.Array":
     slices, _ = _split(reader, boundaries)
     context = TaskContext.here()
     lineage = Lineage(reader.names, reader.names if len(reader.shape) == 2 else None, reader.file_keys)
+    lineage = lineage._replace(treatment=reader.treatment, class_name=reader.class_name)
     meta: Any = np.empty((0,) * len(reader.shape), reader.dtype)
     if reader.sparse:
         from scipy import sparse

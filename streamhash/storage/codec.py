@@ -19,6 +19,7 @@ KNOWN_FEATURES: set[str] = {
     "head:blended_distributions",
     "head:blended_label_sets",
     "row_array:weights",
+    "treatment:1",
 }
 
 # In every format, a commit file starts with the checksum of the rest.

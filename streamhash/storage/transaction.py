@@ -65,23 +65,31 @@ class Transaction:
         files.require_writable()
         return cls(files, base, replacement)
 
-    @contextmanager
-    def writing(self) -> Iterator[GroupWriter]:
-        """Give a writer of groups. If the block fails, the groups that it wrote are removed."""
+    def new_writer(self) -> GroupWriter:
+        """Return a writer of groups. Whoever does not commit those should `discard` them."""
         newest = self.base
         if self._replacement:
             log.lay_out(self.files)
             log.require_exclusive_create(self.files)
             newest = log.latest(self.files)
-        writer = GroupWriter(self.files, new_stamp(newest.fence if newest else 0))
+        return GroupWriter(self.files, new_stamp(newest.fence if newest else 0))
+
+    def discard(self, *writers: GroupWriter) -> None:
+        """Remove the groups that some writers wrote."""
+        with suppress(OSError):  # whatever stays is left to vacuum
+            for folder in log.FOLDERS:
+                for name in self.files.names(folder):
+                    if name.startswith(tuple(writer.stamp for writer in writers)):
+                        self.files.remove(f"{folder}/{name}")
+
+    @contextmanager
+    def writing(self) -> Iterator[GroupWriter]:
+        """Give a writer of groups. If the block fails, the groups that it wrote are removed."""
+        writer = self.new_writer()
         try:
             yield writer
         except BaseException:
-            with suppress(OSError):  # whatever stays is left to vacuum
-                for folder in log.FOLDERS:
-                    for name in self.files.names(folder):
-                        if name.startswith(writer.stamp):
-                            self.files.remove(f"{folder}/{name}")
+            self.discard(writer)
             raise
 
     def commit(self, change: Change) -> Outcome:

@@ -172,9 +172,9 @@ def test_a_correction_can_be_taken_back():
 
 def test_a_refit_notices_an_add_while_it_parses(monkeypatch):
     run("fit exports --to model --method bctable", *COLUMNS)
-    opened = files.open_all
+    opened = files.open_data
     monkeypatch.setattr(
-        files, "open_all", lambda *args: sh.load("model").add(X[:1], y[:1], ids=["new"]) and opened(*args)
+        files, "open_data", lambda *args: sh.load("model").add(X[:1], y[:1], ids=["new"]) and opened(*args)
     )
     assert "Rows were added" in run("fit exports --to model --method bctable --overwrite", *COLUMNS, status=1).stderr
     assert rows() == 201

@@ -52,7 +52,7 @@ def test_a_file_with_no_ids_is_not_passed_over(tmp_path, name):
 
 
 def test_mistakes_are_named(model):
-    with pytest.raises(ValueError, match=r"Found no labels in .*films\.csv\. Name them with labels=\. Its columns"):
+    with pytest.raises(ValueError, match=r"Found no labels in .*films\.csv\. Name them with labels=, .* Its columns"):
         sh.read("films.csv", ids="film", only=["features", "labels"])
     with pytest.raises(ValueError, match="only must be one of 'features', 'labels', 'ids'"):
         sh.read("films.csv", only="id")

@@ -56,7 +56,7 @@ def test_the_positive_class_of_bags(tmp_path, declared, negative, positive):
     [
         ("{1,2,3}", "2", "2 is not 0/1"),
         ("real", "0.5", "0.5 is not 0/1"),
-        ("{red,green,blue}", "red", "'red' is not a number.*each further class"),
+        ("{red,green,blue}", "red", "'red' is not a number.*pass classes='class'"),
         ("{no,yes}", "maybe", "'maybe' .* declared classes, 'no' and 'yes'"),
         ("{0,1}", "?", r"'\?' is a missing label"),
     ],

@@ -191,7 +191,7 @@ def test_a_folder_named_metadata_makes_no_table(place):
     assert place.read("data") == [1]
 
 
-@pytest.mark.parametrize("name", ["b.parquet.gzip", "000000_0", "more/rows.jsonl", "part-1.txt", "_2.parquet"])
+@pytest.mark.parametrize("name", ["b.parquet.gzip", "000000_0", "more/rows.json", "part-1.txt", "_2.parquet"])
 def test_a_file_that_is_passed_over_is_named(place, name):
     place.put(f"data/{name}", rows(2))
     with pytest.raises(FileNotFoundError, match=name):

@@ -1,0 +1,157 @@
+"""Join votes to their items in DuckDB, which spills to the scratch folder what does not fit the budget.
+
+Every query is fixed text. Users' ids reach DuckDB only as data, and their names not at all.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from streamhash.runtime.budget import current_budget
+from streamhash.runtime.scratch import ScratchError, scratch_folder
+from streamhash.runtime.threads import thread_count
+from streamhash.settings import option
+
+logger = logging.getLogger(__name__)
+
+_BYTES_PER_THREAD = 200_000_000  # with less, DuckDB's joins and sorts may fail where they should spill
+_FETCHED_VOTES = 1 << 18
+
+
+class Ids(NamedTuple):
+    """Some ids that a query has found: in how many rows, how many distinct ones, and the least of them."""
+
+    n_rows: int
+    n_ids: int
+    example: int | str | None
+
+
+class Votes(NamedTuple):
+    """A block of votes, with an entry for each label of a row that is not 0.
+
+    Attributes
+    ----------
+    is_counted
+        True for one entry of each row of a new file. Only such a row has to find its item.
+    """
+
+    id: np.ndarray
+    label: np.ndarray
+    amount: np.ndarray
+    is_counted: np.ndarray
+
+
+class VoteJoin:
+    """Three tables: the votes, the ids of the items with their row numbers, and the ids that a store has already."""
+
+    def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
+        self._database, self._tables = database, set[str]()
+        self.n_items = 0
+
+    def _insert(self, table: str, columns: dict[str, np.ndarray]) -> None:
+        types = {name: pa.large_string() if values.dtype == object else None for name, values in columns.items()}
+        rows = self._database.from_arrow(pa.table({name: pa.array(columns[name], types[name]) for name in columns}))
+        if table in self._tables:
+            rows.insert_into(table)
+        else:
+            rows.create(table)
+            self._tables.add(table)
+
+    def add_items(self, ids: np.ndarray) -> None:
+        self._insert("items", {"id": ids, "place": np.arange(self.n_items, self.n_items + len(ids))})
+        self.n_items += len(ids)
+
+    def add_stored(self, ids: np.ndarray) -> None:
+        self._insert("stored_ids", {"id": ids})
+
+    def add_votes(self, votes: Votes) -> None:
+        self._insert("votes", votes._asdict())
+
+    def _found(self, rows: str) -> Ids:
+        query = f"SELECT coalesce(sum(n), 0), count(*), min(id) FROM (SELECT id, count(*) AS n FROM {rows})"
+        return Ids(*self._database.execute(query).fetchall()[0])
+
+    def all_items(self) -> Ids:
+        return self._found("items GROUP BY id")
+
+    def all_votes(self) -> Ids:
+        return self._found("votes GROUP BY id")
+
+    def repeated_items(self) -> Ids:
+        return self._found("items GROUP BY id HAVING n > 1")
+
+    def stored_items(self) -> Ids:
+        """Find the items whose ids the store has already."""
+        if "stored_ids" not in self._tables:
+            return Ids(0, 0, None)
+        return self._found("items SEMI JOIN stored_ids USING (id) GROUP BY id")
+
+    def votes_for_stored(self) -> Ids:
+        if "stored_ids" not in self._tables:
+            return Ids(0, 0, None)
+        return self._found("votes SEMI JOIN stored_ids USING (id) WHERE is_counted GROUP BY id")
+
+    def votes_for_unknown(self) -> Ids:
+        return self._found("votes ANTI JOIN items USING (id) WHERE is_counted GROUP BY id")
+
+    def sums(self, columns: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the summed votes of all items in their order, a block at a time. Label i goes to `columns[i]`.
+
+        The amounts are added in sorted order, so that rounding depends neither on the threads nor on the files.
+        """
+        query = "SELECT place, label, amount FROM votes JOIN items USING (id) ORDER BY ALL"
+        batches: pa.RecordBatchReader = self._database.sql(query).to_arrow_reader(_FETCHED_VOTES)
+        step = max(1, current_budget().block // (8 * len(columns)))
+        return _summed(batches, self.n_items, columns, step)
+
+
+def _summed(batches: Iterable[pa.RecordBatch], n_items: int, columns: np.ndarray, step: int) -> Iterator[np.ndarray]:
+    batches = iter(batches)
+    places, labels, amounts = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
+    for start in range(0, n_items, step):
+        block = np.zeros((min(step, n_items - start), len(columns)))
+        while True:
+            end = np.searchsorted(places, start + len(block))
+            np.add.at(block.reshape(-1), (places[:end] - start) * len(columns) + columns[labels[:end]], amounts[:end])
+            places, labels, amounts = places[end:], labels[end:], amounts[end:]
+            if len(places) or (batch := next(batches, None)) is None:
+                break
+            places, labels, amounts = (column.to_numpy() for column in batch.columns)
+        yield block
+
+
+@contextmanager
+def vote_join() -> Iterator[VoteJoin]:
+    """Give an empty join, whose files are removed at the end of the `with` block."""
+    memory = max(_BYTES_PER_THREAD, current_budget().work)
+    with tempfile.TemporaryDirectory(dir=scratch_folder(), prefix="streamhash-") as folder:
+        config = {
+            "memory_limit": f"{memory}B",
+            "threads": str(min(thread_count(), memory // _BYTES_PER_THREAD)),
+            "temp_directory": folder,
+            "preserve_insertion_order": "false",
+            "autoinstall_known_extensions": "false",
+            "autoload_known_extensions": "false",
+        }
+        logger.debug("Joining votes with %s", config)
+        try:
+            with duckdb.connect(config=dict(config)) as database:
+                database.execute("SET enable_progress_bar = false")
+                yield VoteJoin(database)
+        except duckdb.OutOfMemoryException as error:
+            raise ValueError(
+                f"Joining the votes needs more memory, or more room in {scratch_folder()}. Raise {option('memory')}, "
+                "or set Dask's temporary-directory."
+            ) from error
+        except duckdb.IOException as error:
+            raise ScratchError(f"Cannot join the votes in {scratch_folder()}: {error}") from error
+        except RuntimeError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # which DuckDB wraps
+                raise KeyboardInterrupt from None
+            raise

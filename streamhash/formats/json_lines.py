@@ -1,0 +1,232 @@
+"""A file of JSON Lines as a table: an object on each line, whose keys are the columns.
+
+A row may leave out any key, so a first pass finds the columns and what they hold. Arrow parses a block at a time. A
+block that it refuses is halved until the half at fault is small, and that half is read line by line.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from streamhash.arrays.names import not_among
+from streamhash.errors import warn
+from streamhash.formats.arrow import is_list
+from streamhash.formats.arrow_rows import ArrowRows, partition_values, usual_length
+from streamhash.formats.bad_rows import CheckedBlock, Problems
+from streamhash.formats.cells import spelled
+from streamhash.formats.column_roles import Layout, choose_columns
+from streamhash.formats.csv_numbers import is_gap, parse_number
+from streamhash.formats.limits import MAX_COLUMNS
+from streamhash.formats.names import join_names
+from streamhash.formats.partitions import partition_columns
+from streamhash.formats.request import Request
+from streamhash.formats.sources import Source
+from streamhash.formats.tables import EmptyFileError, Table
+from streamhash.formats.text import SMALL_BLOCK, TextBlock, text_blocks
+
+T = TypeVar("T")
+
+_MAX_BRACKETS = 1000  # on a line that Arrow is given, since deep nesting overflows its stack
+_NESTED, _NUMBERS = pa.struct([]), pa.list_(pa.float64())
+_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), list: _NUMBERS, dict: _NESTED}
+
+
+def json_lines_table(source: Source, request: Request) -> Table:
+    """Find a file's columns now, and read its rows as the table's blocks are asked for."""
+    where, survey = str(source), _Survey(source, request.encoding)
+    keys = list(survey.types)
+    partitions = partition_columns(source.location, request.spelt_out, keys)
+    absent = _left_out(request, [*keys, *partitions], where)
+    layout = choose_columns([*keys, *partitions, *absent], request, where, survey.widths)
+    constants = partition_values(partitions | dict.fromkeys(absent, ""), layout, where)
+    schema = pa.schema({name: survey.type_for(name, layout) for name in layout.columns if name not in constants})
+    types = dict(zip(schema.names, schema.types, strict=True))
+    rows = ArrowRows(where, layout, request, types, survey.widths, constants)
+    parser = _Parser(source, schema, rows)
+    return rows.table(_parsed(source, request.encoding, parser.with_arrow, parser.by_line), "line", request)
+
+
+def _left_out(request: Request, columns: list[str], where: str) -> list[str]:
+    """Return the features that no row has, if gaps are allowed. Many programs write no key for a missing value."""
+    treatment = request.treatment
+    if not treatment or not treatment.fills or "features" not in request.roles:
+        return []
+    absent = [name for name in not_among(treatment.columns, columns) if not name.endswith("]")]
+    if len(absent) == len(treatment.columns):  # this is another kind of file
+        return []
+    if absent:
+        warn(f"No row of {where} has {join_names(absent)}, which counts as missing in all of them.")
+    return absent
+
+
+def _parsed(
+    source: Source, encoding: str, quickly: Callable[[TextBlock], T | None], slowly: Callable[[TextBlock], T]
+) -> Iterator[T]:
+    """Yield a result for each block of lines. The quick way returns None if it cannot give one."""
+    for block in text_blocks(source, encoding, has_quoted_cells=False):
+        pending = [block]
+        while pending:
+            text = pending.pop()
+            if (result := quickly(text)) is not None:
+                yield result
+            elif len(text.data) > SMALL_BLOCK and (middle := text.data.rfind(b"\n", 0, len(text.data) // 2) + 1):
+                pending += reversed(text.split(middle))
+            else:
+                yield slowly(text)
+
+
+def _read_with_arrow(text: TextBlock, schema: pa.Schema | None) -> pa.Table | None:
+    """Return a row for each line, if each holds one object and nothing is amiss."""
+    data = np.frombuffer(text.data, np.uint8)
+    line_ends = np.flatnonzero(data == ord("\n"))
+    brackets = np.flatnonzero((data == ord("[")) | (data == ord("{")))
+    if data[0] != ord("{") or (data[line_ends[:-1] + 1] != ord("{")).any():
+        return None
+    if np.bincount(np.searchsorted(line_ends, brackets)).max() > _MAX_BRACKETS:
+        return None
+    options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="infer" if schema is None else "ignore")
+    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    try:
+        table = pyarrow.json.read_json(pa.BufferReader(text.data), whole, options)
+        table.validate(full=True)  # the reader lets bytes pass that are not UTF-8
+    except (pa.ArrowException, UnicodeError):
+        return None
+    return table if len(table) == text.n_lines else None
+
+
+def _objects(text: TextBlock, source: Source) -> tuple[dict[int, dict[str, Any]], Problems]:
+    """Return the object on each line that is not empty, and the problems of the lines that have none."""
+    objects, problems = {}, {}
+    for number, line in enumerate(text.decode(source).split("\n"), text.first_line):
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            problems[number] = f" is not a whole JSON object ({getattr(error, 'msg', 'it is too large')})."
+            continue
+        if isinstance(value, dict):
+            objects[number] = value
+        else:
+            problems[number] = " is not a JSON object."
+    return objects, problems
+
+
+class _Survey:
+    """The first pass over a file.
+
+    Attributes
+    ----------
+    types
+        For each key, in the order of their first rows, the types of its values.
+    widths
+        The usual length of each key's first lists.
+    """
+
+    def __init__(self, source: Source, encoding: str) -> None:
+        self._source, self._n_objects = source, 0
+        self.types: dict[str, set[pa.DataType]] = {}
+        self.widths: dict[str, int] = {}
+        for n_objects in _parsed(source, encoding, self._with_arrow, self._by_line):
+            self._n_objects += n_objects
+            if len(self.types) > MAX_COLUMNS:
+                raise ValueError(f"{source} has more keys than the limit of {MAX_COLUMNS:,}.")
+        if not self._n_objects:
+            raise EmptyFileError(f"{source} has no rows.")
+
+    def _with_arrow(self, text: TextBlock) -> int | None:
+        table = _read_with_arrow(text, None)
+        if table is None:
+            return None
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            types = self.types.setdefault(name, set())
+            if is_list(column.type):
+                types.add(_NUMBERS)
+                self.widths.setdefault(name, usual_length(column.combine_chunks()) or 0)
+            elif pa.types.is_struct(column.type):
+                types.add(_NESTED)
+            elif not pa.types.is_null(column.type):  # Arrow takes some strings for times
+                types.add(pa.string() if pa.types.is_temporal(column.type) else column.type)
+        return len(table)
+
+    def _by_line(self, text: TextBlock) -> int:
+        objects, problems = _objects(text, self._source)
+        if problems and not self._n_objects and (len(problems) > len(objects) or text.data.lstrip().startswith(b"[")):
+            raise ValueError(
+                f"{self._source} line {min(problems)}{problems[min(problems)]} JSON Lines has an object on each line, "
+                "as pandas writes with to_json(orient='records', lines=True)."
+            )
+        lengths: dict[str, Counter[int]] = {}
+        for row in objects.values():
+            for name, value in row.items():
+                types = self.types.setdefault(name, set())
+                if value is not None:
+                    types.add(_TYPES[float if isinstance(value, int) and abs(value) >= 2**63 else type(value)])
+                if isinstance(value, list):
+                    lengths.setdefault(name, Counter())[len(value)] += 1
+        for name, counts in lengths.items():
+            self.widths.setdefault(name, counts.most_common(1)[0][0])
+        return len(objects)
+
+    def type_for(self, name: str, layout: Layout) -> pa.DataType:
+        """Return the type to read a column as. A value that does not fit it makes a bad row."""
+        types = self.types[name]
+        if name in self.widths or types == {_NESTED}:
+            return _NUMBERS if name in self.widths else _NESTED
+        if name in layout.features + layout.labels + layout.weights:
+            return pa.bool_() if types == {pa.bool_()} else pa.float64()
+        if len(types) == 1:
+            return next(iter(types))
+        return pa.float64() if types == {pa.int64(), pa.float64()} else pa.string()
+
+
+class _Parser:
+    """The second pass, which reads the columns that have a role."""
+
+    def __init__(self, source: Source, schema: pa.Schema, rows: ArrowRows) -> None:
+        self._source, self._schema, self._rows = source, schema, rows
+
+    def with_arrow(self, text: TextBlock) -> CheckedBlock | None:
+        table = _read_with_arrow(text, self._schema)
+        if table is None:
+            return None
+        return self._rows.to_block(table, np.arange(text.first_line, text.first_line + text.n_lines))
+
+    def by_line(self, text: TextBlock) -> CheckedBlock:
+        objects, unparsed = _objects(text, self._source)
+        rows = {}
+        for line, row in objects.items():
+            try:
+                rows[line] = {field.name: self._value(row.get(field.name), field) for field in self._schema}
+            except ValueError as problem:
+                unparsed[line] = str(problem)
+        table = pa.Table.from_pylist(list(rows.values()), self._schema)
+        good, problems = self._rows.to_block(table, np.array(list(rows), int))
+        return CheckedBlock(good, problems | unparsed)
+
+    def _value(self, value: object, field: pa.Field) -> object:
+        """Return a value as its column's type, or raise a `ValueError` that holds the row's problem."""
+        try:
+            if value is None or field.type in (pa.bool_(), pa.int64()):
+                return value
+            if field.type == _NUMBERS:
+                if not isinstance(value, list):
+                    raise ValueError("the value is not a list, as others in the column are.")
+                return [self._number(item, field.name) for item in value]
+            if isinstance(value, dict):
+                raise ValueError("the value is an object.")
+            return spelled(value) if field.type == pa.string() else self._number(value, field.name)
+        except ValueError as reason:
+            raise ValueError(f", column {field.name!r}: {reason}") from None
+
+    def _number(self, value: object, name: str) -> float | None:
+        """Numbers may be in quotes, as some programs write them."""
+        if isinstance(value, float):
+            return value
+        text = spelled(value).strip()
+        return None if is_gap(text) else parse_number(text, ".", None, name, self._rows.layout)

@@ -1,0 +1,197 @@
+"""Text, categories, gaps, classes and weights, from every kind of table."""
+
+import hashlib
+import re
+import unicodedata
+
+import dask
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from table_samples import FORMS, OPTIONS, assert_same_rows, make_films, matrix, saved
+
+import streamhash as sh
+
+FILMS = make_films()
+
+
+def of_texts(*texts):
+    return matrix(sh.read(pd.DataFrame({"t": list(texts)}), text="t").features)
+
+
+def test_the_features_are_pinned():
+    """Stored models rely on these. If they must change, the treatment needs a new version."""
+    frame = pd.DataFrame({"n": [2.5, None], "c": ["PG-13", None], "t": ["Go, go ＧＯ!", "नमस्ते 東京 🙂 Été"]})
+    features = matrix(sh.read(frame, text="t", categories="c", missing="fill").features).sorted_indices()
+    assert features.shape == (2, 2 + 2**16 + 2**18)
+    assert features[:, :2].toarray().tolist() == [[2.5, 0], [0, 1]]
+    content = features.indices.astype("<i8").tobytes() + features.data.astype("<f4").tobytes()
+    assert (features.indptr.tolist(), hashlib.sha256(content).hexdigest()[:16]) == ([0, 26, 80], "81e256b111137611")
+
+
+def plain_features(text):
+    """The words, their pairs and the n-grams of a text, with their weights and no hashing."""
+    text = unicodedata.normalize("NFKC", text).lower()
+    words = "".join(letter if unicodedata.category(letter)[0] in "LMN" else " " for letter in text).split()
+    found = {tuple(words[start : start + n]): 2 for n in (1, 2) for start in range(len(words) - n + 1)}
+    for run in map(" {} ".format, text.split()):
+        found |= {run[start : start + n]: 1 for n in range(1, 5) for start in range(len(run) - n + 1)}
+    found.pop(" ", None)
+    return found
+
+
+@given(st.lists(st.text("abAB é,!न्🙂\n", max_size=12), min_size=2, max_size=4))
+def test_hashed_text_keeps_the_inner_products_of_plain_features(texts):
+    plain = pd.DataFrame([{str(key): value for key, value in plain_features(text).items()} for text in texts])
+    rows = plain.fillna(0).to_numpy(float)
+    rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)
+    hashed = of_texts(*texts)
+    np.testing.assert_allclose((hashed @ hashed.T).toarray(), rows @ rows.T, atol=0.03)  # leaves room for a collision
+
+
+def test_a_word_is_another_feature_in_another_column():
+    features = matrix(sh.read(pd.DataFrame({"a": ["word", ""], "b": ["", "word"]}), text=["a", "b"]).features)
+    np.testing.assert_allclose((features @ features.T).toarray(), np.eye(2), atol=1e-6)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_rows(tmp_path, form):
+    options = OPTIONS | {"weights": "length"}
+    data = sh.read(saved(FILMS, form, tmp_path), **options)
+    assert_same_rows(data, sh.read(FILMS, **options))
+    numbers = matrix(data.features)[:, :2].toarray()
+    np.testing.assert_array_equal(numbers, np.column_stack([FILMS.budget.fillna(0), FILMS.budget.isna()]))
+    assert matrix(data.weights).tolist() == FILMS.length.tolist()
+    assert data.column_options == {"text": ["title"], "categories": ["rating"], "missing": "fill", "weights": "length"}
+
+
+def test_the_budget_the_order_of_columns_and_ingesting_change_nothing(tmp_path):
+    films = make_films(3000)
+    saved(films[:1000], "csv", tmp_path / "in", "1")
+    saved(films[1000:2000].iloc[:, ::-1], "parquet", tmp_path / "in", "2")
+    saved(films[2000:].rename(columns=str.upper), "tsv.gz", tmp_path / "in", "3")
+    expected = sh.read(films, **OPTIONS)
+    with dask.config.set({"streamhash.memory": "4MB"}):
+        assert_same_rows(sh.read(tmp_path / "in", **OPTIONS), expected)
+        sh.ingest(tmp_path / "in" / "1.csv", tmp_path / "data", **OPTIONS)
+        assert_same_rows(sh.ingest(tmp_path / "in", tmp_path / "data"), expected)
+    assert_same_rows(sh.read(tmp_path / "data", **OPTIONS), expected)
+    assert sh.StoreHandle(tmp_path / "data").info()["format_features"] == ["treatment:1"]
+    for change in ({"text": "rating"}, {"weights": "length"}, {"features": "length"}, {"classes": "rating"}):
+        with pytest.raises(ValueError, match=f"was not ingested with this {next(iter(change))}="):
+            sh.read(tmp_path / "data", **change)
+    with pytest.raises(ValueError, match="The earlier rows were read with text='title'.* not text='rating'"):
+        sh.ingest(saved(films, "csv", tmp_path), tmp_path / "data", text="rating")
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", "jsonl", "pandas"])
+def test_a_refusal_gives_the_option_that_takes_the_column(tmp_path, form):
+    source = saved(FILMS, form, tmp_path)
+    for left_out, advice in [
+        ("text", "text='title'"),
+        ("categories", "categories='rating'"),
+        ("missing", "missing='fill'"),
+    ]:
+        columns = FILMS.assign(rating=FILMS.rating.replace("007", "G").fillna("G"))
+        with pytest.raises(ValueError, match=advice) as error:
+            sh.read(saved(columns, form, tmp_path, "other"), **{k: v for k, v in OPTIONS.items() if k != left_out})
+        assert "skip_bad_rows" not in str(error.value)
+    with pytest.raises(ValueError, match="classes='title'"):
+        sh.read(source, features="length", labels="title")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_classes_stay_as_typed(tmp_path, form):
+    frame = pd.DataFrame({"x": range(6), "answer": ["NA", "-1", "007", "7", "null", "NA"]})
+    data = sh.read(saved(frame, form, tmp_path), classes="answer")
+    assert data.label_names == ["-1", "007", "7", "NA", "null"]
+    np.testing.assert_array_equal(matrix(data.labels), pd.get_dummies(frame.answer))
+
+
+def test_classes_are_found_in_all_files_and_then_fixed(tmp_path):
+    for name, text in {"1": "x,c\n1,10\n2,9\n", "2": "x,c\n3,-2\nx,c\n"}.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    with pytest.warns(sh.StreamhashWarning, match="Dropped 1 bad row"):
+        data = sh.ingest(tmp_path / "*.csv", tmp_path / "data", classes="c", skip_bad_rows=True)
+    assert data.label_names == ["-2", "9", "10"]
+    (tmp_path / "3.csv").write_text("x,c\n4,9\n")
+    (tmp_path / "4.csv").write_text("x,c\n5,9\n6,eleven\n")
+    with pytest.raises(ValueError, match=r"4\.csv has the new class 'eleven'"):
+        sh.ingest(tmp_path / "*.csv", tmp_path / "data")
+    assert matrix(sh.read(tmp_path / "data").labels).argmax(axis=1).tolist() == [2, 1, 0, 1]
+
+
+def test_too_many_classes_and_bad_weights_are_refused():
+    with pytest.raises(ValueError, match="more than the limit of 10,000 classes"):
+        sh.read(pd.DataFrame({"x": 1, "c": range(10_001)}), classes="c")
+    with pytest.raises(ValueError, match="row 1, column 'w': the weight -1 is not 0 or more"):
+        sh.read(pd.DataFrame({"x": 1, "w": [1, -1]}), weights="w")
+    with pytest.raises(ValueError, match="row 1, column 'c': the class is missing"):
+        sh.read(pd.DataFrame({"x": 1, "c": ["a", None]}), classes="c")
+
+
+def test_arrays_have_gaps_classes_and_weights_too(tmp_path):
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file["X"], file["kind"], file["w"] = [[1, np.nan], [3, 4]], ["dog", "cat"], [2, 0]
+    options = {"missing": "fill", "classes": "kind", "weights": "w"}
+    for data in sh.read(tmp_path / "rows.h5", **options), sh.ingest(tmp_path / "rows.h5", tmp_path / "d", **options):
+        assert matrix(data.features).tolist() == [[1, 0, 0, 1], [3, 4, 0, 0]]
+        assert (data.label_names, matrix(data.labels).tolist()) == (["cat", "dog"], [[0, 1], [1, 0]])
+        assert matrix(data.weights).tolist() == [2, 0]
+
+
+def test_bags_of_text(tmp_path):
+    rows = pd.DataFrame({"bag": ["a", "b", "a"], "t": ["one", "two", "three"], "c": ["x", "y", "x"], "w": [2, 3, 2]})
+    data = sh.ingest(saved(rows, "csv", tmp_path), tmp_path / "data", text="t", classes="c", weights="w")
+    assert (data.features[0] != of_texts("one", "three")).sum() == 0
+    assert (matrix(data.labels).tolist(), matrix(data.weights).tolist()) == ([[1, 0], [0, 1]], [2, 3])
+    with pytest.raises(ValueError, match=r"bag 'a' .* different weights"):
+        sh.read(rows.assign(w=[1, 2, 3]), text="t", classes="c", weights="w")
+
+
+def test_nominal_arff_features_become_categories_unless_they_are_numbers(tmp_path):
+    header = (
+        "@relation r\n@attribute colour {red,'dark blue'}\n@attribute size {0,1,5}\n@attribute class {a,b,c}\n@data\n"
+    )
+    (tmp_path / "rows.arff").write_text(header + "red,5,c\n'dark blue',1,a\n")
+    same = pd.DataFrame({"colour": ["red", "dark blue"], "size": [5, 1], "class": ["c", "a"]})
+    data = sh.read(tmp_path / "rows.arff", classes="class")
+    assert_same_rows(data, sh.read(same, categories="colour", classes="class"))
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", "jsonl"])
+def test_partition_folders_are_columns_only_if_named(tmp_path, form):
+    rows = pd.DataFrame({"x": [1.0, 2.0], "city": ["New York", "Oslo"], "day": [3, 4]})
+    for row, folder in enumerate(["city=New%20York/day=3", "city=Oslo/day=4"]):
+        saved(rows[["x"]][row : row + 1], form, tmp_path / folder)
+    assert sh.read(tmp_path).feature_names == sh.read(tmp_path, features="*").feature_names == ["x"]
+    for options in ({"features": ["x", "day"], "categories": "city"}, {"ids": "day", "classes": "city"}):
+        assert_same_rows(sh.read(tmp_path, **options), sh.read(rows, **options))
+
+
+def test_json_lines_as_programs_write_them(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_bytes(
+        b'\xef\xbb\xbf{"id": 1, "e": [1, 2], "n": "3"}\r\n\r\n {"n": 4.5, "e": [3, 4], "id": 2}\n{"id": 3}'
+    )
+    data = sh.read(path, features=["e", "n"], missing="fill")
+    assert matrix(data.features).tolist() == [[1, 2, 3, 0, 0, 0], [3, 4, 4.5, 0, 0, 0], [0, 0, 0, 1, 1, 1]]
+    for text, message in {
+        '{"a": 1}\n{"a": 2}\n{"a": 3': "line 3 is not a whole JSON object",
+        '{"a": 1}\n{"a": {"b": 2}}\n': "line 2, column 'a': the value is an object",
+        '[\n{"a": 1},\n{"a": 2}\n]': "JSON Lines has an object on each line",
+        '{"a": 1}\n{"a": 1}\n' + '{"a":' * 100_000: "line 3 is not a whole JSON object",
+    }.items():
+        path.write_text(text)
+        with pytest.raises(ValueError, match=re.escape(message)):
+            sh.read(path)
+
+
+def test_json_lines_beside_other_data_are_passed_over_as_they_may_be_its_originals(tmp_path):
+    rows = pd.DataFrame({"x": [1.0]})
+    saved(rows, "csv", tmp_path), saved(rows, "jsonl", tmp_path)
+    with pytest.warns(sh.StreamhashWarning, match=r"Passed over .*rows\.jsonl"):
+        assert sh.read(tmp_path).features.shape == (1, 1)

@@ -11,7 +11,7 @@ import psutil
 
 GROUPS = {
     "speed": ["search", "training", "memory", "billion", "startup", "release"],
-    "production": ["cluster", "additions", "ingestion"],
+    "production": ["cluster", "additions", "ingestion", "tables"],
     "distributions": ["accuracy", "one_pass"],
     "miml": ["bags", "bag_speed"],
 }

@@ -49,7 +49,7 @@ def test_a_model_takes_the_raw_frame_or_file(tmp_path, model, expected, form):
 def test_features_that_were_read_otherwise_are_put_in_order_or_refused(model, expected):
     np.testing.assert_allclose(model.predict(sh.read(NEW.iloc[:, ::-1], **OPTIONS).features), expected)
     swapped = sh.read(NEW, **OPTIONS | {"text": "rating", "categories": "title"})
-    with pytest.raises(ValueError, match="are needed as 2 numbers .* text='title'"):
+    with pytest.raises(ValueError, match=r"are needed as 2 numbers .* text='title'"):
         model.predict(swapped.features)
     with pytest.raises(ValueError, match="Pass the raw frame or file"):
         model.predict(np.ones((1, 2)))

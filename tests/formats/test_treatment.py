@@ -83,7 +83,7 @@ def test_the_budget_the_order_of_columns_and_ingesting_change_nothing(tmp_path):
     for change in ({"text": "rating"}, {"weights": "length"}, {"features": "length"}, {"classes": "rating"}):
         with pytest.raises(ValueError, match=f"was not ingested with this {next(iter(change))}="):
             sh.read(tmp_path / "data", **change)
-    with pytest.raises(ValueError, match="The earlier rows were read with text='title'.* not text='rating'"):
+    with pytest.raises(ValueError, match=r"The earlier rows were read with text='title'.* not text='rating'"):
         sh.ingest(saved(films, "csv", tmp_path), tmp_path / "data", text="rating")
 
 

@@ -5,7 +5,7 @@ Every query is fixed text. Users' ids reach DuckDB only as data, and their names
 
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 _BYTES_PER_THREAD = 200_000_000  # with less, DuckDB's joins and sorts may fail where they should spill
 _FETCHED_VOTES = 1 << 18
+
+_Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # the rows of the items, the labels and the amounts
 
 
 class Ids(NamedTuple):
@@ -53,6 +55,8 @@ class VoteJoin:
     def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
         self._database, self._tables = database, set[str]()
         self.n_items = 0
+        self._n_unjoined = 0  # the entries that `sums` has not come across
+        self._all_ones = True
 
     def _insert(self, table: str, columns: dict[str, np.ndarray]) -> None:
         types = {name: pa.large_string() if values.dtype == object else None for name, values in columns.items()}
@@ -72,6 +76,8 @@ class VoteJoin:
 
     def add_votes(self, votes: Votes) -> None:
         self._insert("votes", votes._asdict())
+        self._n_unjoined += len(votes.id)
+        self._all_ones &= bool((votes.amount == 1).all())
 
     def _found(self, rows: str) -> Ids:
         query = f"SELECT coalesce(sum(n), 0), count(*), min(id) FROM (SELECT id, count(*) AS n FROM {rows})"
@@ -98,6 +104,9 @@ class VoteJoin:
         return self._found("votes SEMI JOIN stored_ids USING (id) WHERE is_counted GROUP BY id")
 
     def votes_for_unknown(self) -> Ids:
+        """Find the votes that have no item. After `sums`, this costs nothing if there are none."""
+        if not self._n_unjoined:
+            return Ids(0, 0, None)
         return self._found("votes ANTI JOIN items USING (id) WHERE is_counted GROUP BY id")
 
     def sums(self, columns: np.ndarray) -> Iterator[np.ndarray]:
@@ -105,14 +114,19 @@ class VoteJoin:
 
         The amounts are added in sorted order, so that rounding depends neither on the threads nor on the files.
         """
-        query = "SELECT place, label, amount FROM votes JOIN items USING (id) ORDER BY ALL"
-        batches: pa.RecordBatchReader = self._database.sql(query).to_arrow_reader(_FETCHED_VOTES)
-        step = max(1, current_budget().block // (8 * len(columns)))
-        return _summed(batches, self.n_items, columns, step)
+        return _summed(self._joined(), self.n_items, columns, max(1, current_budget().block // (8 * len(columns))))
+
+    def _joined(self) -> Iterator[_Entries]:
+        wanted = "place, label" if self._all_ones else "place, label, amount"  # there is then less to sort
+        joined = self._database.sql(f"SELECT {wanted} FROM votes JOIN items USING (id) ORDER BY ALL")
+        batches: pa.RecordBatchReader = joined.to_arrow_reader(_FETCHED_VOTES)
+        for batch in batches:
+            self._n_unjoined -= len(batch)
+            amounts = np.ones(len(batch)) if self._all_ones else batch["amount"].to_numpy()
+            yield batch["place"].to_numpy(), batch["label"].to_numpy(), amounts
 
 
-def _summed(batches: Iterable[pa.RecordBatch], n_items: int, columns: np.ndarray, step: int) -> Iterator[np.ndarray]:
-    batches = iter(batches)
+def _summed(batches: Iterator[_Entries], n_items: int, columns: np.ndarray, step: int) -> Iterator[np.ndarray]:
     places, labels, amounts = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
     for start in range(0, n_items, step):
         block = np.zeros((min(step, n_items - start), len(columns)))
@@ -122,7 +136,7 @@ def _summed(batches: Iterable[pa.RecordBatch], n_items: int, columns: np.ndarray
             places, labels, amounts = places[end:], labels[end:], amounts[end:]
             if len(places) or (batch := next(batches, None)) is None:
                 break
-            places, labels, amounts = (column.to_numpy() for column in batch.columns)
+            places, labels, amounts = batch
         yield block
 
 

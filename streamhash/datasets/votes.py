@@ -65,6 +65,7 @@ def open_with_votes(
             join.add_votes(votes)
         sides.check_votes(join, reader.has_text_ids, items.ids.dtype == object)
         labels, has_votes = _spooled(join.sums(reader.columns()), has_bags)
+        sides.check_unknown(join)
     labels.names, labels.class_name = reader.label_names, reader.class_name
     contents = items._replace(labels=labels)
     if sides.drops_items(has_votes, items.ids):
@@ -137,6 +138,8 @@ class _Sides:
             )
         if (late := join.votes_for_stored()).n_ids:
             raise ValueError(f"Found {self._votes_for(late)}, that the store has already. {LATE_VOTES}")
+
+    def check_unknown(self, join: VoteJoin) -> None:
         if (unknown := join.votes_for_unknown()).n_ids:
             self._drop(f"{self._votes_for(unknown)}, with no item in {self.items}")
 

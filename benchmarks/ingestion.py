@@ -1,5 +1,6 @@
 """Ingesting CSV and Parquet, against pyarrow only reading them. Needs 8 GB of temporary space."""
 
+import gzip
 import os
 import tempfile
 from pathlib import Path
@@ -43,14 +44,28 @@ def read_streaming(path):
     return timed(lambda: sum(map(len, pyarrow.dataset.dataset(path, format=path.suffix[1:]).to_batches())))[0]
 
 
-def ingest(path, store):
+def ingest(path, store, threads=None):
     run = sh.ingest  # imports are not timed, on either side
 
-    with dask.config.set({"streamhash.memory": "512MB"}):
+    with dask.config.set({"streamhash.memory": "512MB", "num_workers": threads}):
         return timed(run, path, store)[0]
 
 
+def many_files():
+    heading("Budget 512MB", "Input", "One file at a time", "In parallel", "Speed-up", "Peak resident")
+    with tempfile.TemporaryDirectory() as folder:
+        write(path := Path(folder, "rows.csv"), 4e7)
+        content = gzip.compress(path.read_bytes(), 1)
+        for number in range(16):
+            Path(folder, f"{number}.csv.gz").write_bytes(content)
+        alone, _ = in_new_process(ingest, f"{folder}/*.gz", Path(folder, "1.zarr"), 1)
+        taken, peak = in_new_process(ingest, f"{folder}/*.gz", Path(folder, "2.zarr"))
+        title = f"16 files of {len(content) / 1e6:.0f} MB, csv.gz"
+        row(title, duration(alone), duration(taken), times(alone / taken), f"{peak:.2f} GB")
+
+
 if __name__ == "__main__":
+    many_files()
     heading(
         "Budget 512MB",
         "Input",

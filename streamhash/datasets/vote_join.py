@@ -27,7 +27,7 @@ _Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # the rows of the items, t
 
 
 class Ids(NamedTuple):
-    """Some ids that a query has found: in how many rows, how many distinct ones, and the least of them."""
+    """Some ids that a query has found: in how many rows, how many distinct ones, and one of them."""
 
     n_rows: int
     n_ids: int
@@ -80,7 +80,9 @@ class VoteJoin:
         self._all_ones &= bool((votes.amount == 1).all())
 
     def _found(self, rows: str) -> Ids:
-        query = f"SELECT coalesce(sum(n), 0), count(*), min(id) FROM (SELECT id, count(*) AS n FROM {rows})"
+        # Among text ids, one that is no plain integer is likely to be the cause of the trouble.
+        example = "coalesce(min(id) FILTER (TRY_CAST(id AS BIGINT)::VARCHAR IS DISTINCT FROM id::VARCHAR), min(id))"
+        query = f"SELECT coalesce(sum(n), 0), count(*), {example} FROM (SELECT id, count(*) AS n FROM {rows})"
         return Ids(*self._database.execute(query).fetchall()[0])
 
     def all_items(self) -> Ids:

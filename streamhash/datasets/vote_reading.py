@@ -33,8 +33,8 @@ class VoteReader:
         if request.classes is not None and not request.class_names:
             require_open_classes(request)
         expected = request.expected and request.expected._replace(feature_names=None, weight_name=None)
-        of_items: dict[str, Names] = dict.fromkeys(["features", "text", "categories", "weights", "bag"])
-        self._request = replace(request, **of_items, ids=ids, roles=("labels", "ids"), expected=expected)  # type: ignore[arg-type]
+        request = replace(request, features=None, text=None, categories=None, weights=None, bag=None)
+        self._request = replace(request, ids=ids, roles=("labels", "ids"), expected=expected)
         self._fixed = request.class_names
         self._found: dict[str, int] = {}  # the classes, numbered as they first appear
         self._n_columns = 0
@@ -110,14 +110,12 @@ class VoteReader:
         """Whether the ids are text, or None if there has been no vote."""
         return None if self._first is None else self._first[0].kind == "O"
 
-    @property
-    def label_names(self) -> list[str] | None:
-        """The names of the labels, once all votes have been read."""
-        return sorted_classes(self._found) if self._found else self._request.class_names
+    def labels(self) -> tuple[list[str] | None, np.ndarray]:
+        """Return the names of the labels, and the column of each label's number, once all votes have been read.
 
-    def columns(self) -> np.ndarray:
-        """Return the column of each label's number, and last that of `NO_LABEL`, which comes after the labels."""
+        `NO_LABEL` has a column of its own, after the others.
+        """
         if not self._found:
-            return np.arange(1 + (self._n_columns or len(self._fixed or ())))
+            return self._request.class_names, np.arange(1 + (self._n_columns or len(self._fixed or ())))
         places = {name: place for place, name in enumerate(sorted_classes(self._found))}
-        return np.array([*map(places.__getitem__, self._found), len(places)])
+        return list(places), np.array([*map(places.__getitem__, self._found), len(places)])

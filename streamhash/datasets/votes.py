@@ -64,9 +64,10 @@ def open_with_votes(
         for votes in reader.blocks(taken):
             join.add_votes(votes)
         sides.check_votes(join, reader.has_text_ids, items.ids.dtype == object)
-        labels, has_votes = _spooled(join.sums(reader.columns()), has_bags)
+        names, columns = reader.labels()
+        labels, has_votes = _spooled(join.sums(columns), has_bags)
         sides.check_unknown(join)
-    labels.names, labels.class_name = reader.label_names, reader.class_name
+    labels.names, labels.class_name = names, reader.class_name
     contents = items._replace(labels=labels)
     if sides.drops_items(has_votes, items.ids):
         contents = _only_bags(contents, has_votes) if has_bags else _only_rows(contents, has_votes, request)

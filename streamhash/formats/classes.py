@@ -1,6 +1,7 @@
 """Classes: their order, and one-hot labels for them."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from itertools import pairwise
 
@@ -8,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from streamhash.arrays.readers import Reader, View
+from streamhash.errors import warn
 from streamhash.formats.cells import as_cells, distinct, spelled
 from streamhash.formats.contents import Contents
+from streamhash.formats.ids import without_point
 from streamhash.formats.limits import MAX_CLASSES
 from streamhash.formats.names import join_names
 from streamhash.formats.tables import Table
@@ -20,7 +23,13 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)", re.ASCII)
 
 
 def sorted_classes(classes: Collection[str]) -> list[str]:
-    """Sort classes by their values if all are numbers, and else as text."""
+    """Sort classes by their values if all are numbers, and else as text. Two that look like one get a warning."""
+    spellings: dict[str, str] = {}
+    for name in sorted(classes):
+        first = spellings.setdefault(unicodedata.normalize("NFKC", without_point(name)).casefold(), name)
+        if first != name:
+            warn(f"{first!r:.60} and {name!r:.60} are taken as two classes. If they are one, spell them alike.")
+            break
     if all(map(_NUMBER.fullmatch, classes)):
         return sorted(classes, key=lambda name: (float(name), name))
     return sorted(classes)

@@ -66,6 +66,7 @@ def test_real_votes_in_any_order_give_their_matrix(tmp_path, shared):
         (ITEMS.iloc[[0, 1, 1, 2, 2]], VOTES, "more than one row for 2 ids, such as 10,", None),
         (ITEMS.astype({"item": str}), VOTES, "3 text ids, such as '10', .* 3 integer ids, such as 10,.*text_ids", None),
         (ITEMS, VOTES.astype({"item": str}), "3 integer ids, such as 10, .* 3 text ids, such as '10',", None),
+        (ITEMS, with_votes(("n/a", "NA")).astype({"item": str}), "4 text ids, such as 'n/a',", None),
         (ITEMS, VOTES[:0], "no votes", None),
         (ITEMS.rename(columns={"item": "other"}), VOTES, "nothing named 'item'", None),
     ],

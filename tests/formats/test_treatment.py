@@ -111,6 +111,12 @@ def test_classes_stay_as_typed(tmp_path, form):
     np.testing.assert_array_equal(matrix(data.labels), pd.get_dummies(frame.answer))
 
 
+@pytest.mark.parametrize("pair", [["GOOD", "good"], ["7", "7.0"], ["e\u0301", "\u00e9"]])
+def test_classes_that_look_like_one_get_a_warning(pair):
+    with pytest.warns(sh.StreamhashWarning, match="are taken as two classes"):
+        assert sh.read(pd.DataFrame({"x": 1, "c": pair}), classes="c").label_names == pair
+
+
 def test_classes_are_found_in_all_files_and_then_fixed(tmp_path):
     for name, text in {"1": "x,c\n1,10\n2,9\n", "2": "x,c\n3,-2\nx,c\n"}.items():
         (tmp_path / f"{name}.csv").write_text(text)

@@ -151,7 +151,8 @@ def add_files(
         require_suitable(contents, model)
         keys = [origin.key for origin in origins if origin.key not in manifest.keys]
         row_arrays = _row_arrays(contents, model)
-        require_weights_alike(bool(row_arrays), str(addition.source), Weights.kind in before.schema.names, "the model")
+        if "weight_name" in manifest.description:  # a weight of 1 would be on another scale
+            require_weights_alike(bool(row_arrays), str(addition.source), True, "the model")
         added = model._add(contents.features, contents.labels, contents.ids, keys, replacing, **row_arrays)
         logger.info("Added %d rows from %s", added, origins[0].location)
         if added:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -56,6 +56,15 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
         allowed = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} must be {allowed}, but is {number}.")
     return number
+
+
+def share(name: str, value: object) -> float:
+    """Return `value` as a float, or say why it is not one above 0 and up to 1."""
+    if isinstance(value, bool) or not isinstance(value, float | Real):
+        raise TypeError(f"{name} must be a number, but is {value!r}.")
+    if not 0 < float(value) <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, but is {value}.")
+    return float(value)
 
 
 def one_of(name: str, value: T, *choices: object) -> T:

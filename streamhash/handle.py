@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from streamhash.datasets.ledger import origins_in
+from streamhash.index.compaction import needs_compacting
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
 from streamhash.storage.locations import Location, Options
@@ -11,7 +12,8 @@ from streamhash.storage.manifest import DATASET, Manifest
 from streamhash.storage.vacuum import Age
 
 # What a description says to the code, and not to a user. Kinds that need a newer reader show among the features.
-_INTERNAL = ("class", "encoder", "head", "history", "novelty")
+_INTERNAL = ("class", "encoder", "head", "history", "later_params", "novelty")
+_ADVICE = "Run compact, which would make searches quicker."
 
 
 class StoreHandle:
@@ -44,6 +46,8 @@ class StoreHandle:
         dict
             It always has `kind`, `format`, `commit` and `files`. A store with rows has `rows` and `segments`, a model
             its `params` and what was `chosen`, and a store that needs more than format 1 its `format_features`.
+            A store with an index has its number of `cells`, the `uncovered_rows` that every search has to scan, and
+            the `advice` to compact it if that would pay.
         """
         manifest = self._manifest
         fields: dict[str, Any] = {"kind": manifest.kind, "format": manifest.format}
@@ -55,9 +59,12 @@ class StoreHandle:
         if manifest.n_bits:
             deleted = sum(segment.size - segment.live for segment in manifest.segments)
             fields |= {"deleted_rows": deleted, "n_bits": manifest.n_bits, "ids": manifest.id_kind}
+            fields["cells"] = manifest.cells.directory.arrays["centres"].shape[0] if manifest.cells else 0
+            fields["uncovered_rows"] = sum(segment.live for segment in manifest.uncovered())
+            fields["advice"] = _ADVICE if needs_compacting(manifest) else None
         if manifest.n_labels:
             fields["n_labels"] = manifest.n_labels
-        described = deepcopy(manifest.description)
+        described = deepcopy(manifest.description | {"params": manifest.params})
         fields |= {name: value for name, value in described.items() if name not in _INTERNAL and value != {}}
         # A fit tunes the number of neighbours in any case, but one that the user has given is the one in use.
         given = fields.get("params", {}).get("n_neighbors", "auto")
@@ -71,7 +78,7 @@ class StoreHandle:
         self._upkeep.verify()
 
     def compact(self) -> None:
-        """Merge small segments and drop deleted rows. A store that has no index is left as it is."""
+        """Merge small segments, drop deleted rows and build cells. A store that has no index is left as it is."""
         if self._manifest.n_bits:
             self._upkeep.compact()
 

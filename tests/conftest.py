@@ -55,7 +55,20 @@ def bytes_read(monkeypatch):
             return content
 
         monkeypatch.setattr(LocalFiles, name, counted)
+    read_into = LocalFiles.read_into
+    monkeypatch.setattr(LocalFiles, "read_into", lambda *args: sizes.append(count := read_into(*args)) or count)
     return sizes
+
+
+@pytest.fixture
+def small_cells(monkeypatch):
+    """Give even small stores cells, and search those wherever that is possible, whether it pays or not."""
+    from streamhash.index.cells import building, route
+
+    monkeypatch.setattr(building, "MIN_ROWS", 50)
+    monkeypatch.setattr(building, "N_QUERIES", 16)
+    monkeypatch.setattr(building, "COLLAPSE", 10**9)
+    monkeypatch.setattr(route, "_MAX_SHARE", float("inf"))
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,12 @@ def make_codes(n, n_bits, seed=0, centres=None, noise=0.03):
     return pack(middles[random.integers(centres, size=n)] ^ (random.random((n, n_bits)) < noise))
 
 
+def make_smooth_codes(n, n_bits, seed=0, dimensions=8):
+    """Random cuts through a normal cloud. Like learned codes, they have near neighbours but no clusters."""
+    cuts = np.random.default_rng(99).standard_normal((dimensions, n_bits), np.float32)
+    return pack(np.random.default_rng(seed).standard_normal((n, dimensions), np.float32) @ cuts > 0)
+
+
 def hamming(queries, codes):
     return np.bitwise_count(queries[:, None] ^ codes[None]).sum(axis=2, dtype=np.int64)
 

@@ -17,6 +17,12 @@ def rows_in(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
 
 
+def sorted_by(keys: np.ndarray, n_keys: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the stable order of small whole numbers, and where each number starts in it."""
+    narrow = keys.astype(np.min_scalar_type(n_keys))  # NumPy sorts up to 16 bits by radix
+    return np.argsort(narrow, kind="stable"), offsets_of(np.bincount(keys, minlength=n_keys))
+
+
 def ceil_div(size: int, unit: int) -> int:
     """Return how many units it takes to hold `size`."""
     return (size + unit - 1) // unit

@@ -16,9 +16,9 @@ from streamhash.arrays.types import ArrayLike
 from streamhash.errors import ConflictError, whole_number
 from streamhash.estimators.heads import HEADS, Head
 from streamhash.hashing.encoder import ENCODERS, Encoder, Spec, rebuild_encoder, spec_of_first_release
+from streamhash.index.cells.building import build_cells, schema_before_cells
 from streamhash.index.codes import n_words
 from streamhash.index.copying import copy_store
-from streamhash.index.schema import RowSchema
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.store import HasStore, Store
 from streamhash.index.writing import write_rows
@@ -33,6 +33,9 @@ from streamhash.storage.manifest import Description, Manifest
 from streamhash.storage.transaction import Transaction
 
 Seed = int | np.random.Generator | np.random.RandomState | None
+
+# 0.1.0 refuses a parameter that it does not know. So these are stored apart, and older stores get these defaults.
+_LATER_DEFAULTS = {"recall": 1.0}
 
 
 def generator(random_state: Seed) -> np.random.Generator:
@@ -111,7 +114,7 @@ class StoredEstimator(HasStore, BaseEstimator):
         features, labels = rows.columns["features"].reader, rows.columns["labels"].reader
         description = {
             "class": stored_class(type(self)).__name__,
-            "params": self._stored_params(),
+            **self._stored_params(),
             "n_features": features.shape[1],
             "feature_names": features.names,
             "label_names": labels.names,
@@ -126,9 +129,12 @@ class StoredEstimator(HasStore, BaseEstimator):
         needed = (*manifest.features, *ENCODERS.features(encoder.kind), *HEADS.features(head.kind))
         size = sum(array.nbytes for array in arrays.values())
         with hold({"the weights": size}, "Use fewer bits or features"), transaction.writing() as writer:
+            manifest = replace(manifest, model=description, features=needed)
             if manifest.n_bits:
-                manifest = manifest.appended(write_rows(rows, encoder.encode, writer, RowSchema.of(manifest)))
-            return replace(manifest, model=description, weights=writer.write("weights", arrays), features=needed)
+                schema = schema_before_cells(manifest, rows.n)
+                manifest = manifest.appended(write_rows(rows, encoder.encode, writer, schema))
+                manifest = manifest.with_cells(build_cells(rows.executor, writer.files, writer, manifest))
+            return replace(manifest, weights=writer.write("weights", arrays))
 
     @classmethod
     def _from_store(cls, store: Store) -> Self:
@@ -148,7 +154,7 @@ class StoredEstimator(HasStore, BaseEstimator):
             needs = {f"the weights of {snapshot.files.location}": weight_bytes(snapshot)}
             current_budget().require(needs, "Use a smaller model")
         self._encoder(snapshot)
-        stored = manifest.description["params"]
+        stored = _LATER_DEFAULTS | manifest.params
         for name in cls._get_param_names():  # 0.1.0 also stored the parameters that a user's subclass added
             if name in stored:
                 setattr(self, name, stored[name])
@@ -171,9 +177,11 @@ class StoredEstimator(HasStore, BaseEstimator):
         return HEADS[spec["kind"]].rebuild(spec)
 
     def _stored_params(self) -> dict[str, Any]:
-        """Return the parameters of the class that `load` will make, as JSON."""
+        """Return the entries of a description that have the parameters of the class that `load` will make."""
         names = stored_class(type(self))._get_param_names()
-        return {name: _as_json(getattr(self, name)) for name in names if hasattr(self, name)}
+        params = {name: _as_json(getattr(self, name)) for name in names if hasattr(self, name)}
+        later = {name: params.pop(name) for name in _LATER_DEFAULTS if name in params}
+        return {"params": params, "later_params": later}
 
     def save(self, store: Location, *, overwrite: bool = False, storage_options: Options = None) -> Self:
         """Write a copy of the model, which it uses from then on.
@@ -193,7 +201,7 @@ class StoredEstimator(HasStore, BaseEstimator):
         """
         if store is None:
             raise TypeError("save needs a path or a URL.")
-        description = self._description | {"params": self._stored_params()}
+        description = self._description | self._stored_params()
         self._use(copy_store(self._opened, store, overwrite, storage_options, description))
         return self
 

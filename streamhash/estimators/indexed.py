@@ -12,14 +12,14 @@ from sklearn.utils.validation import check_is_fitted
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
-from streamhash.errors import whole_number
+from streamhash.errors import share, whole_number
 from streamhash.estimators.base import StoredEstimator, code_names, weight_bytes
 from streamhash.estimators.columns import fitted_features, warn_of_new_labels
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
 from streamhash.index.codes import n_words
 from streamhash.index.hamming import FollowingIndex, HammingIndex
-from streamhash.index.ids import known_ids, with_ids
+from streamhash.index.ids import allowed_ids, known_ids, with_ids
 from streamhash.index.nearest import nearest_query
 from streamhash.index.schema import ROW_ARRAYS, RowSchema
 from streamhash.index.snapshot import Snapshot
@@ -47,11 +47,16 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
     """A subclass has the parameter `n_bits`, and says in `_neighbours` how many rows a prediction uses."""
 
     n_bits: int
+    recall: float = 1.0  # also for a subclass that lacks the parameter, and for a pickle of 0.1.0
     _structure_class: ClassVar[type[SearchStructure]] = Tree
 
     def _neighbours(self, snapshot: Snapshot) -> int:
         """Return how many neighbours a prediction uses."""
         raise NotImplementedError
+
+    def _recall(self) -> float:
+        """Return the recall that searches are to reach."""
+        return share("recall", self.recall)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -100,6 +105,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         row_arrays: RowArrays = None,
     ) -> Self:
         self._check_params()
+        self._recall()
         head = self._head_class.for_labels(y)
         features, labels = as_matrix(X, "features"), head.column(y)
         columns = {"features": Column(features, as_features), "labels": labels}
@@ -225,7 +231,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
     def _prediction_query(self, snapshot: Snapshot, features: Column) -> tuple[Column, queries.Query]:
         """Return the rows as the query for their predictions takes them, and that query."""
         encoder = self._encoder(snapshot)
-        query = votes_query(snapshot, self._head(snapshot), self._neighbours(snapshot), features.reader.shape[0])
+        k, n_queries = self._neighbours(snapshot), features.reader.shape[0]
+        query = votes_query(snapshot, self._head(snapshot), k, n_queries, self._recall())
         return features.then(partial(_encode_and_predict, encoder), _code_bytes(snapshot, encoder)), query
 
     def transform(self, X: ArrayLike) -> Result:
@@ -250,7 +257,9 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         """Name the columns that `transform` gives, for scikit-learn's `set_output`."""
         return code_names(self, self._opened.snapshot.manifest.n_bits, input_features)
 
-    def kneighbors(self, X: ArrayLike, n_neighbors: int | None = None) -> tuple[Result, Result]:
+    def kneighbors(
+        self, X: ArrayLike, n_neighbors: int | None = None, *, allowed: ArrayLike = None
+    ) -> tuple[Result, Result]:
         """Find each row's nearest stored rows: nearest first, and then in order of addition.
 
         Parameters
@@ -259,6 +268,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             The features.
         n_neighbors : int, optional
             How many to find. By default, as many as a prediction uses.
+        allowed : array of ids, optional
+            Only the rows with these ids count.
 
         Returns
         -------
@@ -269,7 +280,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         features, encoder = fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
         column = features.then(encoder.encode, _code_bytes(snapshot, encoder))
         with hold_weights(weight_bytes(snapshot)):
-            distances, ids = queries.run(column, nearest_query(snapshot, k), "Searching")
+            query = nearest_query(snapshot, k, allowed_ids(allowed, snapshot.manifest.id_kind), self._recall())
+            distances, ids = queries.run(column, query, "Searching")
         return distances, ids
 
     def get(self, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

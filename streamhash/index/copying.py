@@ -5,9 +5,10 @@ from dataclasses import replace
 from streamhash.errors import ConflictError
 from streamhash.index.store import Store
 from streamhash.runtime import progress
+from streamhash.storage import log
 from streamhash.storage.groups import Group, read_group
 from streamhash.storage.locations import Location, Options, open_files
-from streamhash.storage.manifest import Description
+from streamhash.storage.manifest import Cells, Description
 from streamhash.storage.transaction import Transaction, rows_version
 
 
@@ -20,6 +21,8 @@ def copy_store(store: Store, location: Location, overwrite: bool, options: Optio
         raise ConflictError(f"{target.location} has changed since it was opened. Refresh before saving over it.")
     copies: dict[str, Group] = {}
     with transaction.writing() as writer, progress.progress("Saving", len(manifest.groups())):
+        if manifest.cells:
+            log.lay_out(target, with_cells=True)
         for group in manifest.groups():
             copies[group.path] = writer.write(group.path.split("/")[0], read_group(snapshot.files, group))
             progress.advance(1)
@@ -32,4 +35,8 @@ def copy_store(store: Store, location: Location, overwrite: bool, options: Optio
     )
     copied = replace(manifest, model=model, weights=copy_of(manifest.weights), segments=segments)
     copied = replace(copied, sample=copy_of(manifest.sample))
+    if cells := manifest.cells:
+        covered = {copies[path].path if path in copies else path: size for path, size in cells.segments.items()}
+        parts = tuple(copies[part.path] for part in cells.parts)
+        copied = copied.with_cells(Cells(copies[cells.directory.path], parts, covered))
     return Store(target, transaction.commit(lambda empty: copied).after)

@@ -1,4 +1,4 @@
-"""Exact Hamming search over stored codes."""
+"""Hamming search over stored codes."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,12 +8,12 @@ import numpy as np
 
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.types import ArrayLike, Result
-from streamhash.errors import whole_number
+from streamhash.errors import share, whole_number
 from streamhash.index import changes
 from streamhash.index.codes import MAX_BITS, code_column
 from streamhash.index.copying import copy_store
-from streamhash.index.ids import IdSet, known_ids
-from streamhash.index.nearest import RANGE_ROW_BYTES, in_range, nearest_query
+from streamhash.index.ids import allowed_ids
+from streamhash.index.nearest import in_range, nearest_query, range_row_bytes
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
 from streamhash.runtime import queries
@@ -22,7 +22,7 @@ from streamhash.storage.transaction import Transaction
 
 
 class HammingIndex(Upkeep):
-    """Binary codes on disk or in memory, searched exactly. Make one with `create` or `open`."""
+    """Binary codes on disk or in memory, searched exactly or to a given recall. Make one with `create` or `open`."""
 
     def __init__(self) -> None:
         raise TypeError("Use HammingIndex.create(n_bits) or HammingIndex.open(store).")
@@ -118,7 +118,9 @@ class HammingIndex(Upkeep):
         columns = {"codes": code_column(codes, snapshot.manifest.n_bits)}
         return changes.add(store, snapshot, columns, np.asarray, ids, changes.keys_of(key), replace)
 
-    def search(self, codes: ArrayLike, k: int, *, allowed: ArrayLike = None) -> tuple[Result, Result]:
+    def search(
+        self, codes: ArrayLike, k: int, *, allowed: ArrayLike = None, recall: float = 1.0
+    ) -> tuple[Result, Result]:
         """Find each code's k nearest rows: nearest first, and then in order of addition.
 
         Parameters
@@ -129,6 +131,9 @@ class HammingIndex(Upkeep):
             How many rows to find. If fewer are stored, the results have fewer columns.
         allowed : array of ids, optional
             Only the rows with these ids count.
+        recall : float, default=1.0
+            At 1 the search is exact. Below 1 it is quicker, and this is the least mean share of the results that are
+            no farther than the true k-th neighbour. That takes cells, which `compact` builds in a large index.
 
         Returns
         -------
@@ -136,8 +141,9 @@ class HammingIndex(Upkeep):
         """
         snapshot = self._opened.snapshot
         column = code_column(codes, snapshot.manifest.n_bits)
-        wanted = None if allowed is None else IdSet(known_ids(allowed, snapshot.manifest.id_kind))
-        distances, ids = queries.run(column, nearest_query(snapshot, whole_number("k", k, 1), wanted), "Searching")
+        wanted = allowed_ids(allowed, snapshot.manifest.id_kind)
+        query = nearest_query(snapshot, whole_number("k", k, 1), wanted, share("recall", recall))
+        distances, ids = queries.run(column, query, "Searching")
         return distances, ids
 
     def range_search(self, codes: ArrayLike, radius: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -156,8 +162,10 @@ class HammingIndex(Upkeep):
             The rows of query i are at `offsets[i]:offsets[i + 1]`, in the order that `search` gives.
         """
         snapshot = self._opened.snapshot
-        column = replace(code_column(codes, snapshot.manifest.n_bits), extra_row_bytes=RANGE_ROW_BYTES)
-        blocks = queries.each_block(column, partial(in_range, snapshot, whole_number("radius", radius, 0)), "Searching")
+        radius = min(whole_number("radius", radius, 0), snapshot.manifest.n_bits)
+        column = code_column(codes, snapshot.manifest.n_bits)
+        column = replace(column, extra_row_bytes=range_row_bytes(snapshot, radius))
+        blocks = queries.each_block(column, partial(in_range, snapshot, radius), "Searching")
         counts, distances, ids = map(np.concatenate, zip(*blocks, strict=True))
         return offsets_of(counts), distances, ids
 

@@ -107,6 +107,11 @@ class IdSet:
         return np.isin(ids, self.between(ids.min(), ids.max()))
 
 
+def allowed_ids(ids: ArrayLike, stored: str | None) -> IdSet | None:
+    """Return the set of the ids that a user allows, or None if all are."""
+    return None if ids is None else IdSet(known_ids(ids, stored))
+
+
 def hashed(ids: np.ndarray, seed: int) -> np.ndarray:
     """Return a non-negative hash of each id. It holds only within this process, and differs with the seed."""
     import pandas as pd

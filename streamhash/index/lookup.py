@@ -17,7 +17,7 @@ def segment_ids(snapshot: Snapshot, segment: Segment) -> np.ndarray:
     """Return the id of each of a segment's rows."""
     if snapshot.manifest.id_kind == DEFAULT:
         return read_serials(snapshot.files, segment)
-    return snapshot.array(segment, "ids")
+    return snapshot.array(segment.group, "ids")
 
 
 def require_room_for_ids(snapshot: Snapshot) -> None:
@@ -66,8 +66,8 @@ def values_of(snapshot: Snapshot, serials: np.ndarray, name: str) -> np.ndarray:
         if start < stop:
             positions = rising[start:stop] - segment.first
             if "serials" in segment.group.arrays:
-                positions = np.searchsorted(snapshot.array(segment, "serials"), positions)
-            values[order[start:stop]] = snapshot.values_at(segment, name, positions)
+                positions = np.searchsorted(snapshot.array(segment.group, "serials"), positions)
+            values[order[start:stop]] = snapshot.values_at(segment.group, name, positions)
     return values.reshape(serials.shape + values.shape[1:])
 
 
@@ -84,7 +84,7 @@ def get(snapshot: Snapshot, ids: np.ndarray, names: Sequence[str]) -> list[np.nd
         held = segment.first + positions if _counts_up(snapshot, segment) else segment_ids(snapshot, segment)[positions]
         places, newest = np.unique(np.searchsorted(distinct, held), return_index=True)
         for name, values in zip(names, found, strict=True):
-            values[places] = snapshot.values_at(segment, name, positions[newest])
+            values[places] = snapshot.values_at(segment.group, name, positions[newest])
         missing[places] = False
     if missing.any():
         raise ValueError(f"No row of {snapshot.files.location} has the id {distinct[missing].tolist()[0]!r}.")

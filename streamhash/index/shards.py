@@ -162,14 +162,14 @@ class Shards:
         if plan.rows is not None:
             return self._load_range(snapshot, segment, plan.rows, keep)
         structure = _SCAN if len(positions) < segment.size // _FEW_ALLOWED else self._structure
-        read = snapshot.schema.voting(partial(snapshot.array, segment))
+        read = snapshot.schema.voting(partial(snapshot.array, segment.group))
         return structure.load(read, segment.group.arrays, segment.first, keep, self._votes)
 
     def _load_range(self, snapshot: Snapshot, segment: Segment, rows: range, keep: np.ndarray | None) -> Shard:
         def read(name: str) -> np.ndarray:
             if not segment.group.arrays[name].n_pieces:  # it is small, so all ranges can share one read
-                return snapshot.array(segment, name)[rows.start : rows.stop]
-            return snapshot.pieces(segment, name).read(rows.start, rows.stop)
+                return snapshot.array(segment.group, name)[rows.start : rows.stop]
+            return snapshot.pieces(segment.group, name).read(rows.start, rows.stop)
 
         names = segment.group.arrays
         first = segment.first if "serials" in names else segment.first + rows.start

@@ -1,6 +1,8 @@
 """One commit of a store, for reading. It never changes, so threads and workers can share it."""
 
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -10,12 +12,17 @@ from streamhash.index.ids import STRING
 from streamhash.index.schema import RowSchema
 from streamhash.runtime import cache
 from streamhash.runtime.budget import current_budget
+from streamhash.runtime.threads import in_flight, in_threads
 from streamhash.storage.files import Files
-from streamhash.storage.groups import read_array
+from streamhash.storage.groups import PIECE_BYTES, Group, read_array
 from streamhash.storage.manifest import Manifest, Segment
 from streamhash.storage.pieces import PieceReader
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+
+_THREADED_READ = 256 << 10  # smaller reads from a disk are quicker on one thread
+_WORTH_CACHING = 4  # an array is read whole once queries have asked for a row for one in this many of its pieces
 
 
 class Snapshot:
@@ -27,6 +34,7 @@ class Snapshot:
         self.id_dtype = np.dtype(object if manifest.id_kind == STRING else np.int64)
         self._of_commit: dict[Hashable, Any] = {}
         self._of_generation: dict[Hashable, Any] = {}
+        self._asked: Counter[tuple[str, str]] = Counter()  # the rows that queries have wanted of each array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self.files, self.manifest, self.owner)
@@ -55,24 +63,63 @@ class Snapshot:
             self._of_generation[name] = compute()
         return self._of_generation[name]
 
-    def array(self, segment: Segment, name: str) -> np.ndarray:
-        """Return one of a segment's arrays whole, through the cache."""
-        key = (self.owner.name, segment.group.path, name)
-        return cache.fetch(key, partial(read_array, self.files, segment.group, name))
+    def with_segments(self, segments: Sequence[Segment]) -> "Snapshot":
+        """Return a snapshot of just these segments, with no cells."""
+        return Snapshot(self.files, replace(self.manifest, segments=tuple(segments), cells=None, keys={}), self.owner)
 
-    def pieces(self, segment: Segment, name: str) -> PieceReader:
-        """Return a reader of some rows of one of a segment's arrays."""
-        return self.for_commit((segment.group.path, name), partial(PieceReader, self.files, segment.group, name))
+    def stored_bytes(self, name: str) -> int:
+        """Return the size of all arrays with this name."""
 
-    def values_at(self, segment: Segment, name: str, positions: np.ndarray) -> np.ndarray:
-        """Return an array's entries for some rows. An array that is too large to read whole is read in blocks."""
-        array, budget = segment.group.arrays[name], current_budget()
-        if array.nbytes <= budget.shard or not array.n_pieces:
-            return self.array(segment, name)[positions]
-        values = np.empty((len(positions), *array.shape[1:]), array.dtype)
-        step = max(1, budget.block * segment.size // array.nbytes)
-        order = np.argsort(positions)
-        for wanted in np.split(order, np.flatnonzero(np.diff(positions[order] // step)) + 1):
-            first, last = int(positions[wanted[0]]), int(positions[wanted[-1]])
-            values[wanted] = self.pieces(segment, name).read(first, last + 1)[positions[wanted] - first]
+        def size() -> int:
+            return sum(group.arrays[name].nbytes for group in self.manifest.groups() if name in group.arrays)
+
+        return self.for_commit(("stored bytes", name), size)
+
+    def array(self, group: Group, name: str) -> np.ndarray:
+        """Return one of a group's arrays whole, through the cache."""
+        return cache.fetch((self.owner.name, group.path, name), partial(read_array, self.files, group, name))
+
+    def pieces(self, group: Group, name: str) -> PieceReader:
+        """Return a reader of some rows of one of a group's arrays."""
+        return self.for_commit((group.path, name), partial(PieceReader, self.files, group, name))
+
+    def each_read(self, read: Callable[[Item], T], items: Sequence[Item], read_bytes: int) -> list[T]:
+        """Call a function that reads about this many bytes for each item, as many at once as pays."""
+        at_once = current_budget().tasks_at_once(4 * read_bytes)
+        if self.files.remote:
+            return in_flight(read, items, at_once)
+        return in_threads(read, items, at_once if read_bytes >= _THREADED_READ else 1)
+
+    def values_at(self, group: Group, name: str, positions: np.ndarray) -> np.ndarray:
+        """Return an array's entries for some rows.
+
+        Only their pieces are read, until queries have asked for so much of the array that it is worth caching whole.
+        """
+        whole = cache.peek((self.owner.name, group.path, name))
+        if whole is None and self._worth_caching(group, name, len(positions)):
+            whole = self.array(group, name)
+        return self.read_rows(group, name, positions) if whole is None else whole.take(positions, axis=0)
+
+    def _worth_caching(self, group: Group, name: str, n_rows: int) -> bool:
+        array, budget = group.arrays[name], current_budget()
+        if not array.n_pieces:
+            return True
+        self._asked[group.path, name] += n_rows
+        fits = array.nbytes <= budget.shard and self.stored_bytes(name) <= budget.cache
+        return fits and self._asked[group.path, name] * _WORTH_CACHING >= array.n_pieces
+
+    def votes_at(self, segment: Segment, positions: np.ndarray) -> np.ndarray:
+        """Return what some of a segment's rows bring to a vote."""
+        return self.schema.voting(partial(self.values_at, segment.group, positions=positions))("labels")
+
+    def read_rows(self, group: Group, name: str, positions: np.ndarray) -> np.ndarray:
+        """Read an array's entries for some rows from their pieces, past the cache."""
+        array, reader, order = group.arrays[name], self.pieces(group, name), np.argsort(positions)
+        values, rising = np.empty((len(positions), *array.shape[1:]), array.dtype), positions[order]
+
+        def read(run: slice) -> None:
+            values[order[run]] = reader.take(rising[run])
+
+        runs = reader.runs(rising, current_budget().wave)
+        self.each_read(read, runs, min(array.nbytes, len(positions) * PIECE_BYTES) // len(runs))
         return values

@@ -1,6 +1,7 @@
 """The default search structure: equal codes held once, in a tree whose nodes keep the bits that their codes share."""
 
 from collections.abc import Collection
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from streamhash.kernels.jit import frozen
 from streamhash.storage.manifest import Segment
 
 _MIN_ROWS = 4096  # fewer are scanned in about the time that it takes to start a search
+COLLAPSE = 32  # with this many rows for each distinct code, a tree is smaller and quicker than cells
 _TREE_ARRAYS = ["group_codes", "group_starts", "nodes", "shared_bits"]
 
 # Codes cluster if, in a sample, one of a few probes has several neighbours within a fifth of the bits.
@@ -22,11 +24,14 @@ class Tree(SearchStructure):
     """A segment gets a tree only where its codes cluster. In the stored arrays, a "group" is the rows with one code."""
 
     kind = "tree"
+    _min_rows_per_code: ClassVar[int] = 1
 
     def build(self, codes: np.ndarray, labels: np.ndarray | None, n_bits: int) -> Arrays:
         if len(codes) < _MIN_ROWS or not _clustered(codes, n_bits):
             return {}
         groups, firsts = tree.find_groups(frozen(codes))
+        if len(firsts) * self._min_rows_per_code > len(codes):
+            return {}
         words = np.empty((codes.shape[1] + 1, len(firsts)), np.uint64)
         words[:-1], words[-1] = codes[firsts].T, np.arange(len(firsts))
         nodes, shared = tree.build_tree(words)
@@ -74,6 +79,17 @@ class Tree(SearchStructure):
 
 
 STRUCTURES.register(Tree)
+
+
+class CollapsingTree(Tree):
+    """Builds a tree only where it would beat cells. It writes the segments that cells are about to cover."""
+
+    _min_rows_per_code = COLLAPSE
+
+
+def n_codes(segment: Segment) -> int:
+    """Return how many codes a scan of a segment goes through, which with a tree are the distinct ones."""
+    return segment.group.arrays.get("group_codes", segment.group.arrays["codes"]).shape[0]
 
 
 def _clustered(codes: np.ndarray, n_bits: int) -> bool:

@@ -40,7 +40,10 @@ class Upkeep(HasStore):
         store.move_to(store.newest())
 
     def compact(self) -> None:
-        """Merge small segments and drop deleted rows, within the memory budget. Answers do not change."""
+        """Merge small segments, drop deleted rows, and build the cells that speed up the search of a large store.
+
+        This keeps to the memory budget, and changes no exact answer.
+        """
         compaction.compact(self._writable())
 
     def vacuum(self, older_than: Age = "7d") -> int:

@@ -14,19 +14,18 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from streamhash.index.cells.route import Route, nearest_route
 from streamhash.index.scan import scan
-from streamhash.index.shards import Shards
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.structures import SearchStructure
-from streamhash.kernels.collect import VOTES, Found, Shard, share_votes
+from streamhash.kernels.collect import EVERY_ROW, VOTES, Found, Shard, share_votes
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.votes import add_weighted, share_places
+from streamhash.kernels.votes import add_rows, add_weighted, share_places
 from streamhash.runtime.budget import batches, current_budget
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import Query
 
 _NO_RANKS = np.empty((0, 0), np.int64)
-_EVERY_ROW = 1 << 62  # as k, it keeps a query's limit from shrinking
 _LARGE_BATCH = 10_000  # comparing a row with this many queries takes longer than reading it, even from S3
 _MIN_BATCH = 16  # with fewer queries, threads each need their own totals
 
@@ -88,48 +87,52 @@ def require_rows(snapshot: Snapshot) -> None:
         raise ValueError(f"Every row of {snapshot.files.location} has been deleted. Add rows before predicting.")
 
 
-def votes_query(snapshot: Snapshot, head: Voting, k: int, n_queries: float) -> Query:
+def votes_query(snapshot: Snapshot, head: Voting, k: int, n_queries: float, recall: float = 1.0) -> Query:
     """Return the query for a head's answers to `Encoded` rows, of which there are `n_queries`, or NaN if unknown."""
     require_rows(snapshot)
     manifest, budget, k = snapshot.manifest, current_budget(), min(k, snapshot.size)
     n_distances, width = manifest.n_bits + 1, snapshot.schema.n_votes + 1
     outputs = [Output(manifest.n_labels, np.float64)]
-    reads_store = Shards.of(snapshot, True, budget).nbytes > budget.cache
-    weighing_bytes = 8 * (4 * n_distances + 3 * width)
+    route = nearest_route(snapshot, k, recall)
+    reads_store = route.reads_store(True, budget)
+    weighing_bytes = 8 * (4 * n_distances + 3 * width) + route.row_bytes
     totals_bytes = 8 * n_distances * width + weighing_bytes
     batch_rows = budget.search_state // totals_bytes
     rereads = reads_store and batch_rows < _LARGE_BATCH and not n_queries <= batch_rows
     if rereads or batch_rows < _MIN_BATCH:
-        chunk = partial(_answer_in_two_passes, snapshot, head, k)
+        chunk = partial(_answer_in_two_passes, route, head, k)
         return Query(outputs, chunk, row_bytes=weighing_bytes, reads_store=reads_store)
     return Query(
         outputs,
-        chunk=partial(_totals, snapshot, k, snapshot.schema.n_votes),
+        chunk=partial(_totals, route, k, snapshot.schema.n_votes),
         combine=_add_totals,
         finalise=partial(_weigh_and_answer, head, k),
         row_bytes=totals_bytes,
-        max_shares=len(manifest.segments),
+        max_shares=route.max_shares,
         reads_store=reads_store,
+        best_batch=route.best_batch,
     )
 
 
 Summarise = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def totals_query(snapshot: Snapshot, k: int, summarise: Summarise, width: int) -> Query:
+def totals_query(snapshot: Snapshot, k: int, summarise: Summarise, width: int, recall: float = 1.0) -> Query:
     """Return a query that gives `width` floats for each `Encoded` row: `summarise(totals, prediction)` for a batch.
 
     The totals are 0 beyond the distance of each query's k-th nearest row.
     """
     manifest, budget, k = snapshot.manifest, current_budget(), min(k, snapshot.size)
+    route = nearest_route(snapshot, k, recall)
     return Query(
         [Output(width, np.float64)],
-        chunk=partial(_totals, snapshot, k, snapshot.schema.n_votes),
+        chunk=partial(_totals, route, k, snapshot.schema.n_votes),
         combine=_add_totals,
         finalise=partial(_summarise, summarise, k),
-        row_bytes=8 * ((manifest.n_bits + 1) * (snapshot.schema.n_votes + 5) + width),
-        max_shares=len(manifest.segments),
-        reads_store=Shards.of(snapshot, True, budget).nbytes > budget.cache,
+        row_bytes=8 * ((manifest.n_bits + 1) * (snapshot.schema.n_votes + 5) + width) + route.row_bytes,
+        max_shares=route.max_shares,
+        reads_store=route.reads_store(True, budget),
+        best_batch=route.best_batch,
     )
 
 
@@ -146,9 +149,11 @@ def _new_found(k: int, limits: np.ndarray, totals: np.ndarray) -> Found:
 class _Tally:
     """Adds up totals, straight into the batch's array if it is the first to collect for its queries."""
 
-    def __init__(self, structure: SearchStructure, k: int, codes: np.ndarray, totals: np.ndarray) -> None:
+    def __init__(
+        self, structure: SearchStructure, k: int, codes: np.ndarray, limits: np.ndarray, totals: np.ndarray
+    ) -> None:
         self._structure, self._codes, self.totals = structure, frozen(codes), totals
-        self.found = _new_found(k, np.full(len(codes), totals.shape[1] - 1, np.int64), totals)
+        self.found = _new_found(k, limits.copy(), totals)
 
     def collect(self, shard: Shard, start: int, stop: int) -> None:
         if self.totals.shape[2] == 1:  # only rows are being counted
@@ -156,22 +161,40 @@ class _Tally:
         self._structure.search(shard, self._codes, self.found, start, stop)
 
 
-def _totals(snapshot: Snapshot, k: int, n_votes: int, rows: Encoded, share: slice) -> _Totals:
+def _totals(route: Route, k: int, n_votes: int, rows: Encoded, share: slice) -> _Totals:
     """Add up the totals of a batch. With `n_votes` at 0 they are just counts, and no label is read."""
-    totals = np.zeros((len(rows.codes), snapshot.manifest.n_bits + 1, 1 + n_votes))
+    scanned, n_bits = route.scanned, route.scanned.manifest.n_bits
+    totals, limits = np.zeros((len(rows.codes), n_bits + 1, 1 + n_votes)), np.full(len(rows.codes), n_bits)
+    if route.cells is None:
+        return _Totals(totals, _scan_totals(scanned, k, rows.codes, limits, totals, share), rows.prediction)
+
+    def add(queries: np.ndarray, distances: np.ndarray, votes: np.ndarray) -> None:
+        targets = queries * (n_bits + 1) + distances
+        add_rows(frozen(votes), targets, np.ones(len(targets)), totals.reshape(-1, 1 + n_votes))
+
+    counts, limits = route.cells.votes(rows.codes, add if n_votes else None)
+    reach = _scan_totals(scanned, k, rows.codes, limits, totals, share) if scanned.size else limits.max(initial=0)
+    totals[:, : reach + 1, 0] += counts[:, : reach + 1]  # only now, as the scan keeps its limits by its own counts
+    return _Totals(totals, reach, rows.prediction)
+
+
+def _scan_totals(
+    snapshot: Snapshot, k: int, codes: np.ndarray, limits: np.ndarray, totals: np.ndarray, share: slice
+) -> int:
+    """Add the rows within the limits to the totals, and return a distance that no k-th nearest row is beyond."""
     taken: set[int] = set()
 
     def new_collector(queries: slice) -> _Tally:
         own = np.zeros_like(totals[queries]) if queries.start in taken else totals[queries]
         taken.add(queries.start)
-        return _Tally(snapshot.schema.structure, k, rows.codes[queries], own)
+        return _Tally(snapshot.schema.structure, k, codes[queries], limits[queries], own)
 
     reach = 0
-    for first, *others in scan(snapshot, share, len(totals), new_collector, votes=n_votes > 0):
+    for first, *others in scan(snapshot, share, len(totals), new_collector, votes=totals.shape[2] > 1):
         reach = max(reach, int(first.found.limits.max(initial=0)))
         for other in others:
             first.totals += other.totals
-    return _Totals(totals, reach, rows.prediction)
+    return reach
 
 
 def _add_totals(partials: list[_Totals]) -> _Totals:
@@ -197,15 +220,23 @@ class _WeightedSums:
         n_distances, width = int(self._limits.max()) + 1, self.sums.shape[1]
         for batch in batches(len(self._codes), n_distances * width):
             limits = self._limits[batch].copy()
-            found = _new_found(_EVERY_ROW, limits, np.zeros((len(limits), n_distances, width)))
+            found = _new_found(EVERY_ROW, limits, np.zeros((len(limits), n_distances, width)))
             self._structure.search(shard, frozen(self._codes[batch]), found, start, stop)
             add_weighted(frozen(self._weights[batch]), found.totals, self.sums[batch])
 
 
-def _answer_in_two_passes(snapshot: Snapshot, head: Voting, k: int, rows: Encoded, share: slice) -> np.ndarray:
-    weights = _totals(snapshot, k, 0, rows, share).weights(head, k)
-    teams = scan(snapshot, share, len(weights), partial(_WeightedSums, snapshot, rows.codes, weights), votes=True)
+def _answer_in_two_passes(route: Route, head: Voting, k: int, rows: Encoded, share: slice) -> np.ndarray:
+    weights, scanned = _totals(route, k, 0, rows, share).weights(head, k), route.scanned
+    teams = scan(scanned, share, len(weights), partial(_WeightedSums, scanned, rows.codes, weights), votes=True)
     sums = np.concatenate([sum(member.sums for member in team) for team in teams])
+    if route.cells:
+        every_weight = np.pad(weights, ((0, 0), (0, scanned.manifest.n_bits + 1 - weights.shape[1])))
+
+        def add(queries: np.ndarray, distances: np.ndarray, votes: np.ndarray) -> None:
+            add_rows(frozen(votes), queries, every_weight[queries, distances], sums)
+
+        counts, _ = route.cells.votes(rows.codes, add)
+        sums[:, 0] += (counts * every_weight).sum(axis=1)
     return head.answer(sums[:, 1:], sums[:, 0], rows.prediction)
 
 
@@ -216,7 +247,8 @@ def mean_labels_among(codes: np.ndarray, labels: np.ndarray, queries: np.ndarray
     shard = structure.load(arrays.__getitem__, arrays, 0, None, votes=True)
     means = np.empty((len(ks), len(queries), labels.shape[1]))
     for batch in batches(len(queries), n_distances * width):
-        collector = _Tally(structure, ks[-1], queries[batch], np.zeros((len(queries[batch]), n_distances, width)))
+        limits = np.full(len(queries[batch]), n_distances - 1)
+        collector = _Tally(structure, ks[-1], queries[batch], limits, np.zeros((len(limits), n_distances, width)))
         collector.collect(shard, 0, shard.size)
         for number, k in enumerate(ks):
             means[number, batch] = share_votes(collector.totals, k)

@@ -65,9 +65,12 @@ def _for_tasks(writer: GroupWriter) -> GroupWriter:
 
 def _in_task(writer: GroupWriter) -> GroupWriter:
     """Return the writer that a task uses. For a store in memory, it writes to new files that the task sends back."""
-    if writer.files.in_memory:
-        return writer._replace(files=MemoryFiles())
-    if "zarr.json" not in writer.files.names(""):
+    return writer._replace(files=MemoryFiles()) if writer.files.in_memory else shared(writer)
+
+
+def shared(writer: GroupWriter) -> GroupWriter:
+    """Return the writer, once it is clear that this worker sees the same files as the client."""
+    if not writer.files.in_memory and "zarr.json" not in writer.files.names(""):
         raise OSError(
             f"A worker cannot see the store {writer.files.location}. Use a URL, or a folder that all machines share."
         )

@@ -9,6 +9,9 @@ from streamhash.kernels.jit import inline_kernel, kernel
 NEAREST, VOTES, RANGE = range(3)
 # A row's key is its distance above its serial number, so keys sort by distance and then order of addition.
 SERIAL_BITS = 48
+SERIAL_MASK = (1 << SERIAL_BITS) - 1
+LAST_RANK = np.iinfo(np.int64).max  # the key of a place that no row has taken yet
+EVERY_ROW = 1 << 62  # as k, it keeps a query's limit from shrinking
 
 
 class Shard(NamedTuple):
@@ -51,14 +54,15 @@ def collect(shard: Shard, found: Found, query: int, group: int, distance: int) -
             if slot < len(found.keys):
                 found.keys[slot, 0], found.keys[slot, 1] = query, key
         elif key < found.keys[query, 0]:
-            _replace_largest(found.keys[query], key)
+            replace_largest(found.keys[query], key)
             found.limits[query] = min(found.limits[query], found.keys[query, 0] >> SERIAL_BITS)
         else:
             return  # the rest of the group was added later still
 
 
 @inline_kernel
-def _replace_largest(heap: np.ndarray, key: int) -> None:
+def replace_largest(heap: np.ndarray, key: int) -> None:
+    """Put a key into a max-heap, in the place of its largest."""
     parent, child = 0, 1
     while child < len(heap):
         if child + 1 < len(heap):

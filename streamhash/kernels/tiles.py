@@ -11,7 +11,17 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from streamhash.kernels.jit import address, call_llvm, intrinsic, kernel, load_vector, shuffle, splat, unpack_arrays
+from streamhash.kernels.jit import (
+    address,
+    call_llvm,
+    frozen,
+    intrinsic,
+    kernel,
+    load_vector,
+    shuffle,
+    splat,
+    unpack_arrays,
+)
 
 LANES = 64  # codes in a tile
 TOGETHER = 4  # queries that `any_within` takes; more would not fit AVX2's registers
@@ -26,16 +36,21 @@ _HALF_BYTE_DISTANCES = bytes(
 
 def to_tiles(codes: np.ndarray) -> np.ndarray:
     """Turn (n, words) codes into (tiles, bytes, 64), padded with zero codes, starting on a cache line."""
-    shape = (-(-len(codes) // LANES), codes.shape[1] * 8, LANES)
-    size = shape[0] * shape[1] * LANES
-    memory = np.empty(size + 64, np.uint8)
-    tiles = memory[-memory.ctypes.data % 64 :][:size].reshape(shape)
-    _transpose(codes, tiles)
+    tiles = empty_tiles(-(-len(codes) // LANES), codes.shape[1])
+    transpose(frozen(codes), tiles)
     return tiles
 
 
+def empty_tiles(n_tiles: int, n_words: int) -> np.ndarray:
+    """Allocate tiles that start on a cache line."""
+    size = n_tiles * n_words * 8 * LANES
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].reshape(n_tiles, n_words * 8, LANES)
+
+
 @kernel
-def _transpose(codes: np.ndarray, tiles: np.ndarray) -> None:
+def transpose(codes: np.ndarray, tiles: np.ndarray) -> None:
+    """Write codes into tiles."""
     words = np.zeros(LANES, np.uint64)
     for tile in range(len(tiles)):
         rows = codes[tile * LANES : (tile + 1) * LANES]

@@ -31,3 +31,11 @@ def add_weighted(weights: np.ndarray, totals: np.ndarray, sums: np.ndarray) -> N
             if weight and totals[query, distance, 0]:
                 for column in range(totals.shape[2]):
                     sums[query, column] += totals[query, distance, column] * weight
+
+
+@kernel
+def add_rows(votes: np.ndarray, targets: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
+    """Add each row of votes, times its weight, to the row of sums that is its target. Their first column is left."""
+    for row in range(len(votes)):
+        for column in range(votes.shape[1]):
+            sums[targets[row], 1 + column] += votes[row, column] * weights[row]

@@ -106,6 +106,9 @@ class BCLDL(_BinaryCoding):
     max_samples : int, optional
         Learn the bits from this many rows, and so read the data only twice. Every row is still indexed. A dense
         sample must fit half of the budget.
+    recall : float, default=1.0
+        Below 1, a large model finds its neighbours more quickly, and at least this share of the true ones on average.
+        `set_params` changes it with no refit.
     random_state : int, Generator, RandomState or None, default=0
         Seeds that sample. Nothing else is random.
 
@@ -123,11 +126,13 @@ class BCLDL(_BinaryCoding):
         n_bits: int = 64,
         n_neighbors: int = 20,
         max_samples: int | None = None,
+        recall: float = 1.0,
         random_state: Seed = 0,
     ) -> None:
         self.n_bits = n_bits
         self.n_neighbors = n_neighbors
         self.max_samples = max_samples
+        self.recall = recall
         self.random_state = random_state
 
     def _check_params(self) -> None:
@@ -155,6 +160,8 @@ class BCTable(_BinaryCoding):
     max_samples : int, optional
         Learn the bits from this many rows, and so read the data only twice. Every row still counts in the table.
         A dense sample must fit half of the budget.
+    recall : float, default=1.0
+        As for `BCLDL`. Codes this short are always searched exactly, which meets any recall.
     random_state : int, Generator, RandomState or None, default=0
         Seeds that sample. Nothing else is random.
 
@@ -167,9 +174,12 @@ class BCTable(_BinaryCoding):
 
     _max_bits = 16
 
-    def __init__(self, *, n_bits: int = 8, max_samples: int | None = None, random_state: Seed = 0) -> None:
+    def __init__(
+        self, *, n_bits: int = 8, max_samples: int | None = None, recall: float = 1.0, random_state: Seed = 0
+    ) -> None:
         self.n_bits = n_bits
         self.max_samples = max_samples
+        self.recall = recall
         self.random_state = random_state
 
     def _neighbours(self, snapshot: Snapshot) -> int:

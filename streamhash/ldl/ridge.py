@@ -42,6 +42,9 @@ class RidgeHashLDL(HashedLDL):
         Whether to give every column the same variance.
     n_landmarks : int, default=1500
         The number of landmarks of the rbf kernel. It needs about 64 × n_landmarks² bytes of the budget.
+    recall : float, default=1.0
+        Below 1, a large model finds its neighbours more quickly, and at least this share of the true ones on average.
+        `set_params` changes it with no refit.
     random_state : int, Generator, RandomState or None, default=0
         Seeds the sample, the folds of tuning and the directions of the bits.
 
@@ -63,6 +66,7 @@ class RidgeHashLDL(HashedLDL):
         kernel: Literal["linear", "rbf"] = "linear",
         standardize: bool | Literal["auto"] = "auto",
         n_landmarks: int = 1500,
+        recall: float = 1.0,
         random_state: Seed = 0,
     ) -> None:
         self.n_bits = n_bits
@@ -70,6 +74,7 @@ class RidgeHashLDL(HashedLDL):
         self.kernel = kernel
         self.standardize = standardize
         self.n_landmarks = n_landmarks
+        self.recall = recall
         self.random_state = random_state
 
     def _check_params(self) -> None:

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_BLOCK = 32 << 20  # larger blocks are no faster
 _MAX_SEGMENT = 128 << 20  # bounds what one deletion or one damaged file makes us read again
+_MAX_WAVE = 8 << 20  # memory that is used again is quicker to read into than new memory
 _MIN_SHARD = 1 << 20  # a smaller array is stored as one piece
 _MIN_BATCH, _MAX_BATCH = 1 << 19, 16 << 20  # smaller batches starve BLAS, and larger ones gain nothing
 
@@ -84,6 +85,11 @@ class Budget(NamedTuple):
     def shard(self) -> int:
         """The largest segment that is loaded whole while others fill the cache. Laying it out takes as much again."""
         return max(self.total // 4, _MIN_SHARD)
+
+    @property
+    def wave(self) -> int:
+        """The size of the pages of cells that a search holds at once, if they do not all fit the cache."""
+        return min(_MAX_WAVE, self.block)
 
     def shards_ahead(self, shard_bytes: int) -> int:
         """Return how many shards of this size can be read while another is searched."""

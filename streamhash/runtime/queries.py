@@ -60,6 +60,8 @@ class Query(NamedTuple):
         How many tasks can share the work on one batch.
     reads_store
         Whether each batch reads the store again, as it does not fit the cache. Batches are then as large as can be.
+    best_batch
+        Batches gain from having up to this many rows in any case.
     """
 
     outputs: Sequence[Output]
@@ -69,6 +71,7 @@ class Query(NamedTuple):
     row_bytes: int = 0
     max_shares: int = 1
     reads_store: bool = False
+    best_batch: int = 0
 
     def then(self, function: Callable[[np.ndarray], np.ndarray], output: Output) -> "Query":
         """Return the query whose one result is a function of this one's first, which is applied to each batch."""
@@ -142,7 +145,8 @@ def _plan(column: Column, query: Query, state_bytes: int, max_rows: int | None =
     boundaries = cut([column], max_rows)
     sizes = np.diff(boundaries).tolist()
     batch_rows = max(1, state_bytes // query.row_bytes if query.row_bytes else max(sizes))
-    groups = pack(sizes, min(batch_rows, max_rows or batch_rows) if query.reads_store else 0)
+    part_rows = min(batch_rows, max_rows or batch_rows)
+    groups = pack(sizes, part_rows if query.reads_store else min(part_rows, query.best_batch))
     task_bytes = COPIES_OF_BLOCK * max(sizes) * column.row_bytes + read_bytes([column], boundaries)
     task_bytes += min(batch_rows, boundaries[-1]) * query.row_bytes
     return _Plan([boundaries[group.start : group.stop + 1] for group in groups], batch_rows, task_bytes)
@@ -150,7 +154,8 @@ def _plan(column: Column, query: Query, state_bytes: int, max_rows: int | None =
 
 def _state_bytes(query: Query, budget: Budget, tasks: int = 1) -> int:
     """Return the memory for the state of one batch, if this many tasks run in a process at once."""
-    return budget.search_state // tasks if query.reads_store else min(budget.block, budget.search_state // tasks)
+    most = budget.search_state // tasks
+    return most if query.reads_store else min(most, max(budget.block, query.best_batch * query.row_bytes))
 
 
 def _prepared(blocks: Blocks) -> Block:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import dask
@@ -19,6 +19,7 @@ from streamhash.runtime.budget import current_budget, held_bytes
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+_MAX_REQUESTS = 32  # an object store serves more at once, but Python's threads gain little from that
 _task_threads: ContextVar[int | None] = ContextVar("streamhash_task_threads", default=None)
 
 
@@ -94,6 +95,15 @@ def in_threads(function: Callable[[Item], T], items: Sequence[Item], threads: in
     for helper in started:
         helper.result()
     return results
+
+
+def in_flight(function: Callable[[Item], T], items: Sequence[Item], requests: int) -> list[T]:
+    """Map a function that mostly waits for a service over items, with up to this many requests under way."""
+    if min(requests, len(items)) <= 1:
+        return [function(item) for item in items]
+    context = TaskContext.here()
+    with ThreadPoolExecutor(min(requests, _MAX_REQUESTS), thread_name_prefix="streamhash-request") as pool:
+        return list(pool.map(partial(context.run, function), items))
 
 
 class ProcessLock:

@@ -8,12 +8,13 @@ from typing import Any
 
 from streamhash.errors import StoreError
 from streamhash.storage.groups import Array, Group, checksum
-from streamhash.storage.manifest import Manifest, Segment
+from streamhash.storage.manifest import CELLS_FEATURE, Cells, Manifest, Segment
 
 FORMAT_VERSION = 2
 
 # The features that this process can read. The package's own belong in this set, and a registry adds the others.
 KNOWN_FEATURES: set[str] = {
+    CELLS_FEATURE,
     "encoder:neural",
     "head:blended_classes",
     "head:blended_distributions",
@@ -59,6 +60,8 @@ def encode(manifest: Manifest) -> bytes:
         fields["features"] = list(manifest.features)
     if manifest.sample:
         fields["sample"] = _encode_group(manifest.sample)
+    if manifest.cells:
+        fields["cells"] = _encode_cells(manifest.cells)
     return seal(fields)
 
 
@@ -87,6 +90,7 @@ def decode(content: bytes, name: str) -> Manifest | None:
         uuid=fields["uuid"],
         features=tuple(fields.get("features", ())),
         sample=_decode_group(fields["sample"]) if "sample" in fields else None,
+        cells=_decode_cells(fields["cells"]) if "cells" in fields else None,
     )
 
 
@@ -127,4 +131,20 @@ def _decode_segment(fields: list[Any]) -> Segment:
     group, first, id_range, deleted = fields
     return Segment(
         group=_decode_group(group), first=first, id_range=id_range, deleted=_decode_group(deleted) if deleted else None
+    )
+
+
+def _encode_cells(cells: Cells) -> dict[str, Any]:
+    return {
+        "directory": _encode_group(cells.directory),
+        "parts": [_encode_group(part) for part in cells.parts],
+        "segments": [[path, size] for path, size in cells.segments.items()],
+    }
+
+
+def _decode_cells(fields: dict[str, Any]) -> Cells:
+    return Cells(
+        directory=_decode_group(fields["directory"]),
+        parts=tuple(_decode_group(part) for part in fields["parts"]),
+        segments=dict(fields["segments"]),
     )

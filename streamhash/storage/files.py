@@ -32,11 +32,14 @@ class Files:
         Whether the files go with the process.
     exclusive
         Whether `create` has been seen to refuse a file that exists.
+    remote
+        Whether a small read mostly waits for its answer, so that many should be made at once.
     """
 
     location: str
     in_memory = False
     exclusive = False
+    remote = False
 
     def read(self, path: str) -> np.ndarray:
         """Return the file's bytes. Raises FileNotFoundError."""
@@ -45,6 +48,12 @@ class Files:
     def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
         """Return some of the file's bytes, or fewer if it ends early. Raises FileNotFoundError."""
         return self.read(path)[start:stop]
+
+    def read_into(self, path: str, start: int, buffer: np.ndarray) -> int:
+        """Fill a buffer of bytes from `start` on, and return how many the file had. Raises FileNotFoundError."""
+        content = self.read_range(path, start, start + len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
 
     def write(self, contents: Mapping[str, Content]) -> None:
         """Write new files that nothing refers to yet."""
@@ -98,10 +107,10 @@ class LocalFiles(Files):
         self.location = str(self._root)
 
     @contextmanager
-    def _finding(self, path: str) -> Iterator[Path]:
+    def _finding(self, path: str) -> Iterator[str]:
         """Give the full path of a file to read. A folder in its place, or a file in its way, means it is missing."""
         try:
-            yield self._root / path
+            yield self.name_of(path)
         except (NotADirectoryError, IsADirectoryError):
             raise FileNotFoundError(self.name_of(path)) from None
 
@@ -111,8 +120,13 @@ class LocalFiles(Files):
 
     def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
         with self._finding(path) as file:
-            count = max(0, min(stop, file.stat().st_size) - start)
+            count = max(0, min(stop, os.path.getsize(file)) - start)
             return np.fromfile(file, np.uint8, count, offset=start)
+
+    def read_into(self, path: str, start: int, buffer: np.ndarray) -> int:
+        with self._finding(path) as name, open(name, "rb") as file:
+            file.seek(start)
+            return file.readinto(buffer.data)
 
     def write(self, contents: Mapping[str, Content]) -> None:
         changed_folders: set[Path] = set()

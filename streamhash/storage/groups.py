@@ -10,8 +10,8 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -135,6 +135,17 @@ class GroupWriter(NamedTuple):
 
     files: Files
     stamp: str
+
+    @property
+    def began(self) -> int:
+        """When the change began, in microseconds since 1970."""
+        return int(self.stamp.split("-")[0])
+
+    def discard(self, groups: Iterable[Group]) -> None:
+        """Remove groups that no commit will list."""
+        with suppress(OSError):  # a writer need not have the right to delete; whatever stays is left to vacuum
+            for group in groups:
+                self.files.remove(group.path)
 
     def write(self, folder: str, arrays: Mapping[str, np.ndarray], in_pieces: bool = False) -> Group:
         """Write arrays as a group whose name no other attempt has. With `in_pieces`, `PieceReader` gets its table."""

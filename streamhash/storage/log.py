@@ -23,9 +23,12 @@ from streamhash.storage.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
-FOLDERS = ("segments", "deletions", "weights")
+CELLS = "cells"  # a folder that is made only when it is needed
+_FIXED_FOLDERS = ("segments", "deletions", "weights")
+FOLDERS = (*_FIXED_FOLDERS, CELLS)
 _ROOT = b'{"zarr_format": 3, "node_type": "group", "attributes": {"streamhash": "store"}}'
-_METADATA = {"zarr.json": _ROOT} | {f"{folder}/zarr.json": GROUP_METADATA for folder in FOLDERS}
+_METADATA = {"zarr.json": _ROOT} | {f"{folder}/zarr.json": GROUP_METADATA for folder in _FIXED_FOLDERS}
+_METADATA_WITH_CELLS = _METADATA | {f"{CELLS}/zarr.json": GROUP_METADATA}
 _COMMIT_NAME = re.compile(r"(\d{12})\.json")
 
 
@@ -75,9 +78,9 @@ def is_store(files: Files) -> bool:
     )
 
 
-def lay_out(files: Files) -> None:
+def lay_out(files: Files, with_cells: bool = False) -> None:
     """Write the store's fixed metadata, the root's first since it marks the folder as ours."""
-    for path, content in _METADATA.items():
+    for path, content in (_METADATA_WITH_CELLS if with_cells else _METADATA).items():
         if not files.create(path, content) and files.read(path).tobytes() != content:
             files.replace(path, content)
 
@@ -91,7 +94,7 @@ def require_exclusive_create(files: Files) -> None:
 
 def verify_layout(files: Files, manifest: Manifest) -> None:
     """Check the store's fixed metadata, and the file of one commit."""
-    for path, content in _METADATA.items():
+    for path, content in (_METADATA_WITH_CELLS if manifest.cells else _METADATA).items():
         verify_file(files, path, checksum(content))
     read_commit(files, manifest.number)
 

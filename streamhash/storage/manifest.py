@@ -16,6 +16,8 @@ DATASET = "Dataset"
 Description = dict[str, Any]  # JSON that says what a model or a data set is
 Keys = dict[str, list[Any]]  # for each key, the kind of change that used it and its number of rows
 
+CELLS_FEATURE = "index:cells"
+
 
 class Segment(NamedTuple):
     """Consecutive rows that are stored together, as one group of arrays.
@@ -52,6 +54,25 @@ class Segment(NamedTuple):
         return self.size - self.deleted.arrays["positions"].shape[0]
 
 
+class Cells(NamedTuple):
+    """A second copy of some segments' codes, sorted by their nearest centre. See `index/cells`.
+
+    Attributes
+    ----------
+    directory
+        The centres, the table of pages, and what calibration found.
+    parts
+        The groups that hold the pages, in the table's order.
+    segments
+        The path and the size of each segment that was covered, in order. The cells number their rows straight through.
+        Some of these segments may be gone by now, or have had rows deleted.
+    """
+
+    directory: Group
+    parts: tuple[Group, ...]
+    segments: dict[str, int]
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The whole state of a store at one commit.
@@ -86,6 +107,8 @@ class Manifest:
         What a reader must know beyond format 1, each as "category:kind".
     sample
         A model's sample of its stored rows. See `index/sample.py`.
+    cells
+        The cells, if the store has any. Set them through `with_cells`.
     """
 
     generation: str = ""
@@ -104,6 +127,7 @@ class Manifest:
     uuid: str = ""
     features: tuple[str, ...] = ()
     sample: Group | None = None
+    cells: Cells | None = None
 
     @property
     def format(self) -> int:
@@ -114,6 +138,11 @@ class Manifest:
     def description(self) -> Description:
         """What the store holds, for a bare index too."""
         return self.model or {"class": INDEX}
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A model's parameters. Those that 0.1.0 would refuse are stored apart from the others."""
+        return self.description.get("params", {}) | self.description.get("later_params", {})
 
     @property
     def kind(self) -> str:
@@ -138,11 +167,22 @@ class Manifest:
             serial += segment.size
         return replace(self, segments=tuple(segments), next_serial=serial)
 
+    def with_cells(self, cells: Cells | None) -> "Manifest":
+        """Return this manifest with other cells, or with none."""
+        others = tuple(feature for feature in self.features if feature != CELLS_FEATURE)
+        return replace(self, cells=cells, features=(*others, CELLS_FEATURE) if cells else others)
+
+    def uncovered(self) -> tuple[Segment, ...]:
+        """Return the segments that the cells do not cover."""
+        return tuple(one for one in self.segments if not (self.cells and one.group.path in self.cells.segments))
+
     def groups(self) -> list[Group]:
         """List every group that this commit needs."""
         groups = [self.weights, self.sample]
         for segment in self.segments:
             groups += [segment.group, segment.deleted]
+        if self.cells:
+            groups += [self.cells.directory, *self.cells.parts]
         return [group for group in groups if group]
 
     def paths(self) -> set[str]:

@@ -6,6 +6,7 @@ on from the checksum before them, and the last running checksum is the one that 
 
 import math
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,6 +25,14 @@ from streamhash.storage.groups import (
 _PIECES_AT_ONCE = 64  # 4 MiB, when a whole file has to be gone through
 
 
+def read_checked(files: Files, path: str, start: int, buffer: np.ndarray, before: int, after: int) -> None:
+    """Fill a buffer of bytes from a file, given the running checksums before and after those bytes."""
+    with required(files, path):
+        count = files.read_into(path, start, buffer)
+    if count != len(buffer) or checksum(buffer, before) != after:
+        raise damaged(files, path)
+
+
 class PieceReader:
     """The rows of one stored array. An array that is small, or holds text, is read whole each time."""
 
@@ -40,14 +49,27 @@ class PieceReader:
             return np.empty((0, *array.shape[1:]), array.dtype)
         row_bytes = array.nbytes // array.shape[0]
         first, last = start * row_bytes // PIECE_BYTES, math.ceil(stop * row_bytes / PIECE_BYTES)
-        data = self._read_pieces(first, last)
+        data = np.empty(min(last * PIECE_BYTES, array.nbytes) - first * PIECE_BYTES, np.uint8)
         before, after = self._checksums[[first, last]].tolist()
-        if checksum(data, before) != after:
-            raise damaged(self._files, self._group.chunk_path(self._name))
+        read_checked(self._files, self._group.chunk_path(self._name), first * PIECE_BYTES, data, before, after)
         rows = data[start * row_bytes - first * PIECE_BYTES :][: (stop - start) * row_bytes]
         values = np.require(rows.view(np.dtype(array.dtype)), requirements="A").reshape(-1, *array.shape[1:])
         values.flags.writeable = False
         return values
+
+    def runs(self, positions: np.ndarray, max_bytes: int) -> list[slice]:
+        """Cut rising positions into runs that are read at once. Each leaves out no piece, and spans few bytes."""
+        array = self._array
+        if not array.n_pieces:
+            return [slice(0, len(positions))]
+        starts = positions * (array.nbytes // array.shape[0])
+        breaks = (np.diff(starts // PIECE_BYTES) > 1) | (np.diff(starts // max_bytes) > 0)
+        return [slice(*ends) for ends in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(positions)])]
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """Return the rows of one such run."""
+        first = int(positions[0])
+        return self.read(first, int(positions[-1]) + 1).take(positions - first, axis=0)
 
     def _read_pieces(self, first: int, last: int) -> np.ndarray:
         path, start, stop = self._group.chunk_path(self._name), first * PIECE_BYTES, last * PIECE_BYTES

@@ -49,6 +49,8 @@ class RemoteFiles(Files):
     It pickles as the URL and the caller's options, so a worker uses its own environment's credentials.
     """
 
+    remote = True
+
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         parts = urlsplit(url)
         if parts.scheme not in VARIABLE_PREFIXES:

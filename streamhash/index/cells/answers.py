@@ -1,0 +1,169 @@
+"""What a search of the cells makes of its hits: the nearest rows, all rows within a radius, or votes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.index.cells.coverage import Coverage, shares
+from streamhash.index.cells.directory import Directory
+from streamhash.index.cells.search import Effort, Search, run
+from streamhash.index.ids import IdSet
+from streamhash.index.snapshot import Snapshot
+from streamhash.kernels.collect import LAST_RANK, SERIAL_BITS, SERIAL_MASK
+from streamhash.kernels.hits import keep_nearest, list_rows
+from streamhash.kernels.pages import Pages
+from streamhash.kernels.visits import DISTANCE, QUERY
+from streamhash.runtime.budget import batches
+from streamhash.storage.manifest import Cells
+
+_NO_SUMS = np.empty(0, np.int64)
+_LISTED = 256  # the room for each query's listed rows. When it is full, their labels are fetched.
+
+AddVotes = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # takes queries, distances and rows of votes
+
+
+class _Opened(NamedTuple):
+    """What the threads of one search share."""
+
+    snapshot: Snapshot
+    cells: Cells
+    directory: Directory
+    coverage: Coverage
+    effort: Effort
+    hidden: np.ndarray
+
+
+class _Nearest(Search):
+    """Keeps a heap of the best ranks for each query."""
+
+    def __init__(self, opened: _Opened, codes: np.ndarray, queries: slice) -> None:
+        super().__init__(opened.directory, opened.effort, opened.hidden, codes[queries])
+        self._opened, self.ranks = opened, np.full((len(self.state.queries), opened.effort.k), LAST_RANK)
+
+    def take(self, pages: Pages, hits: np.ndarray) -> None:
+        keep_nearest(pages, self.directory.map.table, hits, self.state.hidden, self.ranks)
+
+    def finish(self) -> None:
+        self.ranks.sort()
+        found = self.ranks != LAST_RANK
+        self.ranks[found] = _with_serials(self._opened, self.ranks[found])
+
+
+def _with_serials(opened: _Opened, ranks: np.ndarray) -> np.ndarray:
+    """Put serial numbers in the place of the cells' own numbers. Both rise in the order of addition."""
+    rows = ranks & SERIAL_MASK
+    return ranks - rows + opened.coverage.serials(opened.snapshot, rows)
+
+
+class _Listing(Search):
+    """Lists (row, query, distance) for the rows that are hit."""
+
+    def __init__(self, opened: _Opened, codes: np.ndarray, queries: slice) -> None:
+        super().__init__(opened.directory, opened.effort, opened.hidden, codes[queries])
+        self._opened, self._first_query, self._room = opened, queries.start, _LISTED * len(self.state.queries)
+        self._first_sums, self._lists = _NO_SUMS, [np.empty((0, 3), np.int64)]
+
+    def take(self, pages: Pages, hits: np.ndarray) -> None:
+        table, hidden = self.directory.map.table, self.state.hidden
+        while len(hits):
+            listed, done = list_rows(pages, table, hits, hidden, self._first_sums, self._room)
+            self._add(listed)
+            hits = hits[done:]
+
+    def _add(self, listed: np.ndarray) -> None:
+        self._lists.append(listed)
+
+    def pairs(self) -> np.ndarray:
+        """Return the number in the batch of the query, and the rank, of each listed row."""
+        rows, queries, distances = np.concatenate(self._lists).T
+        ranks = _with_serials(self._opened, (distances << SERIAL_BITS) + rows)
+        return np.column_stack([self._first_query + queries, ranks])
+
+
+class _Voters(_Listing):
+    """Fetches the labels of the listed rows as late as it can, since many are outside the limits by then."""
+
+    def __init__(self, opened: _Opened, codes: np.ndarray, add: AddVotes, queries: slice) -> None:
+        super().__init__(opened, codes, queries)
+        self._first_sums, self._add_votes, self._n_listed = opened.directory.first_sums, add, 0
+
+    def _add(self, listed: np.ndarray) -> None:
+        self._lists.append(listed)
+        self._n_listed += len(listed)
+        if self._n_listed > self._room:
+            self._lists = [self._near()]
+            self._n_listed = len(self._lists[0])
+            if 2 * self._n_listed > self._room:
+                self.finish()
+
+    def _near(self) -> np.ndarray:
+        listed = np.concatenate(self._lists)
+        return listed.compress(listed[:, DISTANCE] <= self.state.limits[listed[:, QUERY]], axis=0)
+
+    def finish(self) -> None:
+        snapshot, cells, directory, coverage, _, _ = self._opened
+        listed = self._near()
+        self._lists, self._n_listed = [listed[:0]], 0
+        listed = listed.take(np.argsort(listed[:, 0]), axis=0)
+        n_sums = int(np.searchsorted(listed[:, 0], 0))
+        summed, single = listed[:n_sums][::-1], listed[n_sums:]
+        places = ~summed[:, 0]
+        for part, own in shares(places, directory.part_sums):
+            read = partial(snapshot.values_at, cells.parts[part], "label_sums")
+            self._vote(summed[own], places[own] - directory.part_sums[part], read)
+        for number, own in shares(single[:, 0], coverage.offsets):
+            read = partial(snapshot.votes_at, coverage.segment(number))
+            self._vote(single[own], single[own, 0] - coverage.offsets[number], read)
+
+    def _vote(self, listed: np.ndarray, positions: np.ndarray, read: Callable[[np.ndarray], np.ndarray]) -> None:
+        for batch in batches(len(listed), self._opened.snapshot.schema.n_votes):
+            self._add_votes(self._first_query + listed[batch, QUERY], listed[batch, DISTANCE], read(positions[batch]))
+
+
+class CellSearch(NamedTuple):
+    """A question for the cells of a snapshot. It is small, so it can travel with a task."""
+
+    snapshot: Snapshot
+    effort: Effort
+    allowed: IdSet | None
+
+    @property
+    def row_bytes(self) -> int:
+        """The memory that one query takes."""
+        return self.effort.row_bytes(self.snapshot.manifest.n_bits) + 2 * 24 * _LISTED
+
+    def _open(self) -> _Opened:
+        snapshot, cells = self.snapshot, self.snapshot.manifest.cells
+        assert cells
+        coverage = Coverage.of(snapshot, cells)
+        hidden = coverage.hidden(snapshot, self.allowed)
+        return _Opened(snapshot, cells, Directory.of(snapshot, cells), coverage, self.effort, hidden)
+
+    def nearest(self, codes: np.ndarray) -> np.ndarray:
+        """Return the rising ranks of each code's k nearest rows, with LAST_RANK for those that the cells lack."""
+        opened = self._open()
+        searches = run(self.snapshot, opened.directory, len(codes), partial(_Nearest, opened, codes))
+        return np.concatenate([search.ranks for search in searches])
+
+    def in_range(self, codes: np.ndarray) -> np.ndarray:
+        """Return pairs of a query and a rank, for the rows within the limit."""
+        opened = self._open()
+        searches = run(self.snapshot, opened.directory, len(codes), partial(_Listing, opened, codes))
+        return np.concatenate([search.pairs() for search in searches])
+
+    def votes(self, codes: np.ndarray, add: AddVotes | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return each query's number of rows at each distance, and its limit. The counts are complete up to that.
+
+        `add` is given the votes of those rows, and of some beyond the limits. Threads call it for different queries.
+        """
+        opened = self._open()
+
+        def new_search(queries: slice) -> Search:
+            if add is None:
+                return Search(opened.directory, opened.effort, opened.hidden, codes[queries])
+            return _Voters(opened, codes, add, queries)
+
+        states = [search.state for search in run(self.snapshot, opened.directory, len(codes), new_search)]
+        return np.concatenate([state.counts for state in states]), np.concatenate([state.limits for state in states])

@@ -1,0 +1,95 @@
+"""The layout of a page, which holds some of one cell's rows and is searched just as it is stored.
+
+Rows with one code form a group. A page's groups rise by their radius, which is their distance from the cell's centre.
+The page takes a whole number of tiles' space, and has four sections:
+
+1. the groups' codes, as tiles;
+2. a header of four uint32 for each of those tiles (see LOW to SUMS_BEFORE);
+3. the number of rows in each group as a uint8, with 0 for the lanes that pad the last tile;
+4. the rows' numbers as uint32, group by group and rising within each.
+
+A group of several rows also has label sums. Those lie apart from the pages, in the same order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.kernels.jit import inline_kernel, kernel
+from streamhash.kernels.tiles import LANES, transpose
+
+MAX_GROUP_ROWS = 255
+MAX_PAGE_GROUPS = 4096
+
+# A tile's header has its least and its greatest radius, and the page's rows and label sums that come before it.
+LOW, HIGH, ROWS_BEFORE, SUMS_BEFORE = range(4)
+HEADER = 4
+
+# The table of pages has the same two radii for each, and then these.
+CELL, N_GROUPS, N_SUMS, N_TILES, CHECKSUM = range(2, 7)
+TABLE_COLUMNS = 7
+
+
+class Pages(NamedTuple):
+    """Pages in memory, as three views of the same bytes. `starts` has the first tile of each page that is there."""
+
+    tiles: np.ndarray
+    uint8: np.ndarray
+    uint32: np.ndarray
+    starts: np.ndarray
+
+
+def views_of(tiles: np.ndarray, starts: np.ndarray) -> Pages:
+    """Return the pages that lie in some tiles' space."""
+    flat = tiles.reshape(-1)
+    return Pages(tiles, flat, flat.view(np.uint32), starts)
+
+
+def page_tiles(n_groups: np.ndarray, n_rows: np.ndarray, n_words: int) -> np.ndarray:
+    """Return the space that pages take, counted in tiles."""
+    code_tiles, tile_bytes = (n_groups + LANES - 1) // LANES, 8 * n_words * LANES
+    return code_tiles + (code_tiles * (4 * HEADER + LANES) + 4 * n_rows + tile_bytes - 1) // tile_bytes
+
+
+@inline_kernel
+def sections(pages: Pages, page: int, n_groups: int) -> tuple[int, int, int, int]:
+    """Return a page's number of tiles of codes, and where its headers, its sizes and its rows start in their views."""
+    n_tiles = (n_groups + LANES - 1) // LANES
+    headers = (pages.starts[page] + n_tiles) * pages.tiles.shape[1] * LANES // 4
+    sizes = 4 * (headers + HEADER * n_tiles)
+    return n_tiles, headers, sizes, (sizes + LANES * n_tiles) // 4
+
+
+@inline_kernel
+def find_group(pages: Pages, page: int, n_groups: int, group: int) -> tuple[int, int, int]:
+    """Return where a group's rows start and stop in `uint32`, and the place of its label sums among the page's."""
+    _, headers, sizes, rows = sections(pages, page, n_groups)
+    header = headers + HEADER * (group // LANES)
+    start, place = rows + pages.uint32[header + ROWS_BEFORE], np.int64(pages.uint32[header + SUMS_BEFORE])
+    for size in pages.uint8[sizes + group - group % LANES : sizes + group]:
+        start += size
+        place += size > 1
+    return start, start + pages.uint8[sizes + group], int(place)
+
+
+@kernel
+def fill_pages(
+    pages: Pages, firsts: np.ndarray, codes: np.ndarray, radii: np.ndarray, sizes: np.ndarray, rows: np.ndarray
+) -> None:
+    """Write sorted groups into zeroed pages. Page i takes the groups from `firsts[i]` to `firsts[i + 1]`."""
+    row = 0
+    for page in range(len(firsts) - 1):
+        first, n_groups = firsts[page], firsts[page + 1] - firsts[page]
+        n_tiles, headers, sizes_start, rows_start = sections(pages, page, n_groups)
+        transpose(codes[first : first + n_groups], pages.tiles[pages.starts[page] : pages.starts[page] + n_tiles])
+        n_rows = n_sums = 0
+        for group in range(n_groups):
+            header, size = headers + HEADER * (group // LANES), sizes[first + group]
+            if group % LANES == 0:
+                pages.uint32[header + LOW] = radii[first + group]
+                pages.uint32[header + ROWS_BEFORE], pages.uint32[header + SUMS_BEFORE] = n_rows, n_sums
+            pages.uint32[header + HIGH], pages.uint8[sizes_start + group] = radii[first + group], size
+            n_rows, n_sums = n_rows + size, n_sums + (size > 1)
+        for one in range(n_rows):
+            pages.uint32[rows_start + one] = rows[row + one]
+        row += n_rows

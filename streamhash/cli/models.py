@@ -40,6 +40,8 @@ def given_params(learning: Learning, defaults: dict[str, Any]) -> dict[str, Any]
         given[name] = parsed(text)
     if learning.neighbors is not None:
         given["n_neighbors"] = learning.neighbors
+    if learning.recall is not None:
+        given["recall"] = learning.recall
     if learning.bits is not None and "n_hashes" in defaults:  # such a code has `window` bits for each hash
         window = given.get("window", defaults["window"])
         if isinstance(window, int) and window > 0:  # the estimator refuses any other
@@ -66,3 +68,10 @@ def load_indexed(location: str) -> Any:
             "fit it again with --overwrite."
         )
     return model
+
+
+def with_recall(model: Any, recall: float | None) -> Any:
+    """Return a stored model, set to search with another recall than its own if one is given."""
+    if recall is not None and "recall" not in model.get_params():
+        raise ValueError(f"A {type(model).__name__} has no neighbours to search, so --recall does not apply.")
+    return model if recall is None else model.set_params(recall=recall)

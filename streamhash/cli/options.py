@@ -15,6 +15,9 @@ Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, gl
 Model = Annotated[str, Argument(metavar="MODEL", help="Path or URL of a model.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Discard what --to already holds.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Recall = Annotated[
+    float | None, Option(help="Least mean share of the true neighbours to find. 1 is exact, and less is quicker.")
+]
 
 
 def columns_option(role: str) -> OptionInfo:
@@ -85,6 +88,7 @@ class Learning:
     ] = None
     bits: Annotated[int | None, Option(help="Length of the codes.")] = None
     neighbors: Annotated[int | None, Option(help="Neighbours that a prediction averages.")] = None
+    recall: Recall = None
     set: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Any other parameter, such as kernel=rbf.")] = (
         None
     )

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 import streamhash as sh
-from streamhash.cli.models import load_indexed, new_estimator
-from streamhash.cli.options import Data, Json, Learning, Model, Overwrite, Reading, Running
+from streamhash.cli.models import load_indexed, new_estimator, with_recall
+from streamhash.cli.options import Data, Json, Learning, Model, Overwrite, Reading, Recall, Running
 from streamhash.cli.session import session
 from streamhash.cli.text import print_report, printable
 
@@ -38,11 +38,17 @@ def output(result: Any, ids: Any, names: list[str] | None, path: str | None, ove
 
 
 def predict(
-    model: Model, data: Data, reading: Reading, running: Running, to: Output = None, overwrite: Overwrite = False
+    model: Model,
+    data: Data,
+    reading: Reading,
+    running: Running,
+    recall: Recall = None,
+    to: Output = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Predict a distribution for each row, or labels for each bag."""
     with session(running):
-        loaded: Any = sh.load(model)
+        loaded: Any = with_recall(sh.load(model), recall)
         queries = sh.read(data, like=loaded, **reading.arguments())
         predicted = loaded.predict(queries.features)
         names = loaded.label_names_ or [f"label_{label}" for label in range(predicted.shape[1])]
@@ -55,12 +61,13 @@ def search(
     reading: Reading,
     running: Running,
     neighbors: Annotated[int | None, Option(help="How many. By default, as many as a prediction uses.")] = None,
+    recall: Recall = None,
     to: Output = None,
     overwrite: Overwrite = False,
 ) -> None:
     """List the nearest stored rows of each row."""
     with session(running):
-        loaded = load_indexed(model)
+        loaded = with_recall(load_indexed(model), recall)
         queries = sh.read(data, like=loaded, **reading.arguments())
         distances, ids = loaded.kneighbors(queries.features, neighbors)
         output(ids if is_npy(to) else (distances, ids), queries.ids, None, to, overwrite)

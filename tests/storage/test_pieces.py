@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import streamhash as sh
 from streamhash.storage.files import LocalFiles
-from streamhash.storage.groups import PIECE_BYTES, GroupWriter, new_stamp
+from streamhash.storage.groups import PIECE_BYTES, PIECE_CHECKSUMS, GroupWriter, new_stamp
 from streamhash.storage.pieces import PieceReader
 
 RANDOM = np.random.default_rng(0)
@@ -28,11 +28,10 @@ def test_any_rows_equal_a_slice(stored, name, start, size):
     np.testing.assert_array_equal(PieceReader(*stored, name).read(start, start + size), ARRAYS[name][start:][:size])
 
 
-def test_a_few_rows_take_one_piece_and_the_array_is_plain_zarr(tmp_path, monkeypatch):
-    (files, group), sizes, read_range = written(tmp_path, True), [], LocalFiles.read_range
-    monkeypatch.setattr(LocalFiles, "read_range", lambda *args: sizes.append(args[3] - args[2]) or read_range(*args))
+def test_a_few_rows_take_one_piece_and_the_array_is_plain_zarr(tmp_path, bytes_read):
+    files, group = written(tmp_path, True)
     PieceReader(files, group, "last").read(9000, 9010)
-    assert sizes == [PIECE_BYTES]
+    assert bytes_read == [group.arrays[PIECE_CHECKSUMS].nbytes + 4, PIECE_BYTES]
     np.testing.assert_array_equal(zarr.open_array(tmp_path / group.path / "last", mode="r"), ARRAYS["last"])
 
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from streamhash.index.hamming import HammingIndex as HammingIndex
     from streamhash.ldl.bcldl import BCLDL as BCLDL
     from streamhash.ldl.bcldl import BCTable as BCTable
+    from streamhash.ldl.classifier import NeuralHashClassifier as NeuralHashClassifier
+    from streamhash.ldl.neural import NeuralHashLDL as NeuralHashLDL
     from streamhash.ldl.ridge import RidgeHashLDL as RidgeHashLDL
     from streamhash.loading import load as load
     from streamhash.miml.mimlh import MIMLH as MIMLH
@@ -46,6 +48,8 @@ _HOMES = {
     "Dataset": "datasets.dataset",
     "HammingIndex": "index.hamming",
     "MIMLH": "miml.mimlh",
+    "NeuralHashClassifier": "ldl.classifier",
+    "NeuralHashLDL": "ldl.neural",
     "RidgeHashLDL": "ldl.ridge",
     "StoreError": "errors",
     "StoreHandle": "handle",

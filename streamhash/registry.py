@@ -9,7 +9,14 @@ if TYPE_CHECKING:
     from streamhash.estimators.base import StoredEstimator
 
 # The name that `--method` takes, and the class's name, which is also what a store calls it.
-_class_names = {"ridge": "RidgeHashLDL", "bcldl": "BCLDL", "bctable": "BCTable", "mimlh": "MIMLH"}
+_class_names = {
+    "ridge": "RidgeHashLDL",
+    "bcldl": "BCLDL",
+    "bctable": "BCTable",
+    "mimlh": "MIMLH",
+    "neural": "NeuralHashLDL",
+    "classifier": "NeuralHashClassifier",
+}
 _added: "dict[str, type[StoredEstimator]]" = {}  # classes from outside the package
 
 

@@ -155,6 +155,22 @@ class FrameReader(Reader):
         return None
 
 
+class Ones(Reader):
+    """A 1 for each row of another reader."""
+
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, like: Reader) -> None:
+        self.shape = like.shape[:1]
+        self._uncounted = like if np.isnan(like.shape[0]) else None
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.ones(min(stop, self.shape[0]) - start)
+
+    def with_sizes(self) -> Reader:
+        return self if self._uncounted is None else Ones(self._uncounted.with_sizes())
+
+
 class View(Reader):
     """Another reader's rows, rearranged. It is like that reader but for its shape and what a subclass changes."""
 

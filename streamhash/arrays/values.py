@@ -64,6 +64,15 @@ def as_features(block: Block) -> Matrix:
     return sparse.csr_array(block, dtype=float_type(block.dtype))
 
 
+def canonical(block: Block) -> Block:
+    """Return a sparse block with rising columns in each row, no column twice and no stored zero. Others pass."""
+    if is_sparse(block) and not (block.has_canonical_format and block.data.all()):
+        block = block.copy()
+        block.sum_duplicates()
+        block.eliminate_zeros()
+    return block
+
+
 def csr_parts(block: "sparse.csr_array") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the three arrays of a sparse block, as the kernels take them."""
     return frozen(block.data), frozen(block.indices), frozen(block.indptr)

@@ -1,6 +1,6 @@
 """What every estimator shares: a store that holds its parameters, its column names, its encoder and its head."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -48,10 +48,22 @@ def generator(random_state: Seed) -> np.random.Generator:
 
 
 class Learned(NamedTuple):
-    """What a fit has learned: its encoder, and the JSON of the settings that it chose from the data."""
+    """What a fit has learned.
+
+    Attributes
+    ----------
+    chosen
+        The JSON of the settings that it chose from the data.
+    notes
+        Further entries for the model's description.
+    sample
+        The arrays of some held-out rows, for a head that is chosen once the rows are indexed.
+    """
 
     encoder: Encoder
     chosen: dict[str, Any]
+    notes: Mapping[str, Any] = {}
+    sample: Mapping[str, np.ndarray] = {}
 
 
 class StoredEstimator(HasStore, BaseEstimator):
@@ -122,6 +134,7 @@ class StoredEstimator(HasStore, BaseEstimator):
             "chosen": learned.chosen,
             "encoder": encoder.spec(),
             "head": head.spec(),
+            **learned.notes,
         }
         weight_name = rows.columns["weights"].reader.name if "weights" in rows.columns else None
         description |= column_entries(features.treatment, labels.class_name, weight_name)

@@ -85,3 +85,10 @@ def warn_of_new_labels(snapshot: Snapshot, labels: Reader) -> None:
             f"The labels have {len(unknown)} column(s) that the model lacks, such as {unknown[0]!r}. "
             "They are left out. If they are labels, fit the model again."
         )
+
+
+def require_labels(snapshot: Snapshot, labels: Reader, name: str) -> None:
+    """Refuse rows that have another number of labels than the model, and warn of labels that are left out."""
+    if labels.shape[1] != snapshot.manifest.n_labels:
+        raise ValueError(f"The model has {snapshot.manifest.n_labels} labels, but {name} have {labels.shape[1]}.")
+    warn_of_new_labels(snapshot, labels)

@@ -86,6 +86,12 @@ def _distances_and_ids(snapshot: Snapshot, ranks: np.ndarray) -> tuple[np.ndarra
     return (ranks >> SERIAL_BITS).astype(np.int32), ids_of(snapshot, ranks & SERIAL_MASK)
 
 
+def nearest_serials(snapshot: Snapshot, k: int, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distances and the serial numbers of the k nearest rows of a few codes."""
+    ranks = nearest_query(snapshot, k).chunk(codes, ALL)
+    return ranks >> SERIAL_BITS, ranks & ((1 << SERIAL_BITS) - 1)
+
+
 class _InRange:
     """Lists pairs of a query and a rank. A shard that overflows the list is searched again, with room for all."""
 

@@ -8,7 +8,12 @@ _FEW_ROWS = 50
 
 
 def warn_nothing_learned(finding: str, features: Reader, labels: Reader, n_rows: int) -> None:
-    """Report a finding with its likely cause, as a sample of the features and the labels shows it."""
+    """Warn with the message of `nothing_learned`."""
+    warn(nothing_learned(finding, features, labels, n_rows))
+
+
+def nothing_learned(finding: str, features: Reader, labels: Reader, n_rows: int) -> str:
+    """Return a finding with its likely cause, as a sample of the features and the labels shows it."""
     if n_rows < _FEW_ROWS:
         cause = f"With only {n_rows} to learn from, it may need more examples."
     elif not (column_statistics(labels)[1] > 1e-24).any():
@@ -20,4 +25,4 @@ def warn_nothing_learned(finding: str, features: Reader, labels: Reader, n_rows:
             "The features may say nothing about the labels, be in another order than they are, or be drowned by a "
             "column of far larger values."
         )
-    warn(f"The fit seems to have learned nothing: {finding}. {cause}")
+    return f"The fit seems to have learned nothing: {finding}. {cause}"

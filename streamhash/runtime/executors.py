@@ -2,9 +2,12 @@
 
 import logging
 import sys
+import time
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import dask.base
@@ -17,15 +20,16 @@ from streamhash.arrays.values import size_of
 from streamhash.runtime import progress
 from streamhash.runtime.budget import Budget, configured_total, current_budget, default_total
 from streamhash.runtime.planner import Graph, Node, as_node
-from streamhash.runtime.threads import thread_count
+from streamhash.runtime.threads import TaskContext, thread_count
 
 if TYPE_CHECKING:
-    from distributed import Client, Future
+    from distributed import Client, Future, Queue
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _UNKNOWN_SLOTS = 64  # planned for while a cluster has no workers, so that those that come find enough tasks
+_POLL_SECONDS = 0.2  # between looks at the progress of a job on a worker
 
 
 class Executor:
@@ -69,6 +73,13 @@ class Executor:
         """Call a function on each item, in a task of its own."""
         graph = Graph()
         return self.run(graph, graph.add(name, function, [[item] for item in items]), task_bytes) if items else []
+
+    def lead(self, job: "Callable[[Executor], T]") -> T:
+        """Run a job that makes passes with the executor that it is given, and takes in their rows.
+
+        On a cluster it runs on a worker, so that those rows never reach the client.
+        """
+        return job(self)
 
     def run(
         self, graph: Graph, keys: Sequence[Key], task_bytes: float, steps: float = 1, watched: Sequence[Key] = ()
@@ -159,6 +170,24 @@ class Cluster(Executor):
 
         return worker_client() if getattr(thread_state, "key", None) else nullcontext()
 
+    def lead(self, job: Callable[[Executor], T]) -> T:
+        from distributed import Queue
+
+        moves = Queue(client=self._client) if progress.is_shown() else None
+        context = TaskContext.here(self.slots_per_process)
+        future = self._client.submit(context.run, partial(_lead_on_worker, job, moves), key=f"lead-{uuid.uuid4().hex}")
+        try:
+            with self._waiting():
+                while moves and not future.done():
+                    time.sleep(_POLL_SECONDS)
+                    for steps, note in moves.get(batch=True):
+                        progress.advance(steps, note)
+                return future.result()
+        finally:
+            future.release()
+            if moves:
+                moves.close()
+
     def run(
         self, graph: Graph, keys: Sequence[Key], task_bytes: float, steps: float = 1, watched: Sequence[Key] = ()
     ) -> list[Any]:
@@ -186,6 +215,14 @@ class Cluster(Executor):
     def close(self) -> None:
         for future in self._kept:
             future.release()
+
+
+def _lead_on_worker(job: Callable[[Executor], T], moves: "Queue | None") -> T:
+    from distributed import get_client
+
+    relay = progress.relayed(lambda steps, note: moves.put([steps, note])) if moves else progress.hidden()
+    with relay, Cluster(get_client()) as executor:
+        return job(executor)
 
 
 def current_executor(in_memory: bool = False) -> Executor:

@@ -21,7 +21,7 @@ from streamhash.arrays.values import BadRow
 from streamhash.runtime import cache
 from streamhash.runtime.blocks import Blocks, Column, Preparer, cut, read_bytes
 from streamhash.runtime.budget import COPIES_OF_BLOCK, current_budget
-from streamhash.runtime.executors import current_executor
+from streamhash.runtime.executors import Executor, current_executor
 from streamhash.runtime.planner import Graph, Node, results_of
 from streamhash.runtime.scratch import ScratchBlocks, ScratchError, ScratchFile, spill_room
 from streamhash.runtime.threads import single_blas
@@ -107,6 +107,8 @@ class Rows:
         The arrays of the job by their names. They have equally many rows, and the blocks follow the first.
     max_part_rows
         A limit on the rows of one task, which only a stored chunk that is left whole exceeds.
+    executor
+        Where the passes run. By default that follows Dask's settings.
 
     Attributes
     ----------
@@ -118,7 +120,9 @@ class Rows:
         The size of the largest block, over all columns.
     """
 
-    def __init__(self, columns: dict[str, Column], max_part_rows: int | None = None) -> None:
+    def __init__(
+        self, columns: dict[str, Column], max_part_rows: int | None = None, executor: Executor | None = None
+    ) -> None:
         self.columns = {name: replace(column, reader=column.reader.with_sizes()) for name, column in columns.items()}
         readers = {name: column.reader for name, column in self.columns.items()}
         (first, leader), *others = readers.items()
@@ -134,7 +138,8 @@ class Rows:
 
         on_dask = any(reader.on_dask for reader in readers.values())
         self._cleanup = ExitStack()
-        self.executor = self._cleanup.enter_context(current_executor(in_memory=leader.in_memory and not on_dask))
+        in_memory = leader.in_memory and not on_dask
+        self.executor = executor or self._cleanup.enter_context(current_executor(in_memory))
         max_blocks = min(
             1 if leader.on_dask else _MAX_BLOCKS_IN_PART,
             len(boundaries) // (_PARTS_PER_SLOT * self.executor.slots),
@@ -213,7 +218,9 @@ class Rows:
         ]
         keys = graph.add("map", _apply, calls)
         task_bytes = self._task_bytes + _COPIES_OF_RESULT * result_bytes
-        wave = min(2 * self.executor.slots, current_budget().tasks_at_once(task_bytes))
+        # Where the tasks run in other processes, only their results take room in this one.
+        wave_bytes = 2 * max(result_bytes, self.block_bytes) if self.executor.remote else task_bytes
+        wave = min(2 * self.executor.slots, current_budget().tasks_at_once(wave_bytes))
         for start in range(0, len(keys), wave):
             some = keys[start : start + wave]
             yield from self.executor.run(graph, some, task_bytes, steps=len(some) / len(keys))

@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -25,13 +25,14 @@ class _Bar:
         self._display: Progress | None = None
         self._lock = threading.Lock()
 
-    def advance(self, steps: float) -> None:
+    def advance(self, steps: float, note: str = "") -> None:
         with self._lock:
             self._done += steps
             if self._display is None and time.monotonic() >= self._due:
                 self._show()
             if self._display is not None:
-                self._display.update(self._task, completed=self._done)
+                title = f"{self._title}: {note}" if note else self._title
+                self._display.update(self._task, completed=self._done, description=title)
 
     def _show(self) -> None:
         from rich.console import Console
@@ -47,12 +48,22 @@ class _Bar:
             self._display.stop()
 
 
-_current: ContextVar[_Bar | None] = ContextVar("streamhash_progress", default=None)
+class _Relay:
+    """Stands in for a bar that is shown elsewhere."""
+
+    def __init__(self, send: Callable[[float, str], None]) -> None:
+        self.advance = send
+
+    def close(self, finished: bool) -> None:
+        """Do nothing, as the bar's own process closes it."""
+
+
+_current: ContextVar[_Bar | _Relay | None] = ContextVar("streamhash_progress", default=None)
 _nested: ContextVar[bool] = ContextVar("streamhash_inside_progress", default=False)
 
 
 @contextmanager
-def _using(bar: _Bar | None) -> Iterator[None]:
+def _using(bar: _Bar | _Relay | None) -> Iterator[None]:
     token, nesting, finished = _current.set(bar), _nested.set(True), False
     try:
         yield
@@ -79,10 +90,15 @@ def hidden() -> AbstractContextManager[None]:
     return _using(None)
 
 
-def advance(steps: float) -> None:
-    """Move the current bar, if there is one."""
+def relayed(send: Callable[[float, str], None]) -> AbstractContextManager[None]:
+    """Let the work inside move a bar in another process, through a function that takes the arguments of `advance`."""
+    return _using(_Relay(send))
+
+
+def advance(steps: float, note: str = "") -> None:
+    """Move the current bar, if there is one. A note stands beside its title until it moves again."""
     if bar := _current.get():
-        bar.advance(steps)
+        bar.advance(steps, note)
 
 
 def is_shown() -> bool:

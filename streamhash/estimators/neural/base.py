@@ -1,0 +1,291 @@
+"""An estimator whose encoder is a network, and whose head blends the network's prediction with neighbours."""
+
+from collections.abc import Sequence
+from functools import partial
+from numbers import Integral
+from typing import TYPE_CHECKING, Literal, Self, cast
+
+import numpy as np
+
+from streamhash.arrays.readers import Ones
+from streamhash.arrays.types import ArrayLike, Block, Result
+from streamhash.errors import warn, whole_number
+from streamhash.estimators.base import Learned, Seed, generator, weight_bytes
+from streamhash.estimators.columns import fitted_features
+from streamhash.estimators.heads import Head
+from streamhash.estimators.indexed import IndexedEstimator, RowArrays
+from streamhash.estimators.neural.blending import NOVELTY_NEIGHBOURS
+from streamhash.estimators.neural.learning import Learning
+from streamhash.estimators.neural.sample import Sample
+from streamhash.estimators.neural.teaching import Teaching, with_first_blend
+from streamhash.hashing.neural import NeuralHash
+from streamhash.index import changes
+from streamhash.index.codes import MAX_BITS
+from streamhash.index.nearest import nearest_query
+from streamhash.index.schema import Weights
+from streamhash.index.snapshot import Snapshot
+from streamhash.index.votes import Encoded, require_rows
+from streamhash.runtime import progress, queries
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.budget import hold_weights
+from streamhash.runtime.passes import Rows
+from streamhash.runtime.planner import Output
+from streamhash.storage.locations import Location, Options, open_files
+from streamhash.storage.manifest import Manifest
+from streamhash.storage.transaction import Transaction
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NEIGHBOURS = 64
+_MAX_SAMPLES, _MAX_SAMPLE_VALUES = 10_000_000, 1 << 31  # by default; the latter is about 8 GB of scratch disk
+_MAX_WIDTH, _MAX_LAYERS = 1 << 14, 16
+
+
+class NeuralEstimator(IndexedEstimator):
+    """The parameters and the methods that the estimators with a network share. A subclass names its head."""
+
+    takes_weights = True
+
+    def __init__(
+        self,
+        n_bits: int = 256,
+        n_neighbors: int = _NEIGHBOURS,
+        hidden: int | Sequence[int] | Literal["auto"] = "auto",
+        epochs: int | Literal["auto"] = "auto",
+        max_samples: int | Literal["auto"] | None = "auto",
+        recall: float = 1.0,
+        random_state: Seed = 0,
+    ) -> None:
+        self.n_bits = n_bits
+        self.n_neighbors = n_neighbors
+        self.hidden = hidden
+        self.epochs = epochs
+        self.max_samples = max_samples
+        self.recall = recall
+        self.random_state = random_state
+
+    def _check_params(self) -> None:
+        whole_number("n_bits", self.n_bits, 1, MAX_BITS)
+        self._voters()
+        _layers(self.hidden)
+        _number_or_auto("epochs", self.epochs)
+        if self.max_samples is not None:
+            _number_or_auto("max_samples", self.max_samples)
+        generator(self.random_state)
+
+    def _voters(self) -> int:
+        """Return how many neighbours a prediction uses, which may be none."""
+        return whole_number("n_neighbors", self.n_neighbors, 0)
+
+    def _neighbours(self, snapshot: Snapshot | None = None) -> int:
+        """If the network predicts alone, searches and the blend are those of the default number."""
+        return self._voters() or _NEIGHBOURS
+
+    def _network(self, snapshot: Snapshot) -> NeuralHash:
+        return cast(NeuralHash, self._encoder(snapshot))
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        sample_weight: ArrayLike = None,
+        ids: ArrayLike = None,
+        store: Location | None = None,
+        overwrite: bool = False,
+        storage_options: Options = None,
+    ) -> Self:
+        """Learn the network, index every row, and choose how far near rows overrule the network.
+
+        The rows may come in any order. They are read twice, however many epochs there are.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features, dense or sparse, in memory or on disk. They need no scaling.
+        y : array of shape (n_rows, n_labels) or (n_rows,)
+            The labels, as the class describes them.
+        sample_weight : array of shape (n_rows,), optional
+            How much each row counts, in learning and in the vote of neighbours. By default it is 1.
+        ids : array of integers or strings, optional
+            By default, ids count up from 0.
+        store : path or URL, optional
+            Where to keep the model. Without it, the model lives in memory.
+        overwrite : bool, default=False
+            Whether to replace a store that is there.
+        storage_options : dict, optional
+            The configuration of an object store.
+
+        Returns
+        -------
+        self
+        """
+        transaction = Transaction.replacing(open_files(store, storage_options), overwrite)
+        return self._fit(X, y, ids, transaction, {Weights.kind: sample_weight})
+
+    def add(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        sample_weight: ArrayLike = None,
+        ids: ArrayLike = None,
+        key: str | None = None,
+        replace: bool = False,
+    ) -> int:
+        """Index more rows, and choose again how far near rows overrule the network, in one commit.
+
+        The network stays as it is. Where it is wrong about the new rows, they correct it.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features of the new rows.
+        y : array of shape (n_rows, n_labels) or (n_rows,)
+            Their labels.
+        sample_weight : array of shape (n_rows,), optional
+            How much each row counts, on the scale of the fit's weights. By default it is 1.
+        ids : array of integers or strings, optional
+            They are needed if the fit had ids.
+        key : str, optional
+            A name for the change. Repeating it does nothing and returns 0.
+        replace : bool, default=False
+            Whether to drop the older rows that have these ids.
+
+        Returns
+        -------
+        int
+            The number of rows that were added.
+        """
+        return self._add(X, y, ids, changes.keys_of(key), replace, {Weights.kind: sample_weight})
+
+    def _row_columns(self, row_arrays: RowArrays, labels: Column) -> dict[str, Column]:
+        """Every row is stored with a weight, so that rows with one can join rows that were given none."""
+        given = {kind: values for kind, values in (row_arrays or {}).items() if values is not None}
+        return super()._row_columns({Weights.kind: Ones(labels.reader), **given}, labels)
+
+    def _passes(self) -> int:
+        return 2  # the shuffle, and all of the learning
+
+    def _learn(self, rows: Rows) -> Learned:
+        columns = {name: rows.columns[name] for name in ("features", "labels", Weights.kind)}
+        seed, epochs = int(generator(self.random_state).integers(2**31)), _number_or_auto("epochs", self.epochs)
+        job = Learning(columns, int(self.n_bits), _layers(self.hidden), epochs, self._sample_size(rows), seed)
+        outcome = rows.executor.lead(job)
+        if outcome.warning:
+            warn(outcome.warning)
+        return Learned(outcome.encoder, outcome.chosen, {"history": outcome.history}, outcome.sample._asdict())
+
+    def _sample_size(self, rows: Rows) -> int:
+        if self.max_samples is None:
+            return rows.n
+        features, labels = rows.columns["features"].reader, rows.columns["labels"].reader
+        width = labels.shape[1] if features.sparse else features.shape[1] + labels.shape[1]
+        return _number_or_auto("max_samples", self.max_samples) or min(_MAX_SAMPLES, _MAX_SAMPLE_VALUES // width)
+
+    def _write(
+        self, rows: Rows, learned: Learned, head: Head, manifest: Manifest, transaction: Transaction
+    ) -> Manifest:
+        manifest = super()._write(rows, learned, head, manifest, transaction)
+        loss = cast(NeuralHash, learned.encoder).ensemble.loss
+        with transaction.writing() as writer, progress.hidden():
+            return with_first_blend(manifest, writer, Sample(**learned.sample), loss, self._neighbours())
+
+    def _amendment(self, snapshot: Snapshot) -> changes.Amendment:
+        return Teaching(self._network(snapshot), self._neighbours())
+
+    def _prediction_query(self, snapshot: Snapshot, features: Column) -> tuple[Column, queries.Query]:
+        if self._voters() and snapshot.size:
+            return super()._prediction_query(snapshot, features)
+        network = self._network(snapshot)
+        output = Output(snapshot.manifest.n_labels, np.float64)
+        return features.then(network.predict, network.row_bytes), queries.Query([output])
+
+    def novelty(self, X: ArrayLike) -> Result:
+        """Say how unlike the stored rows each row is.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features.
+
+        Returns
+        -------
+        array of shape (n_rows,)
+            From 0 to 1: the share of the fit's held-out rows whose five nearest neighbours were nearer, on average,
+            than the row's own. Rows like those of the fit spread evenly, and rows of a new kind gather near 1. It is
+            a Dask array if X is lazy.
+        """
+        snapshot = self._opened.snapshot
+        require_rows(snapshot)
+        network, usual = self._network(snapshot), np.array(snapshot.manifest.description["novelty"])
+        column = fitted_features(snapshot, X, "the queries").then(network.encode, network.row_bytes)
+        query = nearest_query(snapshot, NOVELTY_NEIGHBOURS).then(partial(_novelty, usual), Output(1, np.float64))
+        with hold_weights(weight_bytes(snapshot)):
+            return queries.run(column, query, "Searching")[0][:, 0]
+
+    def explain(self, X: ArrayLike, n_neighbors: int = 5) -> "pd.DataFrame":
+        """Show what each prediction is made of: the network's own, and the labels of the nearest stored rows.
+
+        Parameters
+        ----------
+        X : array of shape (n_rows, n_features)
+            The features. The result is in memory, so these should be few enough.
+        n_neighbors : int, default=5
+            How many neighbours to list for each row. The others that have a vote are summed up in one entry.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns are `row`, which counts the rows of X from 0; `source`, which is "network", "neighbor" or
+            "other neighbors"; the `id` and the Hamming `distance` of a neighbour; `weight`; and one for each label.
+            A row's weights sum to 1, and its weighted labels sum to its prediction.
+        """
+        from streamhash.estimators.neural.explaining import explanation  # pandas would slow the start of every query
+
+        snapshot, n_listed = self._opened.snapshot, whole_number("n_neighbors", n_neighbors, 0)
+        features, network = fitted_features(snapshot, X, "the queries"), self._network(snapshot)
+        with hold_weights(weight_bytes(snapshot)):
+            rows = Encoded.stacked(queries.each_block(features, partial(_encoded, network), "Encoding"))
+            return explanation(snapshot, self._head(snapshot), self._voters(), n_listed, rows)
+
+    @property
+    def history_(self) -> "pd.DataFrame":
+        """A frame of the network's `held_out_loss` at each `epoch` of a few. At 0 it is that of the mean labels.
+
+        The loss is the KL divergence, or for label sets the mean cross-entropy of a label.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._description["history"], columns=["epoch", "held_out_loss"])
+
+
+def _encoded(network: NeuralHash, block: Block) -> Encoded:
+    return Encoded(*network.encode_and_predict(block))
+
+
+def _novelty(usual: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """If no held-out row had a neighbour but its copies, a row is new unless it is such a copy."""
+    if not len(usual):
+        return (distances[:, :1] > 0).astype(np.float64)
+    return np.searchsorted(usual, distances.mean(axis=1, keepdims=True).round(6)) / len(usual)
+
+
+def _number_or_auto(name: str, value: object) -> int | None:
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f"{name} must be a whole number or 'auto', but is {value!r}.")
+        return None
+    return whole_number(name, value, 1)
+
+
+def _layers(hidden: object) -> tuple[int, ...] | None:
+    if isinstance(hidden, str) and hidden == "auto":
+        return None
+    widths = [hidden] if isinstance(hidden, Integral) else hidden
+    if not isinstance(widths, list | tuple | np.ndarray) or len(widths) > _MAX_LAYERS:
+        raise ValueError(
+            f"hidden must be 'auto', a width, or up to {_MAX_LAYERS} widths such as [256, 128], but is {hidden!r}."
+        )
+    return tuple(whole_number("Each width in hidden", width, 1, _MAX_WIDTH) for width in widths)

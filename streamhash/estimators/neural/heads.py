@@ -1,0 +1,74 @@
+"""Heads that blend a network's prediction with the labels of the nearest stored rows.
+
+The answer is (p + Σ wᵢyᵢ) / (1 + Σ wᵢ) for the network's prediction p. A row at the Hamming distance d has
+w = exp(a − b·d) times its own weight. So far from every row the answer is the network's, and near many it is theirs.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from streamhash.arrays.types import Block
+from streamhash.arrays.values import as_distributions, as_label_sets
+from streamhash.estimators.heads import HEADS, Head
+
+
+class Blend(NamedTuple):
+    """The a and b of the formula: the logarithm of a row's weight at distance 0, and its fall with each bit."""
+
+    log_weight: float = 0.0
+    decay: float = 0.0
+
+
+@lru_cache(maxsize=16)
+def _curve(blend: Blend, n_distances: int) -> np.ndarray:
+    return np.exp(blend.log_weight - blend.decay * np.arange(n_distances))
+
+
+def blended(predictions: np.ndarray, votes: np.ndarray) -> np.ndarray:
+    """Return the formula's answers. `votes` has each row's weighted sums of labels, and then its sum of weights."""
+    return (predictions + votes[:, :-1]) / (1 + votes[:, -1:])
+
+
+class BlendedHead(Head):
+    """The rows of its store always have weights, so the last column of their votes is the weight."""
+
+    def __init__(self, blend: Blend = Blend()) -> None:  # noqa: B008
+        self.blend = blend
+
+    def weights(self, counts: np.ndarray, k: int) -> np.ndarray:
+        return super().weights(counts, k) * (k * _curve(self.blend, counts.shape[1]))
+
+    def answer(self, sums: np.ndarray, total_weights: np.ndarray, prediction: np.ndarray | None) -> np.ndarray:
+        assert prediction is not None
+        return blended(prediction, sums)
+
+    def spec(self) -> dict[str, Any]:
+        return super().spec() | self.blend._asdict()
+
+    @classmethod
+    def rebuild(cls, spec: dict[str, Any]) -> Self:
+        return cls(Blend(spec["log_weight"], spec["decay"]))
+
+
+class BlendedDistributions(BlendedHead):
+    """Each row's labels are shares that sum to 1."""
+
+    kind = "blended_distributions"
+
+    def check(self, block: Block) -> np.ndarray:
+        return as_distributions(block)
+
+
+class BlendedLabelSets(BlendedHead):
+    """Each row has any number of the labels."""
+
+    kind = "blended_label_sets"
+
+    def check(self, block: Block) -> np.ndarray:
+        return as_label_sets(block).astype(np.float64)
+
+
+HEADS.register(BlendedDistributions)
+HEADS.register(BlendedLabelSets)

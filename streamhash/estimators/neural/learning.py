@@ -1,0 +1,82 @@
+"""The part of a fit that takes in rows, which on a cluster runs on one worker: from the input to an encoder."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamhash.arrays.readers import ArrayReader
+from streamhash.estimators.neural.sample import Sample, sample_of_fit
+from streamhash.hashing.neural import NeuralHash, learn_hash
+from streamhash.learning.network.fitting import Fit, fit_network
+from streamhash.learning.network.shuffling import shuffle
+from streamhash.learning.verdict import nothing_learned
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.executors import Executor
+from streamhash.runtime.passes import Rows
+from streamhash.runtime.threads import single_blas
+
+_MIN_STANDARD_ERRORS = 2  # by which the held-out loss must be below that of the mean labels
+
+
+class Outcome(NamedTuple):
+    """All that comes back from learning.
+
+    Attributes
+    ----------
+    chosen
+        The JSON of the settings that were chosen from the data.
+    history
+        Pairs of an epoch and the held-out loss.
+    warning
+        What the user should be told if nothing seems to have been learned.
+    """
+
+    encoder: NeuralHash
+    sample: Sample
+    chosen: dict[str, Any]
+    history: list[list[float]]
+    warning: str | None
+
+
+class Learning(NamedTuple):
+    """A job for `Executor.lead`. Where `hidden` or `epochs` is None, it is chosen from the data."""
+
+    columns: dict[str, Column]
+    n_bits: int
+    hidden: tuple[int, ...] | None
+    epochs: int | None
+    max_samples: int
+    seed: int
+
+    def __call__(self, executor: Executor) -> Outcome:
+        with single_blas():
+            with Rows(self.columns, executor=executor) as rows:
+                shuffled = shuffle(rows, min(rows.n, self.max_samples), self.seed)
+            fit = fit_network(shuffled, self.hidden, self.epochs, self.seed)
+            encoder = learn_hash(fit.problem.inputs, fit.ensemble, fit.first.features, self.n_bits, self.seed)
+            chosen = {
+                "hidden": list(fit.problem.shape.hidden),
+                **fit.selected.settings._asdict(),
+                "networks": len(fit.selected.networks),
+                "samples": shuffled.pages.n_rows,
+                "always_labelled": shuffled.has_some_label,
+            }
+            return Outcome(encoder, sample_of_fit(fit, encoder, rows.n), chosen, fit.history(), _warning(fit))
+
+
+def _warning(fit: Fit) -> str | None:
+    """Compare the held-out rows' losses with those of the mean labels, as a paired test."""
+    problem, gains, weights = fit.problem, [np.empty(0)], [np.empty(0)]
+    if not problem.folds.holds_out or (problem.shape.n_labels == 1 and problem.mean_labels[0] > 1 - 1e-9):
+        return None
+    for page, predictions in fit.held_out():
+        labels = page.labels.astype(np.float64)
+        of_mean = problem.loss.per_row(labels, np.tile(problem.mean_labels, (page.size, 1)))
+        gains.append(of_mean - problem.loss.per_row(labels, predictions))
+        weights.append(page.weights / problem.mean_weight)
+    weighted = np.concatenate(gains) * np.concatenate(weights)
+    if weighted.sum() > _MIN_STANDARD_ERRORS * np.sqrt(np.square(weighted).sum()) + 1e-6 * len(weighted):
+        return None
+    finding = "its network predicts held-out rows no better than the mean does"
+    features, labels = ArrayReader(fit.first.features), ArrayReader(fit.first.labels.astype(np.float64))
+    return nothing_learned(finding, features, labels, problem.folds.pages.n_rows)

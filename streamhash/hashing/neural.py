@@ -1,0 +1,127 @@
+"""Codes that hold both what a network predicts for a row and the row's content.
+
+Neighbours by prediction alone have the same labels but not the same subject, and so explain nothing and correct
+nothing. A quarter of the bits cut the square roots of the prediction, and the others cut the features.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cached_property
+from typing import Self, TypeVar
+
+import numpy as np
+
+from streamhash.arrays.types import Arrays, Matrix
+from streamhash.arrays.values import require_finite
+from streamhash.hashing.content import ContentProjection, learn_projection, spread_for
+from streamhash.hashing.cuts import cut_between, orthogonal_directions, spread_quantiles
+from streamhash.hashing.encoder import ENCODERS, Encoder, Spec
+from streamhash.kernels.jit import frozen
+from streamhash.kernels.layers import multiply, pack_above, to_panels
+from streamhash.learning.network.ensemble import Ensemble
+from streamhash.learning.network.inputs import Content, Inputs
+
+T = TypeVar("T")
+
+_CUT_VALUES = 1 << 20  # the projections that the cuts are placed on
+_LABEL_SHARE = 0.25  # of the bits
+_BATCH_VALUES = 1 << 18  # in each temporary array, so that a batch stays in the processor's cache
+
+
+class NeuralHash(Encoder):
+    """Bit j is 1 where a row's j-th projection exceeds thresholds[j]. Those of the prediction come first."""
+
+    kind = "neural"
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        ensemble: Ensemble,
+        label_directions: np.ndarray,
+        content: ContentProjection,
+        thresholds: np.ndarray,
+    ) -> None:
+        self.inputs, self.ensemble, self._content = inputs, ensemble, content
+        self._label_directions, self._thresholds = label_directions, frozen(thresholds)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return NeuralHash, (self.inputs, self.ensemble, self._label_directions, self._content, self._thresholds)
+
+    def arrays(self) -> Arrays:
+        own = {"label_directions": self._label_directions, "thresholds": self._thresholds}
+        return own | self.inputs.arrays() | self.ensemble.arrays() | self._content.arrays()
+
+    def spec(self) -> Spec:
+        return super().spec() | self.ensemble.spec()
+
+    @classmethod
+    def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
+        inputs = Inputs(*(arrays[field.name] for field in fields(Inputs)))
+        ensemble, content = Ensemble.rebuild(spec, arrays), ContentProjection.rebuild(arrays)
+        return cls(inputs, ensemble, arrays["label_directions"], content, arrays["thresholds"])
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * 8 * len(self._label_directions)
+
+    def encode(self, block: Matrix) -> np.ndarray:
+        return np.concatenate(self._in_batches(block, lambda rows: self._encode_and_predict(rows)[0]))
+
+    def predict(self, block: Matrix) -> np.ndarray:
+        return np.concatenate(self._in_batches(block, lambda rows: self.ensemble.predict(self.inputs.prepare(rows))))
+
+    def encode_and_predict(self, block: Matrix) -> tuple[np.ndarray, np.ndarray]:
+        results = self._in_batches(block, self._encode_and_predict)
+        if len(results) == 1:
+            return results[0]
+        codes, predictions = zip(*results, strict=True)
+        return np.concatenate(codes), np.concatenate(predictions)
+
+    def encode_as_if(self, block: Matrix, predictions: np.ndarray) -> np.ndarray:
+        """Return the codes that a few rows would have if these were their predictions."""
+        return self._codes(predictions, self.inputs.prepare_with_content(block)[1])
+
+    def _in_batches(self, block: Matrix, function: Callable[[Matrix], T]) -> list[T]:
+        step = max(16, _BATCH_VALUES // (self.inputs.n_dense + len(self._thresholds) + len(self._label_directions)))
+        if block.shape[0] <= step:
+            return [function(block)]
+        require_finite(block)  # a batch would place a bad row within itself
+        return [function(block[start : start + step]) for start in range(0, block.shape[0], step)]
+
+    def _encode_and_predict(self, block: Matrix) -> tuple[np.ndarray, np.ndarray]:
+        prepared, content = self.inputs.prepare_with_content(block)
+        predictions = self.ensemble.predict(prepared)
+        return self._codes(predictions, content), predictions
+
+    @cached_property
+    def _label_panels(self) -> np.ndarray:
+        return to_panels(self._label_directions)
+
+    def _projections(self, predictions: np.ndarray, content: Content) -> np.ndarray:
+        roots = (np.sqrt(predictions) - np.sqrt(self.ensemble.mean_labels)).astype(np.float32)
+        of_labels = multiply(frozen(roots), self._label_panels, self._label_directions.shape[1])
+        return np.concatenate([of_labels, self._content.project(content)], axis=1)
+
+    def _codes(self, predictions: np.ndarray, content: Content) -> np.ndarray:
+        return pack_above(self._projections(predictions, content), self._thresholds)
+
+
+def learn_hash(inputs: Inputs, ensemble: Ensemble, rows: Matrix, n_bits: int, seed: int) -> NeuralHash:
+    """Choose the directions of the bits, and place their cuts on a few thousand rows."""
+    random, n_label_bits = np.random.default_rng(seed), max(1, round(_LABEL_SHARE * n_bits))
+    n_labels = len(ensemble.mean_labels)
+    label_directions = orthogonal_directions(n_labels, n_label_bits, random).astype(np.float32)
+    prepared, content = inputs.prepare_with_content(rows)
+    projection, spread = learn_projection(content, n_bits - n_label_bits, random)
+    label_quantiles = spread_quantiles(n_label_bits, spread_for(n_labels), random)
+    quantiles = np.concatenate([label_quantiles, spread_quantiles(n_bits - n_label_bits, spread, random)])
+
+    uncut = NeuralHash(inputs, ensemble, label_directions, projection, np.zeros(n_bits))
+    step = max(1, len(prepared.dense) * n_bits // _CUT_VALUES)
+    if step > 1:
+        prepared, content = inputs.prepare_with_content(rows[::step])
+    thresholds = cut_between(uncut._projections(ensemble.predict(prepared), content), quantiles)
+    return NeuralHash(inputs, ensemble, label_directions, projection, thresholds)
+
+
+ENCODERS.register(NeuralHash)

@@ -1,0 +1,178 @@
+"""Take rows through the layers of a network that has been learned.
+
+Each sum runs over its inputs in order, in float32. So a row's prediction and code do not depend on the rows that come
+with it, as they could with BLAS.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from streamhash.kernels.jit import address, call_llvm, frozen, intrinsic, kernel, load_vector, splat, unpack_arrays
+
+PANEL = 16  # the outputs that are summed together
+_ROWS = 4  # rows × 16 sums fill half of AVX2's registers
+_TILE = 32  # rows whose activations stay in the cache from one layer to the next
+_I64 = ir.IntType(64)
+_SUMS = ir.VectorType(ir.FloatType(), PANEL)
+
+
+def to_panels(weights: np.ndarray) -> np.ndarray:
+    """Lay (inputs, outputs) weights out flat, as (panels, inputs, 16). Spare outputs get zero weights."""
+    padded = np.pad(weights.astype(np.float32), ((0, 0), (0, -weights.shape[1] % PANEL)))
+    return frozen(padded.reshape(len(weights), padded.shape[1] // PANEL, PANEL).transpose(1, 0, 2).ravel())
+
+
+@intrinsic
+def _add_panel(typing_context: Any, rows: Any, n_inputs: Any, panel: Any, out: Any, first_output: Any) -> Any:
+    """Add the products of the first 4 rows with a panel to 16 columns of the first 4 rows of `out`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        rows, n_inputs, panel, out, first_output = unpack_arrays(context, builder, signature, args)
+        row_width, out_width = builder.extract_value(rows.shape, 1), builder.extract_value(out.shape, 1)
+        places = [address(builder, out.data, builder.mul(out_width, _I64(row)), first_output) for row in range(_ROWS)]
+        sums = [cgutils.alloca_once_value(builder, load_vector(builder, place, _SUMS)) for place in places]
+        with cgutils.for_range(builder, n_inputs) as column:
+            weights = load_vector(builder, address(builder, panel.data, builder.mul(column.index, _I64(PANEL))), _SUMS)
+            for row, total in enumerate(sums):
+                value = builder.load(address(builder, rows.data, builder.mul(row_width, _I64(row)), column.index))
+                terms = splat(builder, value, PANEL), weights, builder.load(total)
+                builder.store(call_llvm(builder, "llvm.fmuladd.v16f32", *terms), total)
+        for place, total in zip(places, sums, strict=True):
+            builder.store(builder.load(total), builder.bitcast(place, _SUMS.as_pointer()), align=1)
+
+    return types.none(rows, n_inputs, panel, out, first_output), emit
+
+
+@kernel
+def _add_layer(tile: np.ndarray, count: int, n_inputs: int, panels: np.ndarray, n_outputs: int, out: np.ndarray) -> int:
+    """Add the products of a tile's first `count` rows to `out`. Returns how many weights the panels had."""
+    used = 0
+    for first_output in range(0, n_outputs, PANEL):
+        for row in range(0, count, _ROWS):
+            _add_panel(tile[row:], n_inputs, panels[used:], out[row:], first_output)
+        used += PANEL * n_inputs
+    return used
+
+
+@kernel
+def _new_tile(n_rows: int, width: int) -> np.ndarray:
+    """Return zeros with room for whole steps of `_add_panel`."""
+    return np.zeros((min(_TILE, n_rows + -n_rows % _ROWS), width + -width % PANEL), np.float32)
+
+
+@kernel
+def _copy_rows(rows: np.ndarray, out: np.ndarray, width: int) -> None:
+    for row in range(min(len(rows), len(out))):
+        for column in range(width):
+            out[row, column] = rows[row, column]
+
+
+@kernel
+def multiply(rows: np.ndarray, panels: np.ndarray, n_outputs: int) -> np.ndarray:
+    """Return the products of rows with weights that `to_panels` has laid out."""
+    n_rows, n_inputs = rows.shape
+    products = np.empty((n_rows, n_outputs), np.float32)
+    tile, sums = _new_tile(n_rows, n_inputs), _new_tile(n_rows, n_outputs)
+    for start in range(0, n_rows, _TILE):
+        _copy_rows(rows[start:], tile, n_inputs)
+        sums[:] = 0
+        _add_layer(tile, min(_TILE, n_rows - start), n_inputs, panels, n_outputs, sums)
+        _copy_rows(sums, products[start:], n_outputs)
+    return products
+
+
+@kernel
+def add_table_rows(
+    values: np.ndarray, slots: np.ndarray, starts: np.ndarray, table: np.ndarray, out: np.ndarray
+) -> None:
+    """Add the products of CSR rows with a table. An entry whose slot is negative has no row in the table."""
+    for row in range(len(starts) - 1):
+        sums = out[row]
+        for entry in range(starts[row], starts[row + 1]):
+            if slots[entry] >= 0:
+                value, weights = values[entry], table[slots[entry]]
+                for column in range(len(weights)):
+                    sums[column] += value * weights[column]
+
+
+@kernel
+def add_scores(
+    dense: np.ndarray,
+    values: np.ndarray,
+    slots: np.ndarray,
+    starts: np.ndarray,
+    table: np.ndarray,
+    panels: np.ndarray,
+    biases: np.ndarray,
+    widths: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    """Add a network's score for each row and label to `scores`.
+
+    `widths` has the size of each hidden layer and then the number of labels. The panels and the biases of the layers
+    follow each other. The first layer has an output for each label too, after its own: the linear path.
+    """
+    n_rows, n_labels, widest = len(dense), widths[-1], widths.max() + widths[-1]
+    inputs, first, second = _new_tile(n_rows, dense.shape[1]), _new_tile(n_rows, widest), _new_tile(n_rows, widest)
+    for start in range(0, n_rows, _TILE):
+        count, n_inputs = min(_TILE, n_rows - start), dense.shape[1]
+        _copy_rows(dense[start:], inputs, n_inputs)
+        tile, sums, spare, used_weights, used_biases = inputs, first, second, 0, 0
+        for layer in range(len(widths)):
+            is_last = layer == len(widths) - 1
+            n_outputs = widths[layer] + n_labels if layer == 0 and not is_last else widths[layer]
+            for row in range(count):
+                for column in range(n_outputs):
+                    sums[row, column] = biases[used_biases + column]
+            used_biases += n_outputs
+            used_weights += _add_layer(tile, count, n_inputs, panels[used_weights:], n_outputs, sums)
+            if layer == 0:
+                add_table_rows(values, slots, starts[start : start + count + 1], table, sums)
+            for row in range(count):
+                if layer == 0 or is_last:
+                    for label in range(n_labels):
+                        scores[start + row, label] += sums[row, n_outputs - n_labels + label]
+                for column in range(widths[layer]):
+                    sums[row, column] = max(sums[row, column], np.float32(0))
+            tile, sums, spare, n_inputs = sums, spare, sums, widths[layer]
+
+
+@kernel
+def softmax(scores: np.ndarray) -> np.ndarray:
+    """Turn each row of scores into a distribution."""
+    shares = np.empty_like(scores)
+    for row in range(len(scores)):
+        largest, total = scores[row].max(), 0.0
+        for label in range(scores.shape[1]):
+            shares[row, label] = np.exp(scores[row, label] - largest)
+            total += shares[row, label]
+        for label in range(scores.shape[1]):
+            shares[row, label] /= total
+    return shares
+
+
+@kernel
+def sigmoid(scores: np.ndarray) -> np.ndarray:
+    """Turn each score into a probability."""
+    chances = np.empty_like(scores)
+    for row in range(len(scores)):
+        for label in range(scores.shape[1]):
+            chances[row, label] = 1 / (1 + np.exp(-scores[row, label]))
+    return chances
+
+
+@kernel
+def pack_above(projections: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """Return codes whose bits say which projections lie above their thresholds."""
+    n_rows, n_bits = projections.shape
+    codes = np.zeros((n_rows, (n_bits + 63) // 64), np.uint64)
+    for row in range(n_rows):
+        for word in range(codes.shape[1]):
+            values, limits, bits = projections[row, 64 * word :], thresholds[64 * word :], np.uint64(0)
+            for bit in range(min(64, len(values))):
+                bits |= np.uint64(values[bit] > limits[bit]) << np.uint64(bit)
+            codes[row, word] = bits
+    return codes

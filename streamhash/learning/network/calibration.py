@@ -1,0 +1,43 @@
+"""Make a network's predictions as sure as its held-out rows bear out."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.learning.network.losses import Loss
+
+_SHARPNESSES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2, 1.35, 1.5)
+_SHRINKAGES = (1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1)  # never 0, so that no label is ever ruled out
+
+
+class Calibration(NamedTuple):
+    """How scores become predictions.
+
+    Attributes
+    ----------
+    sharpness
+        The factor on the scores' differences from those of the mean labels: one over the temperature.
+    shrinkage
+        The share of the mean labels in the prediction.
+    """
+
+    sharpness: float = 1.0
+    shrinkage: float = _SHRINKAGES[0]
+
+    def predict(self, loss: Loss, scores: np.ndarray, mean_labels: np.ndarray) -> np.ndarray:
+        """Return the predictions for some scores."""
+        predictions = loss.predict(self.sharpness * scores + (1 - self.sharpness) * loss.scores_of(mean_labels))
+        return (1 - self.shrinkage) * predictions + self.shrinkage * mean_labels
+
+
+def calibrate(
+    loss: Loss, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, mean_labels: np.ndarray
+) -> tuple[Calibration, float]:
+    """Return the calibration with the least loss on held-out rows, and that loss."""
+
+    def loss_of(calibration: Calibration) -> float:
+        return loss.mean(labels, calibration.predict(loss, scores, mean_labels), weights)
+
+    best = min((Calibration(sharpness) for sharpness in _SHARPNESSES), key=loss_of)
+    best = min((best._replace(shrinkage=shrinkage) for shrinkage in _SHRINKAGES), key=loss_of)
+    return best, loss_of(best)

@@ -1,0 +1,91 @@
+"""Which shuffled rows each network learns from, and which it is judged on."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.arrays.readers import ArrayReader
+from streamhash.learning.copies import distinct_rows, find_originals
+from streamhash.learning.network.pages import Page, Shelf, in_pages
+from streamhash.runtime.budget import current_budget
+
+_MIN_FOLDS = 5
+_HELD_OUT_ROWS = 5000  # enough to judge by, so a fold of large data is no larger
+_HELD_OUT_VALUES, _MIN_HELD_OUT_ROWS = 1 << 18, 256  # with many labels, the scores of a fold bound its rows
+_MIN_ROWS = 20  # with fewer distinct rows, none can be spared
+
+
+class HeldOut(NamedTuple):
+    """The rows that a network is judged on, with their labels and weights as one array each."""
+
+    pages: Shelf
+    labels: np.ndarray
+    weights: np.ndarray
+
+
+class Folds:
+    """A division of shuffled rows into folds. Copies of a row are in the same fold.
+
+    Parameters
+    ----------
+    pages
+        All rows.
+    first
+        Those of the first few pages.
+
+    Attributes
+    ----------
+    n_folds
+        The number of folds. A fold with a higher number has no rows, so its network learns from all.
+    holds_out
+        Whether there are rows to spare. If not, one network learns from all rows and is judged on them too.
+    """
+
+    def __init__(self, pages: Shelf, first: Page, seed: int) -> None:
+        self.pages, self._salt = pages, np.uint64(2 * seed + 1)
+        self._max_rows = int(np.clip(_HELD_OUT_VALUES / first.labels.shape[1], _MIN_HELD_OUT_ROWS, _HELD_OUT_ROWS))
+        self.n_folds = max(_MIN_FOLDS, pages.n_rows // self._max_rows)
+        n_distinct = first.size
+        self._by_features = pages.n_rows > first.size  # later pages may have copies, though the first have none
+        if len(np.unique(first.prints)) < first.size:  # they are copies, unless rows repeat by their nature
+            n_distinct = len(distinct_rows(find_originals(ArrayReader(first.features), ArrayReader(first.labels))))
+            self._by_features = n_distinct < first.size
+        self.holds_out = n_distinct >= _MIN_ROWS
+        self._held_out: dict[int, HeldOut] = {}
+        self._sizes: dict[int, int] = {}
+
+    def _is_in(self, page: Page, fold: int) -> np.ndarray:
+        if not self.holds_out:
+            return np.full(page.size, fold == 0)
+        lots = (page.prints * self._salt) >> np.uint64(32) if self._by_features else page.positions
+        return lots % self.n_folds == fold
+
+    def training_rows(self, page: Page, fold: int) -> np.ndarray:
+        """Return the numbers of a page's rows that a fold's network learns from."""
+        return np.flatnonzero(~self._is_in(page, fold)) if self.holds_out else np.arange(page.size)
+
+    def n_training(self, fold: int) -> int:
+        """Return how many of those all pages have."""
+        self.held_out(fold)
+        return self.pages.n_rows - self._sizes[fold] if self.holds_out else self.pages.n_rows
+
+    def held_out(self, fold: int) -> HeldOut:
+        """Return the rows of a fold, or the first of them if copies have made it very large."""
+        if fold not in self._held_out:
+            first = self.pages[0]
+            pages = Shelf(current_budget().batch, in_pages(self._portions(fold), first.size))
+            labels = np.concatenate([first.labels[:0], *(page.labels for page in pages)], dtype=np.float64)
+            weights = np.concatenate([first.weights[:0], *(page.weights for page in pages)])
+            self._held_out[fold] = HeldOut(pages, labels, weights)
+        return self._held_out[fold]
+
+    def _portions(self, fold: int) -> Iterator[Page]:
+        """Yield a fold's rows up to a limit, and count all of them."""
+        size = 0
+        for page in self.pages:
+            rows = np.flatnonzero(self._is_in(page, fold))
+            if size < 2 * self._max_rows:
+                yield page.take(rows)
+            size += len(rows)
+        self._sizes[fold] = size

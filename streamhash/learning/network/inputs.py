@@ -1,0 +1,223 @@
+"""What a network is shown of a row's features.
+
+Numeric columns are centred, scaled and bounded, each on its own, and meet a dense first layer. In a narrow table each
+also gets ramps between its quantiles, which let a network bend as sharply as a tree. The other columns of wide sparse
+rows, such as hashed words, each have a slot in a table of weights, of which a row touches only its own.
+"""
+
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.arrays.types import Arrays, Matrix, is_sparse
+from streamhash.arrays.values import as_dense, canonical, csr_parts, require_finite
+from streamhash.kernels.jit import frozen
+from streamhash.kernels.scaling import UNKNOWN, fill_ramps, scale_columns, split_rows
+
+_MAX_NUMERIC = 2048  # sparse rows that have no more columns than this are taken as dense
+_DENSE_SHARE = 0.1  # and so are those in which this share of the values is not zero
+_FILLED_SHARE = 0.9  # a column of sparse rows is numeric if this share of the rows has it,
+_ODD_SIZE = 30  # or if its values are this many times larger or smaller than those of most columns
+_MIN_COUNT = 2  # a column that the sample has only once teaches nothing about other rows
+_MAX_LENGTH = 2.0  # of the sparse part of a row, in lengths of the median row
+_SCALE_QUANTILE = 0.8  # of a column's deviations. It is near 1.3 standard deviations for Gaussian values.
+_MAX_RAMPS, _MIN_BINS, _MAX_BINS, _ROWS_PER_BIN = 384, 4, 16, 1000
+
+_NO_VALUES, _NO_SLOTS = frozen(np.empty(0, np.float32)), frozen(np.empty(0, np.int32))
+
+
+class Prepared(NamedTuple):
+    """Rows as a network takes them.
+
+    Attributes
+    ----------
+    dense
+        The scaled numeric columns, and then the ramps.
+    values, slots, starts
+        The other columns as CSR rows over the table's slots. An entry with a negative slot has no weights.
+    """
+
+    dense: np.ndarray
+    values: np.ndarray
+    slots: np.ndarray
+    starts: np.ndarray
+
+    def rows(self, start: int, stop: int) -> "Prepared":
+        """Return some consecutive rows, with no copy."""
+        return Prepared(self.dense[start:stop], self.values, self.slots, self.starts[start : stop + 1])
+
+
+class Content(NamedTuple):
+    """What rows are compared by: their scaled numeric columns, and their other columns as CSR rows of length 1."""
+
+    numbers: np.ndarray
+    values: np.ndarray
+    columns: np.ndarray
+    starts: np.ndarray
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How rows are prepared.
+
+    Attributes
+    ----------
+    numeric
+        The numbers of the numeric columns.
+    centres, factors
+        For each of those, what is subtracted, and what the rest is multiplied by before it is bounded.
+    gains
+        A factor for all numeric columns after that, and one for all other columns.
+    ramp_columns, ramp_middles, ramp_slopes
+        For each ramp, the numeric column that it follows, and where and how steeply it rises.
+    slot_of
+        The slot of each column, as `split_rows` takes them. It is empty if all columns are numeric.
+    """
+
+    numeric: np.ndarray
+    centres: np.ndarray
+    factors: np.ndarray
+    gains: np.ndarray
+    ramp_columns: np.ndarray
+    ramp_middles: np.ndarray
+    ramp_slopes: np.ndarray
+    slot_of: np.ndarray
+
+    def __post_init__(self) -> None:
+        for name, array in self.arrays().items():
+            object.__setattr__(self, name, frozen(array))
+
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray, ...]]:
+        return Inputs, tuple(self.arrays().values())
+
+    def arrays(self) -> Arrays:
+        """Return the fields by their names."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def n_dense(self) -> int:
+        """The width of the dense part of a prepared row."""
+        return len(self.numeric) + len(self.ramp_columns)
+
+    @property
+    def n_slots(self) -> int:
+        """The number of rows in the table."""
+        return int(self.slot_of.max(initial=UNKNOWN)) + 1
+
+    def prepare(self, block: Matrix) -> Prepared:
+        """Return rows as the network takes them. This may raise `BadRow`."""
+        return self.prepare_with_content(block)[0]
+
+    def prepare_with_content(self, block: Matrix) -> tuple[Prepared, Content]:
+        """Return that, and what the rows are compared by."""
+        if len(self.slot_of):
+            require_finite(block)
+            numbers, slots, units, lengths, columns, starts = _split(block, self.slot_of, self.numeric)
+            lengths = np.minimum(lengths * self.gains[1], _MAX_LENGTH).astype(np.float32)
+            values = units * np.repeat(lengths, np.diff(starts))
+        else:
+            numbers, starts = as_dense(block), np.zeros(block.shape[0] + 1, np.int64)
+            values, units, slots, columns = _NO_VALUES, _NO_VALUES, _NO_SLOTS, _NO_SLOTS
+        dense = np.empty((block.shape[0], self.n_dense), np.float32)
+        if not scale_columns(frozen(numbers), self.centres, self.factors, self.gains[0], dense):
+            require_finite(block)
+        if len(self.ramp_columns):
+            fill_ramps(self.ramp_columns, self.ramp_middles, self.ramp_slopes, dense)
+        prepared = Prepared(dense, frozen(values), frozen(slots), starts)
+        return prepared, Content(dense[:, : len(self.numeric)], frozen(units), columns, starts)
+
+
+def _split(block: Matrix, slot_of: np.ndarray, numeric: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return what `split_rows` finds, and then the column of each entry and the first entry of each row."""
+    if not is_sparse(block):
+        from scipy import sparse
+
+        block = sparse.csr_array(block)
+    values, columns, starts = csr_parts(canonical(block))
+    starts = starts.astype(np.int64)
+    return *split_rows(values, columns, starts, frozen(slot_of), frozen(numeric)), columns, starts
+
+
+def learn_inputs(rows: Matrix, column_counts: np.ndarray | None, n_rows: int, max_slots: int) -> Inputs:
+    """Work out how to prepare rows, from a few thousand of them and the column counts of all `n_rows`."""
+    n_features, sparse_gain = rows.shape[1], 1.0
+    if column_counts is None or n_features <= _MAX_NUMERIC or column_counts.sum() >= _DENSE_SHARE * n_rows * n_features:
+        numeric, slot_of = np.arange(n_features), np.empty(0, np.int32)
+    else:
+        numeric = _numeric_columns(rows)
+        slot_of = _slots(column_counts, numeric, max_slots)
+        lengths = _split(rows, slot_of, numeric)[3]
+        if lengths.any():
+            sparse_gain = 1 / max(float(np.median(lengths[lengths > 0])), 1e-300)
+        rows = _columns_of(rows, numeric)
+
+    n_bins = min(_MAX_BINS, _MAX_RAMPS // max(1, len(numeric)), n_rows // _ROWS_PER_BIN)
+    centres, factors, variances = np.zeros(len(numeric)), np.zeros(len(numeric)), np.zeros(len(numeric))
+    by_column, knots = rows.T.tocsr() if is_sparse(rows) else rows.T, []
+    for column in range(len(numeric)):
+        values = as_dense(by_column[column : column + 1])[0].astype(np.float64)
+        centres[column], factors[column] = _centre_and_factor(values)
+        scaled = np.empty((len(values), 1), np.float32)
+        scale_columns(frozen(values[:, None]), frozen(centres[column:]), frozen(factors[column:]), 1.0, scaled)
+        variances[column] = scaled.var(dtype=np.float64)
+        knots.append(_knots(scaled[:, 0], n_bins))
+    gain = 1 / np.sqrt(variances.mean()) if variances.any() else 1.0
+    gains = np.array([gain, sparse_gain])
+    return Inputs(numeric, centres, factors, gains, *_ramps([gain * own for own in knots]), slot_of)
+
+
+def _numeric_columns(rows: Matrix) -> np.ndarray:
+    """Find the columns of wide sparse rows that hold measurements, and not the presence of a word or a category."""
+    columns, which, counts = np.unique(rows.indices, return_inverse=True, return_counts=True)
+    if not len(columns):
+        return np.empty(0, np.int64)
+    sizes = np.bincount(which, np.log(np.abs(rows.data, dtype=np.float64))) / counts
+    is_odd = np.abs(sizes - np.median(sizes)) > np.log(_ODD_SIZE)
+    found = np.flatnonzero((counts >= _FILLED_SHARE * rows.shape[0]) | (is_odd & (counts >= _MIN_COUNT)))
+    most_filled = found[np.argsort(-counts[found], kind="stable")[:_MAX_NUMERIC]]
+    return np.sort(columns[most_filled]).astype(np.int64)
+
+
+def _columns_of(rows: Matrix, columns: np.ndarray) -> Matrix:
+    """Select rising columns. SciPy would allocate an entry for each of all columns, which may be billions."""
+    places = np.minimum(np.searchsorted(columns, rows.indices), len(columns) - 1)
+    kept = np.isin(rows.indices, columns)
+    starts = np.concatenate([[0], np.cumsum(kept)])[rows.indptr]
+    return type(rows)((rows.data[kept], places[kept], starts), shape=(rows.shape[0], len(columns)))
+
+
+def _slots(column_counts: np.ndarray, numeric: np.ndarray, max_slots: int) -> np.ndarray:
+    """Give the most frequent columns a slot each, the most frequent first so that they share the processor's cache."""
+    wrapped = numeric & (len(column_counts) - 1)
+    seen = np.setdiff1d(np.flatnonzero(column_counts >= _MIN_COUNT), wrapped, assume_unique=True)
+    kept = seen[np.argsort(-column_counts[seen], kind="stable")[:max_slots]]
+    slot_of = np.full(len(column_counts), UNKNOWN, np.int32)
+    slot_of[kept] = np.arange(len(kept))
+    slot_of[wrapped] = -2 - np.arange(len(numeric))
+    return slot_of
+
+
+def _centre_and_factor(values: np.ndarray) -> tuple[float, float]:
+    """Return a column's median, and one over a usual deviation from it. Neither is moved by an extreme row."""
+    centre = float(np.quantile(values, 0.5, method="lower"))
+    deviations = np.abs(values[values != centre] / 2 - centre / 2)
+    if not len(deviations):
+        return centre, 0.0
+    return centre, 0.5 / max(float(np.quantile(deviations, _SCALE_QUANTILE, method="lower")), 1e-300)
+
+
+def _knots(scaled: np.ndarray, n_bins: int) -> np.ndarray:
+    """Return the ends of a column's ramps. Its median, which in a sparse column is most rows, counts only once."""
+    if n_bins < _MIN_BINS or not scaled.any():
+        return np.empty(0, np.float32)
+    knots = np.union1d(np.quantile(scaled[scaled != 0], np.linspace(0, 1, n_bins + 1), method="nearest"), [0])
+    knots = knots[np.diff(knots, prepend=-np.inf) > 1e-4]
+    return knots if len(knots) > 2 else knots[:0]
+
+
+def _ramps(knots: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the column, the middle and the slope of a ramp between each two knots."""
+    columns = np.repeat(np.arange(len(knots)), [max(0, len(own) - 1) for own in knots])
+    lows, highs = np.concatenate([[], *(own[:-1] for own in knots)]), np.concatenate([[], *(own[1:] for own in knots)])
+    return columns, ((lows + highs) / 2).astype(np.float32), (2 / (highs - lows)).astype(np.float32)

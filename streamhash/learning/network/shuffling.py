@@ -1,0 +1,136 @@
+"""Shuffle rows through scratch disk, in one pass over the input.
+
+Each row's position in the shuffled order follows from its number and the seed, and the rows with the first
+positions are the sample. They are written as runs that are sorted by position, and the runs are then merged.
+"""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.arrays.fingerprints import fingerprints
+from streamhash.arrays.types import Block, is_sparse
+from streamhash.arrays.values import canonical, require_finite, size_of
+from streamhash.kernels.chance import shuffled_positions
+from streamhash.learning.network.pages import Page, Shelf, in_pages, joined
+from streamhash.runtime.budget import current_budget
+from streamhash.runtime.passes import Rows
+
+logger = logging.getLogger(__name__)
+
+MAX_SLOTS = 1 << 22  # sparse columns beyond this many wrap around, and share the weights of earlier ones
+_PAGE_VALUES, _MIN_PAGE_ROWS, _MAX_PAGE_ROWS = 1 << 19, 64, 1024
+_MIN_RUN_BYTES = 4 << 20  # the merge reads from every run for each run's worth of rows, so runs must not be tiny
+
+
+class Shuffled(NamedTuple):
+    """The sample in its shuffled order, less the rows of weight 0.
+
+    Attributes
+    ----------
+    pages
+        The rows.
+    column_counts
+        For sparse rows, how many entries each column has. Its length is a power of two.
+    values_per_row
+        The mean number of features that a row stores.
+    has_one_label
+        Whether the labels of every row of the input sum to 1.
+    has_some_label
+        Whether every row of the input has a label.
+    """
+
+    pages: Shelf
+    column_counts: np.ndarray | None
+    values_per_row: float
+    has_one_label: bool
+    has_some_label: bool
+
+
+class _Picked(NamedTuple):
+    """A block's share of the sample, and the least and the greatest sum of labels among all of its rows."""
+
+    page: Page
+    least_sum: float
+    greatest_sum: float
+
+
+def _pick(
+    n: int, size: int, seed: int, features: Block, labels: np.ndarray, weights: np.ndarray, first_row: int
+) -> _Picked:
+    require_finite(features)
+    positions = shuffled_positions(first_row, first_row + len(weights), n, seed)
+    rows = np.flatnonzero((positions < size) & (weights > 0))
+    features, sums = canonical(features[rows]), labels.sum(axis=1)
+    page = Page(
+        features, labels[rows].astype(np.float32), weights[rows], first_row + rows, positions[rows], _prints(features)
+    )
+    return _Picked(page, sums.min(), sums.max())
+
+
+def _prints(features: Block) -> np.ndarray:
+    """Take the fingerprints a few rows at a time, as that needs several temporaries of 8 bytes for each value."""
+    starts = range(0, max(1, features.shape[0]), _MAX_PAGE_ROWS)
+    return np.concatenate([fingerprints(features[start : start + _MAX_PAGE_ROWS]) for start in starts])
+
+
+def shuffle(rows: Rows, size: int, seed: int) -> Shuffled:
+    """Check every row of the columns "features", "labels" and "weights", and shuffle a sample of `size` of them."""
+    budget, n_features = current_budget(), rows.columns["features"].reader.shape[1]
+    run_bytes = max(_MIN_RUN_BYTES, budget.segment)
+    runs, waiting, waiting_bytes = Shelf(budget.part), [], 0
+    counts, n_values, n_bytes, least_sum, greatest_sum = None, 0, 0, np.inf, 0.0
+    pick = partial(_pick, rows.n, size, seed)
+    for picked in rows.stream(
+        pick, ["features", "labels", "weights"], numbered=True, result_bytes=rows.block_bytes / 2
+    ):
+        page = picked.page
+        least_sum, greatest_sum = min(least_sum, picked.least_sum), max(greatest_sum, picked.greatest_sum)
+        if is_sparse(page.features):
+            counts = _with_columns(counts, page.features.indices, n_features)
+        n_values, n_bytes = n_values + page.features.size, n_bytes + size_of(page)
+        if waiting_bytes >= run_bytes:
+            runs.append(_sorted(waiting))
+            waiting_bytes = 0
+        waiting.append(page)
+        waiting_bytes += size_of(page)
+    runs.append(_sorted(waiting))
+    if not runs.n_rows:
+        raise ValueError("sample_weight is zero for every row that the network would learn from.")
+
+    values_per_row = n_values / runs.n_rows
+    width = values_per_row + rows.columns["labels"].reader.shape[1]
+    page_rows = int(np.clip(_PAGE_VALUES / width, _MIN_PAGE_ROWS, _MAX_PAGE_ROWS))
+    logger.info(
+        "Shuffling %d rows (%d bytes) from %d runs into pages of %d", runs.n_rows, n_bytes, len(runs), page_rows
+    )
+    pages = Shelf(budget.part, in_pages(_merged(runs, size), page_rows))
+    has_one_label = bool(np.allclose([least_sum, greatest_sum], 1))
+    return Shuffled(pages, counts, values_per_row, has_one_label, bool(least_sum > 0))
+
+
+def _with_columns(counts: np.ndarray | None, columns: np.ndarray, n_features: int) -> np.ndarray:
+    if counts is None:
+        counts = np.zeros(min(MAX_SLOTS, 1 << (n_features - 1).bit_length()), np.int64)
+    np.add.at(counts, columns & (len(counts) - 1), 1)
+    return counts
+
+
+def _sorted(pages: list[Page]) -> Page:
+    """Join pages in the order of their positions. The list is emptied, so that its rows are freed."""
+    page = joined(pages)
+    pages.clear()
+    return page.take(np.argsort(page.positions))
+
+
+def _merged(runs: Shelf, size: int) -> Iterator[Page]:
+    """Yield all rows in the order of their positions, about as many at a time as a run has."""
+    if len(runs) == 1:
+        yield runs[0]
+        return
+    for number in range(len(runs)):
+        edges = size * number // len(runs), size * (number + 1) // len(runs)
+        yield _sorted([run.take(np.arange(*np.searchsorted(run.positions, edges))) for run in runs])

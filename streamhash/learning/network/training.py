@@ -1,0 +1,169 @@
+"""Learn one network by gradient descent on mini-batches, a page of shuffled rows at a time."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.arrays.offsets import ceil_div
+from streamhash.kernels.descent import adagrad, adamw
+from streamhash.kernels.jit import frozen
+from streamhash.learning.network.folds import Folds, HeldOut
+from streamhash.learning.network.inputs import Inputs, Prepared
+from streamhash.learning.network.losses import Loss
+from streamhash.learning.network.network import Network, Scorer, Shape
+
+# These were chosen on validation rows of the reference sets and of the words.
+RATE = 2e-3  # of AdamW, for the layers
+_DECAY = 0.3  # AdamW's weight decay
+_HIDDEN_RATE = 0.2  # of Adagrad, for the table's hidden columns
+_LINEAR_RATE, _MAX_LINEAR_RATE = 1.4, 0.5  # for its linear ones. The first is the length of a step over all labels.
+_FIRST_SQUARES = (1e-6, 2e-3)  # where Adagrad's sums start, for the hidden and the linear columns
+_WARM_UP = 0.05  # the share of the steps over which the rates rise. They then fall to 0 in a straight line.
+
+_CHECKS = 8  # how often the held-out loss is taken
+
+
+class Settings(NamedTuple):
+    """What is chosen on held-out rows: the epochs, and the shares of hidden units and of inputs that are dropped."""
+
+    epochs: int
+    dropout: float
+    input_dropout: float
+
+
+class Problem(NamedTuple):
+    """What all networks of one fit share.
+
+    Attributes
+    ----------
+    mean_labels, mean_weight
+        The weighted mean of the labels, which a network predicts at first, and the mean of the weights.
+    batch_rows
+        About how many rows a step takes.
+    """
+
+    folds: Folds
+    inputs: Inputs
+    shape: Shape
+    loss: Loss
+    mean_labels: np.ndarray
+    mean_weight: float
+    batch_rows: int
+    seed: int
+
+
+class Trial(NamedTuple):
+    """A network's scores for the rows that it has not seen, and pairs of an epoch and the loss on those rows."""
+
+    scores: np.ndarray
+    history: list[tuple[float, float]]
+
+
+class _Dropout:
+    """Gives factors that are 0 for the dropped share. They are a window on one array, which is quicker than drawing."""
+
+    def __init__(self, share: float, random: np.random.Generator) -> None:
+        self._share, self._random, self._pool = share, random, np.empty(0, np.float32)
+        self.factor = 1 / (1 - share)
+
+    def __call__(self, size: int) -> np.ndarray:
+        if len(self._pool) < 2 * size:
+            kept = self._random.random(3 * size + 4096, np.float32) >= self._share
+            self._pool = frozen(kept * np.float32(self.factor))
+        start = int(self._random.random() * (len(self._pool) - size))
+        return self._pool[start : start + size]
+
+
+class _Descent:
+    """A network, and the state of its optimisers: AdamW for the layers and Adagrad for the table."""
+
+    def __init__(self, problem: Problem, settings: Settings, random: np.random.Generator) -> None:
+        shape, self._loss = problem.shape, problem.loss
+        self.network = Network.initial(shape, problem.loss.scores_of(problem.mean_labels), random)
+        self._gradients = Network(shape, np.zeros_like(self.network.parameters), self.network.table[:0])
+        flat = [self.network.parameters, self._gradients.parameters, *np.zeros((2, shape.n_parameters), np.float32)]
+        self._of_matrices = [array[: shape.n_weights] for array in flat]
+        self._of_biases = [array[shape.n_weights :] for array in flat]
+        self._table_squares = np.tile(np.array(_FIRST_SQUARES, np.float32), (shape.n_slots, 1))
+        self._linear_rate = min(_MAX_LINEAR_RATE, _LINEAR_RATE / shape.n_labels**0.5)
+        self._dropout, self._steps = _Dropout(settings.dropout, random), 0
+
+    def step(self, rows: Prepared, labels: np.ndarray, weights: np.ndarray, pace: float) -> None:
+        """Take one step on a batch, at this share of the full rates."""
+        network, self._steps = self.network, self._steps + 1
+        scores, activations = network.forward(rows, self._dropout)
+        errors = self._loss.predict(scores)
+        errors -= labels
+        errors *= weights
+        first = network.backward(rows, activations, errors, self._dropout.factor, self._gradients)
+        adamw(*self._of_matrices, self._steps, pace * RATE, _DECAY)
+        adamw(*self._of_biases, self._steps, pace * RATE, 0.0)
+        if network.shape.n_slots:
+            rates = pace * _HIDDEN_RATE, pace * self._linear_rate
+            adagrad(*rows[1:], first, network.table, self._table_squares, network.shape.first_hidden, rates)
+
+
+def training_bytes(shape: Shape) -> int:
+    """Return the memory that `train` takes for a network: it, its gradients, its optimisers and its scorer."""
+    return shape.nbytes + 4 * 4 * shape.n_parameters + 8 * shape.n_slots
+
+
+def train(problem: Problem, settings: Settings, fold: int, report: Callable[[float, float, float], None]) -> tuple[Network, Trial]:
+    """Learn a network from the rows outside a fold.
+
+    At each check, `report` is given the share of the work since the last one, the epoch and the held-out loss.
+    """
+    random = np.random.default_rng([problem.seed, fold])
+    descent, held_out = _Descent(problem, settings, random), problem.folds.held_out(fold)
+    scores = _scores(descent.network, problem.inputs, held_out)
+    history = [(0.0, _loss(problem.loss, scores, held_out))]
+    total, done = settings.epochs * problem.folds.n_training(fold), 0
+    for rows, labels, weights in _batches(problem, settings, fold, random):
+        progress = (done + len(labels) / 2) / total
+        descent.step(rows, labels, weights, min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP)))
+        done += len(labels)
+        while done * _CHECKS >= total * len(history):
+            scores = _scores(descent.network, problem.inputs, held_out)
+            history.append((settings.epochs * len(history) / _CHECKS, _loss(problem.loss, scores, held_out)))
+            if not (np.isfinite(scores).all() and np.isfinite(descent.network.parameters).all()):
+                raise ValueError(
+                    f"The network's loss is not finite in epoch {ceil_div(settings.epochs * done, total)}, so nothing "
+                    "was stored. Look for extreme values in the features or in sample_weight."
+                )
+            report(1 / _CHECKS, *history[-1])
+    return descent.network, Trial(scores, history)
+
+
+def _batches(
+    problem: Problem, settings: Settings, fold: int, random: np.random.Generator
+) -> Iterator[tuple[Prepared, np.ndarray, np.ndarray]]:
+    """Yield the rows, labels and weights of each step. Each epoch shuffles the pages, and the rows of each page."""
+    pages, dropout = problem.folds.pages, _Dropout(settings.input_dropout, random)
+    for _ in range(settings.epochs):
+        for number in random.permutation(len(pages)):
+            page = pages[number]
+            page = page.take(random.permutation(problem.folds.training_rows(page, fold)))
+            if not page.size:
+                continue
+            rows, weights = problem.inputs.prepare(page.features), page.weights / problem.mean_weight
+            weights = weights.astype(np.float32)[:, None]
+            n_batches = max(1, round(page.size / problem.batch_rows))
+            if settings.input_dropout:
+                rows = rows._replace(values=frozen(rows.values * dropout(len(rows.values))))
+            for start, stop in pairwise(page.size * batch // n_batches for batch in range(n_batches + 1)):
+                batch = rows.rows(start, stop)
+                if settings.input_dropout:
+                    np.multiply(batch.dense, dropout(batch.dense.size).reshape(batch.dense.shape), out=batch.dense)
+                yield batch, page.labels[start:stop], weights[start:stop]
+
+
+def _scores(network: Network, inputs: Inputs, held_out: HeldOut) -> np.ndarray:
+    scorer, n_labels = Scorer(network), network.shape.n_labels
+    scores = [scorer.add_to(np.zeros((page.size, n_labels)), inputs.prepare(page.features)) for page in held_out.pages]
+    return np.concatenate([np.empty((0, n_labels)), *scores])
+
+
+def _loss(loss: Loss, scores: np.ndarray, held_out: HeldOut) -> float:
+    return loss.mean(held_out.labels, loss.predict(scores), held_out.weights) if len(scores) else np.nan

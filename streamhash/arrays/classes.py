@@ -43,7 +43,7 @@ def _problem_with(value: object) -> str | None:
     return None
 
 
-class OneHot(View):
+class ClassesAsLabels(View):
     """A 1-D array of classes, as a column of 0 and 1 for each of the known `classes`."""
 
     def __init__(self, inner: Reader, classes: Sequence[Class]) -> None:
@@ -75,13 +75,13 @@ class OneHot(View):
         return labels
 
     def slice(self, start: int, stop: int) -> Reader:
-        return OneHot(self.inner.slice(start, stop), self._classes)
+        return ClassesAsLabels(self.inner.slice(start, stop), self._classes)
 
     def boundaries(self) -> list[int] | None:
         return self.inner.boundaries()
 
     def with_sizes(self) -> Reader:
-        return OneHot(self.inner.with_sizes(), self._classes) if np.isnan(self.shape[0]) else self
+        return ClassesAsLabels(self.inner.with_sizes(), self._classes) if np.isnan(self.shape[0]) else self
 
     def over(self, source: Reader) -> Reader:
-        return OneHot(self.inner.over(source), self._classes)
+        return ClassesAsLabels(self.inner.over(source), self._classes)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.types import Block, Matrix, is_sparse
 from streamhash.kernels.jit import frozen
 
@@ -71,6 +72,13 @@ def canonical(block: Block) -> Block:
         block.sum_duplicates()
         block.eliminate_zeros()
     return block
+
+
+def sparse_columns(block: "sparse.csr_array", columns: np.ndarray) -> "sparse.csr_array":
+    """Select some rising columns. SciPy would allocate an entry for each of all columns, which may be billions."""
+    kept = np.isin(block.indices, columns)
+    parts = block.data[kept], np.searchsorted(columns, block.indices[kept]), offsets_of(kept)[block.indptr]
+    return type(block)(parts, shape=(block.shape[0], len(columns)))
 
 
 def csr_parts(block: "sparse.csr_array") -> tuple[np.ndarray, np.ndarray, np.ndarray]:

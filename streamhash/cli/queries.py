@@ -45,12 +45,20 @@ def predict(
     recall: Recall = None,
     to: Output = None,
     overwrite: Overwrite = False,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Write a classifier's probabilities in place of its decisions.")
+    ] = False,
 ) -> None:
-    """Predict a distribution for each row, or labels for each bag."""
+    """Predict a distribution, a class or labels for each row, or labels for each bag."""
     with session(running):
         loaded: Any = with_recall(sh.load(model), recall)
         queries = sh.read(data, like=loaded, **reading.arguments())
-        predicted = loaded.predict(queries.features)
+        if probabilities and not hasattr(loaded, "predict_proba"):
+            raise ValueError(f"--probabilities is for classifiers, but {model} is a {type(loaded).__name__}.")
+        predicted = (loaded.predict_proba if probabilities else loaded.predict)(queries.features)
+        if predicted.ndim == 1:
+            output(predicted[:, None], queries.ids, ["class"], to, overwrite)
+            return
         names = loaded.label_names_ or [f"label_{label}" for label in range(predicted.shape[1])]
         output(predicted, queries.ids, names, to, overwrite)
 

@@ -14,7 +14,7 @@ from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import share, whole_number
 from streamhash.estimators.base import StoredEstimator, code_names, weight_bytes
-from streamhash.estimators.columns import fitted_features, warn_of_new_labels
+from streamhash.estimators.columns import fitted_features, require_labels
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
 from streamhash.index.codes import n_words
@@ -190,11 +190,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         snapshot = store.snapshot
         features = fitted_features(snapshot, X, "the new rows")
         labels = self._head(snapshot).column(y, snapshot.manifest.description["label_names"])
-        if labels.reader.shape[1] != snapshot.manifest.n_labels:
-            raise ValueError(
-                f"The model has {snapshot.manifest.n_labels} labels, but the new rows have {labels.reader.shape[1]}."
-            )
-        warn_of_new_labels(snapshot, labels.reader)
+        require_labels(snapshot, labels.reader, "the new rows")
         columns = {"features": features, "labels": labels} | self._row_columns(row_arrays, labels)
         encode = self._encoder(snapshot).encode
         return changes.add(store, snapshot, columns, encode, ids, keys, replace, self._amendment(snapshot))

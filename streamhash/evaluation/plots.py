@@ -114,10 +114,12 @@ def plot_neighbors(
 ) -> "Figure":
     """Draw the prediction for one row, beside the distributions of its nearest stored rows.
 
+    For a model with a network, it also draws the network's own prediction, and gives the weight of each part.
+
     Parameters
     ----------
     model : estimator
-        A fitted model of distributions.
+        A fitted model that keeps its rows.
     row : array of shape (n_features,) or (1, n_features)
         The row's features.
     path : path or URL, optional
@@ -135,9 +137,7 @@ def plot_neighbors(
         row = row.reshape(1, -1) if hasattr(row, "reshape") else [row]
     if np.shape(row)[0] != 1:
         raise ValueError(f"plot_neighbors takes one row, but got {np.shape(row)[0]}.")
-    distances, ids = (np.asarray(found)[0] for found in model.kneighbors(row, n_neighbors))
-    shares = [np.asarray(model.predict(row))[0], *model.get(ids)[1]]
-    titles = ["prediction", *(f"{one} (distance {distance})" for one, distance in zip(ids, distances, strict=True))]
+    titles, shares = (_weighted_parts if hasattr(model, "explain") else _neighbours)(model, row, n_neighbors)
     names = list(map(_text, model.label_names_ or range(len(shares[0]))))
     rotation = 90 if sum(map(len, names)) > _MAX_TICK_CHARACTERS else 0
     figure, panels = _panels(len(shares), sharey=True)
@@ -146,3 +146,21 @@ def plot_neighbors(
         axes.set_xticks(range(len(names)), names, rotation=rotation)
         axes.set_title(_text(title), size=10)
     return _finish(figure, path)
+
+
+def _neighbours(model: Any, row: ArrayLike, n_neighbors: int) -> tuple[list[str], list[np.ndarray]]:
+    """Return the titles and the bars of the prediction and of the nearest rows."""
+    distances, ids = (np.asarray(found)[0] for found in model.kneighbors(row, n_neighbors))
+    titles = [f"{one} (distance {distance})" for one, distance in zip(ids, distances, strict=True)]
+    return ["prediction", *titles], [np.asarray(model.predict(row))[0], *model.get(ids)[1]]
+
+
+def _weighted_parts(model: Any, row: ArrayLike, n_neighbors: int) -> tuple[list[str], list[np.ndarray]]:
+    """Return the same for a model that explains its predictions, with each part's weight."""
+    parts = model.explain(row, n_neighbors)
+    labels = parts.iloc[:, parts.columns.get_loc("weight") + 1 :].to_numpy()
+    titles = ["prediction"]
+    for source, one, distance, weight in parts[["source", "id", "distance", "weight"]].itertuples(index=False):
+        name = f"{one} (distance {distance})" if source == "neighbor" else source
+        titles.append(f"{name}: {weight:.1%}")
+    return titles, [parts["weight"].to_numpy() @ labels, *labels]

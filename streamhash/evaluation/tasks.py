@@ -1,6 +1,7 @@
 """What cross-validation does differently for distributions, for bags, and for the raw input of another library."""
 
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from streamhash.arrays.types import ArrayLike, Block, is_instance
 from streamhash.arrays.values import as_distributions, as_features, as_label_sets, as_weights, require_finite, stack
 from streamhash.datasets.bags import Bags, as_bag_reader, holds_bags
 from streamhash.estimators.base import StoredEstimator
+from streamhash.estimators.neural.classes import BlendedClasses
 from streamhash.evaluation.copies import SORTING_BYTES
+from streamhash.ldl.classifier import NeuralHashClassifier, label_sets
 from streamhash.measures import DISTRIBUTION_MEASURES, means
 from streamhash.miml.learners import decide
 from streamhash.runtime.blocks import Column, Prepare
@@ -26,6 +29,8 @@ from streamhash.runtime.passes import Rows
 from streamhash.runtime.scratch import ScratchFile, ScratchReader
 
 Estimator = Any  # ours, or any that follows scikit-learn
+
+_SET_MEASURES = ("hamming_loss", "one_error", "coverage", "ranking_loss", "average_precision")
 
 
 class Side(NamedTuple):
@@ -149,7 +154,7 @@ class _BagTask(Task):
 
     def __init__(self, features: Reader, y: ArrayLike) -> None:
         super().__init__(features, y)
-        self.measures = ("hamming_loss", "one_error", "coverage", "ranking_loss", "average_precision")
+        self.measures = _SET_MEASURES
         if self.labels.shape[1] == 1:
             self.measures = ("accuracy", "roc_auc", *self.measures)
 
@@ -162,6 +167,24 @@ class _BagTask(Task):
 
     def _measure_constant(self, labels: Reader, mean: np.ndarray, weights: Reader | None) -> list[float]:
         return means(self.measures, labels, _Repeated(2 * mean - 1, labels), decide, weights)
+
+
+class _ClassifierTask(Task):
+    """Rows with classes or label sets. The baseline gives each label the probability that it has in all rows."""
+
+    _prepare_labels = staticmethod(as_label_sets)
+
+    def __init__(self, features: Reader, y: ArrayLike) -> None:
+        super().__init__(features, BlendedClasses.for_labels(y).column(y).reader)
+        self.measures = ("accuracy", *(["roc_auc"] if self.labels.shape[1] == 1 else []), *_SET_MEASURES)
+
+    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: Reader | None) -> list[float]:
+        decide = partial(label_sets, model._description["chosen"]["always_labelled"])
+        return means(self.measures, labels, model.predict_proba(features), decide, weights)
+
+    def _measure_constant(self, labels: Reader, mean: np.ndarray, weights: Reader | None) -> list[float]:
+        decide = partial(label_sets, mean.sum() > 1 - 1e-9)
+        return means(self.measures, labels, _Repeated(mean, labels), decide, weights)
 
 
 class _RawTask(Task):
@@ -197,6 +220,8 @@ def task_for(estimator: Estimator, X: ArrayLike, y: ArrayLike) -> Task:
     """Return the kind of cross-validation that suits an estimator and its data."""
     if holds_bags(X):
         return _BagTask(as_bag_reader(X), y)
+    if isinstance(estimator, NeuralHashClassifier):
+        return _ClassifierTask(as_matrix(X, "features"), y)
     if not isinstance(estimator, StoredEstimator) and _stays_raw(estimator, X):
         return _RawTask(X, y)
     return Task(as_matrix(X, "features"), y)

@@ -12,13 +12,13 @@ _FAR = 1e12  # beyond this many scales a value is at the bound anyway, and its s
 @kernel
 def scale_columns(numbers: np.ndarray, centres: np.ndarray, factors: np.ndarray, gain: float, out: np.ndarray) -> bool:
     """Fill the first columns of `out` with centred, scaled and bounded numbers. Returns whether all were finite."""
-    finite, one, bend, gain = True, np.float32(1), np.float32(BOUND**-2), np.float32(gain)
+    finite, one, bend, factor = True, np.float32(1), np.float32(BOUND**-2), np.float32(gain)
     for row in range(len(numbers)):
         for column in range(numbers.shape[1]):
             value = numbers[row, column]
             finite &= value - value == 0
             scaled = np.float32(min(max((value - centres[column]) * factors[column], -_FAR), _FAR))
-            out[row, column] = gain * scaled / np.sqrt(one + bend * scaled * scaled)
+            out[row, column] = factor * scaled / np.sqrt(one + bend * scaled * scaled)
     return finite
 
 

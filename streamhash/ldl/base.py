@@ -1,10 +1,12 @@
 """What the estimators of label distributions share."""
 
+from typing import ClassVar
+
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike
 from streamhash.errors import warn
 from streamhash.estimators.columns import warn_of_new_labels
-from streamhash.estimators.heads import Distributions
+from streamhash.estimators.heads import Distributions, Head
 from streamhash.estimators.indexed import IndexedEstimator
 from streamhash.measures import mean_of
 from streamhash.runtime.passes import Rows
@@ -22,7 +24,7 @@ def warn_of_class_column(rows: Rows) -> None:
 class HashedLDL(IndexedEstimator):
     """Predicts the mean distribution of a row's Hamming neighbours."""
 
-    _head_class = Distributions
+    _head_class: ClassVar[type[Head]] = Distributions
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
         """Measure the predictions by their mean intersection with the true distributions.

@@ -6,11 +6,12 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
-from streamhash.arrays.classes import distinct_classes
+from streamhash.arrays.classes import ClassesAsLabels, distinct_classes
 from streamhash.arrays.inputs import as_reader
 from streamhash.arrays.readers import Ones
 from streamhash.arrays.types import ArrayLike, Block, Result
-from streamhash.estimators.base import weight_bytes
+from streamhash.errors import warn
+from streamhash.estimators.base import Learned, weight_bytes
 from streamhash.estimators.columns import fitted_features, require_labels
 from streamhash.estimators.neural.base import NeuralEstimator
 from streamhash.estimators.neural.classes import BlendedClasses, class_reader
@@ -48,6 +49,12 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.single_output = tags.classifier_tags.multi_label = True
         return tags
+
+    def _learn(self, rows: Rows) -> Learned:
+        labels = rows.columns["labels"].reader
+        if labels.shape[1] == 1 and (isinstance(labels, ClassesAsLabels) or labels.class_name):
+            warn("The labels have only one class, so every prediction will be that class.")
+        return super()._learn(rows)
 
     @property
     def classes_(self) -> np.ndarray:
@@ -103,7 +110,7 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
                 query = query.then(partial(_most_probable, classes), Output(1, classes.dtype))
                 return queries.run(column, query, "Predicting")[0][:, 0]
             decide = partial(label_sets, description["chosen"]["always_labelled"])
-            query = query.then(decide, Output(snapshot.manifest.n_labels, np.int8))
+            query = query.then(decide, Output(snapshot.manifest.n_labels, np.int64))
             return queries.run(column, query, "Predicting", description["label_names"])[0]
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
@@ -153,7 +160,7 @@ def _most_probable(classes: np.ndarray, probabilities: np.ndarray) -> np.ndarray
 
 def label_sets(always_labelled: bool, probabilities: np.ndarray) -> np.ndarray:
     """Return the labels that are more probable than not, and if rows are `always_labelled` the most probable."""
-    sets = (probabilities > 0.5).astype(np.int8)
+    sets = (probabilities > 0.5).astype(np.int64)
     if always_labelled:
         sets[np.arange(len(sets)), probabilities.argmax(axis=1)] = 1
     return sets

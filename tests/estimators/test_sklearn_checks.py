@@ -46,6 +46,10 @@ class RidgeHashLDL(TakesClasses, sh.RidgeHashLDL):
     pass
 
 
+class NeuralHashLDL(TakesClasses, sh.NeuralHashLDL):
+    pass
+
+
 class MIMLH(sh.MIMLH):
     """Takes each row for a bag of one instance."""
 
@@ -87,6 +91,14 @@ def expected_failures(estimator):
             "check_estimators_nan_inf": "fit reads no values, and transform refuses NaN",
             "check_fit2d_1feature": WORDING,
         }
+    if isinstance(estimator, sh.NeuralHashClassifier):
+        steps = "gradient steps on a row of weight 2 are not those on two rows"
+        reasons |= {f"check_sample_weight_equivalence_on_{kind}_data": steps for kind in ("dense", "sparse")}
+        return reasons | {
+            "check_estimators_empty_data_messages": WORDING,
+            "check_requires_y_none": WRONG_TYPE,
+            "check_supervised_y_2d": "a single column is a label set, and classes in one are refused with advice",
+        }
     one_column = "sparse rows work, but the check wants their predictions to have one column"
     return reasons | {
         "check_estimators_empty_data_messages": WORDING,
@@ -100,6 +112,8 @@ ESTIMATORS = [
     BCLDL(n_bits=4),
     BCTable(n_bits=3),
     RidgeHashLDL(n_bits=8),
+    NeuralHashLDL(n_bits=8, hidden=4, epochs=2),
+    sh.NeuralHashClassifier(n_bits=32, hidden=16, epochs=20),
     MIMLH(n_hashes=4, hasher="hyperplane", standardize=False),
     sh.WTAHasher(n_hashes=8, window=2),
 ]

@@ -109,7 +109,7 @@ def test_an_unknown_class_is_refused_and_nothing_is_added(tmp_path):
         (np.array([1, 2, 2.5]), "row 2 is 2.5, a continuous value"),
         (["1", 1, 2], "partly text"),
         (np.arange(10_001), "more than 10,000 classes"),
-        (np.array([[0], [1], [2]]), "labels row 2 has 2"),
+        (np.array([[0], [1], [2]]), "labels row 2 has 2.*Give classes as a 1-D array"),
     ],
 )
 def test_what_is_no_class_is_refused(classes, message):

@@ -117,7 +117,9 @@ def test_the_budget_the_threads_and_the_chunks_change_nothing(wide, tmp_path, mo
     assert_same(first.get(np.arange(9000)), second.get(np.arange(9000)))
     np.testing.assert_allclose(first.predict(features[:50]), sh.load(tmp_path).predict(features[:50]), atol=1e-12)
     np.testing.assert_array_equal(first.transform(features[7:8]), first.transform(features)[7:8])
-    assert (quick(epochs=1, random_state=1).fit(features, labels).transform(features) != first.transform(features)).any()
+    assert (
+        quick(epochs=1, random_state=1).fit(features, labels).transform(features) != first.transform(features)
+    ).any()
 
 
 def test_sorted_rows_are_as_good_and_are_read_twice():
@@ -131,7 +133,11 @@ def test_sorted_rows_are_as_good_and_are_read_twice():
 
 
 def test_new_rows_are_novel_and_then_teach(tmp_path):
-    old, new, test = make_topics(3000, range(100)), make_topics(800, range(100, 130), 1), make_topics(600, range(130), 2)
+    old, new, test = (
+        make_topics(3000, range(100)),
+        make_topics(800, range(100, 130), 1),
+        make_topics(600, range(130), 2),
+    )
     model = quick().fit(*old, store=tmp_path)
     is_new = (test[1][:, None] == np.unique(new[1], axis=0)).all(axis=2).any(axis=1)
     novelty, before = model.novelty(test[0]), kl(test[1], model.predict(test[0]))
@@ -217,15 +223,18 @@ def test_repeated_rows_do_not_make_it_sure_of_noise(added):
     model = quick(epochs=20).fit(*((X[400:500], labels[400:500]) if added else (X[many], labels[many])))
     if added:
         model.add(X[many], labels[many])
-    near = X[:400] + 0.05  # such rows have the codes of stored ones but labels of their own
-    assert kl(labels[500:], model.predict(near)) < 1.25 * kl(labels[500:], np.full((400, 4), 0.25))
+    assert kl(labels[500:], model.predict(X[500:])) < 1.05 * kl(labels[500:], np.full((400, 4), 0.25))
+    assert head_of(model)["log_weight"] < 3
 
 
 def test_a_new_category_is_taught_by_its_equals():
     random = np.random.default_rng(0)
     kinds, shares = random.integers(6, size=1500), random.dirichlet(np.ones(4), 6)
     shares[5] = [0.02, 0.02, 0.02, 0.94]
-    features, labels = np.arange(6.0)[kinds, None] * [1, -1], np.array([random.multinomial(5, shares[k]) for k in kinds])
+    features, labels = (
+        np.arange(6.0)[kinds, None] * [1, -1],
+        np.array([random.multinomial(5, shares[k]) for k in kinds]),
+    )
     features[kinds == 5] = [0, -4]
     model = quick(epochs=20).fit(features[kinds < 5], labels[kinds < 5])
     model.add(features[kinds == 5], labels[kinds == 5])
@@ -273,7 +282,9 @@ def test_a_fit_that_learns_nothing_says_so(features):
 
 def test_billions_of_columns_and_either_container():
     features, labels = make_topics(600, range(20))
-    wide = sparse.csr_array((features.data, features.indices.astype(np.int64) * 99_991, features.indptr), (600, 1 << 33))
+    wide = sparse.csr_array(
+        (features.data, features.indices.astype(np.int64) * 99_991, features.indptr), (600, 1 << 33)
+    )
     assert kl(labels[500:], quick().fit(wide[:500], labels[:500]).predict(wide[500:])) < 0.02
     model = quick().fit(features, labels)
     np.testing.assert_array_equal(model.predict(features[:3].toarray()), model.predict(features[:3]))

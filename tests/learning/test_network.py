@@ -124,7 +124,7 @@ def test_the_projection_of_sparse_columns_is_pinned_and_keeps_angles():
         return out
 
     ones = sparse.eye_array(3, dtype=np.float32, format="csr")
-    assert projected(ones, np.arange(4096, dtype=np.float32), 1).ravel().tolist() == PINNED
+    assert projected(ones, np.arange(4096, dtype=np.float32), 1).ravel().tolist() == [1641, 4447, 4118]
     rows = sparse.random_array((30, 200), density=0.2, format="csr", dtype=np.float32, rng=0)
     found = projected(rows, np.random.default_rng(0).standard_normal(8192, np.float32), 4096) / np.sqrt(2 * 4096)
     np.testing.assert_allclose(found @ found.T, (rows @ rows.T).toarray(), atol=1.5)
@@ -140,7 +140,10 @@ def test_positions_are_a_permutation_however_the_rows_are_cut(n, seed, share):
 
 def shuffled(X, weights=None, size=None):
     n = X.shape[0]
-    arrays = {"labels": np.column_stack([np.arange(n), np.ones(n)]), "weights": np.ones(n) if weights is None else weights}
+    arrays = {
+        "labels": np.column_stack([np.arange(n), np.ones(n)]),
+        "weights": np.ones(n) if weights is None else weights,
+    }
     columns = {name: Column(ArrayReader(array), np.asarray) for name, array in arrays.items()}
     with Rows({"features": Column(ArrayReader(X), as_features), **columns}) as rows:
         return shuffling.shuffle(rows, size or n, seed=3)
@@ -171,7 +174,7 @@ def test_copies_are_held_out_together(n_distinct):
     X = np.tile(np.random.default_rng(0).normal(size=(n_distinct, 4)), (3, 1))
     pages = shuffled(X).pages
     first = pages[0]._replace(labels=pages[0].features)
-    folds = Folds(pages, first, seed=0)
+    folds = Folds(pages, first, learn_inputs(first.features, None, len(X), 0), seed=0)
     held_out = set(joined(list(folds.held_out(1).pages)).numbers % n_distinct)
     training = np.concatenate([page.numbers[folds.training_rows(page, 1)] for page in pages])
     assert len(held_out) > n_distinct / 10

@@ -26,6 +26,7 @@ NOVELTY_NEIGHBOURS = 5  # a row's novelty follows from its mean distance to this
 # The decays that are tried, as the fall of the logarithm of a weight over the whole length of a code.
 _DECAYS = np.array([0, 5, 10, 14, 19, 25, 32, 40, 50, 64, 80, 100, 128])
 _MAX_LOG_WEIGHT = 9.0  # a stored row with a query's very code outweighs the network no more than about 8000 times
+_CAUTION = 0.5  # each unit of that logarithm has to save the loss of this many rows, as a large one is a risk
 _ROUNDING = 1e-6  # of labels that have been float32
 _MIN_VOTE = 0.005  # the least mean weight of all neighbours together that is tried
 
@@ -101,18 +102,21 @@ def choose_blend(sample: Sample, votes: np.ndarray, loss: Loss, n_bits: int) -> 
         answers = blended(sample.predictions, votes[decay] * np.exp(log_weight - log_scale))
         return float(f"{loss.mean(sample.labels, answers, importance):.9g}")
 
+    def cost_of(decay: int, log_weight: float) -> float:
+        return loss_of(decay, log_weight) * (1 + _CAUTION * max(0, log_weight) / sample.size)
+
     def best_for(decay: int) -> tuple[float, float, int]:
         mean_vote = votes[decay, :, -1].mean() / np.exp(log_scale)
         least = min(_MAX_LOG_WEIGHT, np.floor(np.log(_MIN_VOTE / max(mean_vote, 1e-300))))
-        coarse = min(np.arange(least, _MAX_LOG_WEIGHT + 0.5), key=partial(loss_of, decay))
+        coarse = min(np.arange(least, _MAX_LOG_WEIGHT + 0.5), key=partial(cost_of, decay))
         fine = np.clip(coarse + np.array([-0.5, -0.25, 0, 0.25, 0.5]), least, _MAX_LOG_WEIGHT)
-        return min((loss_of(decay, log_weight), float(log_weight), decay) for log_weight in fine)
+        return min((cost_of(decay, log_weight), float(log_weight), decay) for log_weight in fine)
 
     if votes[0, :, -1].any():
-        best_loss, log_weight, decay = min(map(best_for, range(len(_DECAYS))))
+        _, log_weight, decay = min(map(best_for, range(len(_DECAYS))))
     else:  # the rows have only their copies around them, which a query should trust
         log_weight, decay = 0.0, len(_DECAYS) - 1
-        best_loss = loss_of(decay, log_weight)
+    best_loss = loss_of(decay, log_weight)
     blend = Blend(round(log_weight - float(log_scale), 9), float(_DECAYS[decay] / n_bits))
     logger.info("Chose %s on %d rows, with a loss of %.5f", blend, sample.size, best_loss)
     return blend, best_loss

@@ -5,23 +5,24 @@ from typing import Any, Self
 
 import numpy as np
 
-from streamhash.arrays.classes import Class, OneHot, distinct_classes
-from streamhash.arrays.inputs import as_reader
+from streamhash.arrays.classes import Class, ClassesAsLabels, distinct_classes
+from streamhash.arrays.inputs import as_matrix, as_reader
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import ArrayLike, Block
 from streamhash.arrays.values import BadRow, as_label_sets
 from streamhash.estimators.heads import HEADS, Head
 from streamhash.estimators.neural.heads import Blend, BlendedHead, BlendedLabelSets
+from streamhash.formats.limits import MAX_CLASSES
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
-
-MAX_CLASSES = 10_000  # every stored row takes 8 bytes for each class
 
 
 def class_reader(y: ArrayLike) -> Reader | None:
     """Return a reader of labels that are one class for each row, or None if they are a table."""
     if len(getattr(y, "shape", ())) == 2:
+        return None
+    if isinstance(y, list | tuple) and y and np.ndim(y[0]):
         return None
     reader = as_reader(np.array(y, object) if isinstance(y, list | tuple) else y, "labels")  # so 1 stays apart from "1"
     return reader if len(reader.shape) == 1 else None
@@ -61,13 +62,15 @@ class BlendedClasses(BlendedHead):
 
     @classmethod
     def for_labels(cls, y: ArrayLike) -> Head:
-        """A table of labels holds label sets."""
-        reader = class_reader(y)
-        return BlendedLabelSets() if reader is None else cls(find_classes(reader))
+        """A table of labels holds label sets, unless it was read from a column of classes."""
+        if reader := class_reader(y):
+            return cls(find_classes(reader))
+        table = as_matrix(y, "labels")
+        return cls(table.names) if table.class_name and table.names else BlendedLabelSets()
 
     def column(self, y: ArrayLike, names: list[str] | None = None) -> Column:
         reader = class_reader(y)
-        return super().column(y, names) if reader is None else Column(OneHot(reader, self.classes), np.asarray)
+        return super().column(y, names) if reader is None else Column(ClassesAsLabels(reader, self.classes), np.asarray)
 
     def check(self, block: Block) -> np.ndarray:
         labels = as_label_sets(block)

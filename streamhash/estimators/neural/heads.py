@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from streamhash.arrays.types import Block
-from streamhash.arrays.values import as_distributions, as_label_sets
+from streamhash.arrays.values import BadRow, as_distributions, as_label_sets
 from streamhash.estimators.heads import HEADS, Head
 
 
@@ -67,7 +67,14 @@ class BlendedLabelSets(BlendedHead):
     kind = "blended_label_sets"
 
     def check(self, block: Block) -> np.ndarray:
-        return as_label_sets(block).astype(np.float64)
+        try:
+            return as_label_sets(block).astype(np.float64)
+        except BadRow as fault:
+            if block.shape[1] > 1:
+                raise
+            raise BadRow(
+                fault.array, fault.row, f"{fault.problem} Give classes as a 1-D array.", fault.column
+            ) from None
 
 
 HEADS.register(BlendedDistributions)

@@ -1,13 +1,14 @@
 """The part of a fit that takes in rows, which on a cluster runs on one worker: from the input to an encoder."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.readers import ArrayReader
 from streamhash.estimators.neural.sample import Sample, sample_of_fit
 from streamhash.hashing.neural import NeuralHash, learn_hash
 from streamhash.learning.network.fitting import Fit, fit_network
+from streamhash.learning.network.losses import KL_DIVERGENCE
 from streamhash.learning.network.shuffling import shuffle
 from streamhash.learning.verdict import nothing_learned
 from streamhash.runtime.blocks import Column
@@ -38,7 +39,8 @@ class Outcome(NamedTuple):
     warning: str | None
 
 
-class Learning(NamedTuple):
+@dataclass(frozen=True)
+class Learning:
     """A job for `Executor.lead`. Where `hidden` or `epochs` is None, it is chosen from the data."""
 
     columns: dict[str, Column]
@@ -67,7 +69,8 @@ class Learning(NamedTuple):
 def _warning(fit: Fit) -> str | None:
     """Compare the held-out rows' losses with those of the mean labels, as a paired test."""
     problem, gains, weights = fit.problem, [np.empty(0)], [np.empty(0)]
-    if not problem.folds.holds_out or (problem.shape.n_labels == 1 and problem.mean_labels[0] > 1 - 1e-9):
+    has_one_answer = problem.shape.n_labels == 1 and problem.loss is KL_DIVERGENCE  # which has its own warning
+    if has_one_answer or not problem.folds.holds_out:
         return None
     for page, predictions in fit.held_out():
         labels = page.labels.astype(np.float64)
@@ -78,5 +81,4 @@ def _warning(fit: Fit) -> str | None:
     if weighted.sum() > _MIN_STANDARD_ERRORS * np.sqrt(np.square(weighted).sum()) + 1e-6 * len(weighted):
         return None
     finding = "its network predicts held-out rows no better than the mean does"
-    features, labels = ArrayReader(fit.first.features), ArrayReader(fit.first.labels.astype(np.float64))
-    return nothing_learned(finding, features, labels, problem.folds.pages.n_rows)
+    return nothing_learned(finding, *fit.first.readers(), problem.folds.pages.n_rows)

@@ -1,6 +1,7 @@
 """The sample that a blend is chosen on: stored rows that the network has not seen, from the fit and from additions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from streamhash.arrays.types import Block
 from streamhash.hashing.neural import NeuralHash
 from streamhash.index.snapshot import Snapshot
 from streamhash.learning.network.fitting import Fit
-from streamhash.learning.sampling import pick_rows, picked
+from streamhash.learning.sampling import pick_rows
 from streamhash.runtime.passes import Rows
 from streamhash.storage.groups import read_group
 
@@ -91,24 +92,23 @@ def sample_of_addition(rows: Rows, encoder: NeuralHash, start: Snapshot) -> Samp
     picks = pick_rows(rows.n, int(rows.n / share + random.random()), random)
     if not len(picks):
         return None
-    return joined(rows.reduce(_Drawing(picks, encoder, share), ["features", "labels", "weights"], numbered=True))
+    return joined(rows.reduce(partial(_draw, picks, encoder, share), ["features", "labels", "weights"], numbered=True))
 
 
-class _Drawing(NamedTuple):
-    """Gives a block's share of the picked rows. It is in a list, so that shares can be added."""
-
-    picks: np.ndarray
-    encoder: NeuralHash
-    share: float
-
-    def __call__(self, features: Block, labels: np.ndarray, weights: np.ndarray, first_row: int) -> list[Sample]:
-        numbers = np.arange(first_row, first_row + len(weights))
-        return [self._sample(*blocks) for blocks in picked(self.picks, first_row, numbers, features, labels, weights)]
-
-    def _sample(self, numbers: np.ndarray, features: Block, labels: np.ndarray, weights: np.ndarray) -> Sample:
-        codes, predictions = self.encoder.encode_and_predict(features)
-        shares = np.full(len(numbers), self.share)
-        return Sample(numbers, codes, predictions, np.zeros(len(numbers), np.int64), labels, weights, shares)
+def _draw(
+    picks: np.ndarray,
+    encoder: NeuralHash,
+    share: float,
+    features: Block,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    first_row: int,
+) -> list[Sample]:
+    """Return a block's share of the picked rows. It is in a list, so that shares can be added."""
+    rows = picks[(picks >= first_row) & (picks < first_row + len(weights))] - first_row
+    codes, predictions = encoder.encode_and_predict(features[rows])
+    distances, shares = np.zeros(len(rows), np.int64), np.full(len(rows), share)
+    return [Sample(first_row + rows, codes, predictions, distances, labels[rows], weights[rows], shares)]
 
 
 def thinned(sample: Sample, n_stored: int, seed: int) -> Sample:

@@ -6,7 +6,7 @@ import numpy as np
 
 from streamhash.learning.network.losses import Loss
 
-_SHARPNESSES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2, 1.35, 1.5)
+_SHARPNESSES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2, 1.35, 1.5, 2.0)
 _SHRINKAGES = (1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1)  # never 0, so that no label is ever ruled out
 
 

@@ -70,7 +70,7 @@ def fit_network(shuffled: Shuffled, hidden: tuple[int, ...] | None, epochs: int 
     with hold(needs, "Use a smaller `hidden`, or fewer features"):
         loss = KL_DIVERGENCE if shuffled.has_one_label else CROSS_ENTROPY
         batch_rows = 64 if pages.n_rows < 20_000 else 128 if pages.n_rows < _MANY_ROWS else 256
-        problem = Problem(Folds(pages, first, seed), inputs, shape, loss, *_means(pages), batch_rows, seed)
+        problem = Problem(Folds(pages, first, inputs, seed), inputs, shape, loss, *_means(pages), batch_rows, seed)
         entries_per_row = shuffled.values_per_row if shape.n_slots else 0
         return Fit(problem, select(problem, epochs, entries_per_row), first)
 
@@ -82,6 +82,7 @@ def _hidden(inputs: Inputs, n_rows: int) -> tuple[int, ...]:
     return int(np.clip(_MAX_FIRST_LAYER // max(1, inputs.n_dense), 16, first)), second
 
 
+@np.errstate(over="ignore")
 def _means(pages: Shelf) -> tuple[np.ndarray, float]:
     """Return the weighted mean of the labels, and the mean weight."""
     label_sums, total = np.zeros(pages[0].labels.shape[1]), 0.0

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.readers import ArrayReader
 from streamhash.learning.copies import distinct_rows, find_originals
+from streamhash.learning.network.inputs import Inputs
 from streamhash.learning.network.pages import Page, Shelf, in_pages
 from streamhash.runtime.budget import current_budget
 
@@ -42,14 +42,14 @@ class Folds:
         Whether there are rows to spare. If not, one network learns from all rows and is judged on them too.
     """
 
-    def __init__(self, pages: Shelf, first: Page, seed: int) -> None:
-        self.pages, self._salt = pages, np.uint64(2 * seed + 1)
+    def __init__(self, pages: Shelf, first: Page, inputs: Inputs, seed: int) -> None:
+        self.pages, self._inputs, self._salt = pages, inputs, np.uint64(2 * seed + 1)
         self._max_rows = int(np.clip(_HELD_OUT_VALUES / first.labels.shape[1], _MIN_HELD_OUT_ROWS, _HELD_OUT_ROWS))
         self.n_folds = max(_MIN_FOLDS, pages.n_rows // self._max_rows)
         n_distinct = first.size
         self._by_features = pages.n_rows > first.size  # later pages may have copies, though the first have none
         if len(np.unique(first.prints)) < first.size:  # they are copies, unless rows repeat by their nature
-            n_distinct = len(distinct_rows(find_originals(ArrayReader(first.features), ArrayReader(first.labels))))
+            n_distinct = len(distinct_rows(find_originals(*first.readers())))
             self._by_features = n_distinct < first.size
         self.holds_out = n_distinct >= _MIN_ROWS
         self._held_out: dict[int, HeldOut] = {}
@@ -81,11 +81,12 @@ class Folds:
         return self._held_out[fold]
 
     def _portions(self, fold: int) -> Iterator[Page]:
-        """Yield a fold's rows up to a limit, and count all of them."""
+        """Yield a fold's rows up to a limit, and count them all. An extreme row's loss would decide every choice."""
         size = 0
         for page in self.pages:
             rows = np.flatnonzero(self._is_in(page, fold))
             if size < 2 * self._max_rows:
-                yield page.take(rows)
+                some = page.take(rows)
+                yield some.take(np.flatnonzero(~self._inputs.are_extreme(some.features)))
             size += len(rows)
         self._sizes[fold] = size

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.types import Arrays, Matrix, is_sparse
-from streamhash.arrays.values import as_dense, canonical, csr_parts, require_finite
+from streamhash.arrays.types import Arrays, Block, Matrix, is_sparse
+from streamhash.arrays.values import as_dense, canonical, csr_parts, require_finite, sparse_columns
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.scaling import UNKNOWN, fill_ramps, scale_columns, split_rows
 
@@ -22,6 +22,7 @@ _ODD_SIZE = 30  # or if its values are this many times larger or smaller than th
 _MIN_COUNT = 2  # a column that the sample has only once teaches nothing about other rows
 _MAX_LENGTH = 2.0  # of the sparse part of a row, in lengths of the median row
 _SCALE_QUANTILE = 0.8  # of a column's deviations. It is near 1.3 standard deviations for Gaussian values.
+_EXTREME_SQUARE = 16  # the mean square of a row's scaled values, which is about 1 in a usual row
 _MAX_RAMPS, _MIN_BINS, _MAX_BINS, _ROWS_PER_BIN = 384, 4, 16, 1000
 
 _NO_VALUES, _NO_SLOTS = frozen(np.empty(0, np.float32)), frozen(np.empty(0, np.int32))
@@ -109,6 +110,11 @@ class Inputs:
         """Return rows as the network takes them. This may raise `BadRow`."""
         return self.prepare_with_content(block)[0]
 
+    def are_extreme(self, block: Matrix) -> np.ndarray:
+        """Say which rows lie far out in many of their numeric columns."""
+        numbers = self.prepare_with_content(block)[1].numbers
+        return np.square(numbers).sum(axis=1) > _EXTREME_SQUARE * numbers.shape[1]
+
     def prepare_with_content(self, block: Matrix) -> tuple[Prepared, Content]:
         """Return that, and what the rows are compared by."""
         if len(self.slot_of):
@@ -139,7 +145,7 @@ def _split(block: Matrix, slot_of: np.ndarray, numeric: np.ndarray) -> tuple[np.
     return *split_rows(values, columns, starts, frozen(slot_of), frozen(numeric)), columns, starts
 
 
-def learn_inputs(rows: Matrix, column_counts: np.ndarray | None, n_rows: int, max_slots: int) -> Inputs:
+def learn_inputs(rows: Block, column_counts: np.ndarray | None, n_rows: int, max_slots: int) -> Inputs:
     """Work out how to prepare rows, from a few thousand of them and the column counts of all `n_rows`."""
     n_features, sparse_gain = rows.shape[1], 1.0
     if column_counts is None or n_features <= _MAX_NUMERIC or column_counts.sum() >= _DENSE_SHARE * n_rows * n_features:
@@ -150,7 +156,7 @@ def learn_inputs(rows: Matrix, column_counts: np.ndarray | None, n_rows: int, ma
         lengths = _split(rows, slot_of, numeric)[3]
         if lengths.any():
             sparse_gain = 1 / max(float(np.median(lengths[lengths > 0])), 1e-300)
-        rows = _columns_of(rows, numeric)
+        rows = sparse_columns(rows, numeric)
 
     n_bins = min(_MAX_BINS, _MAX_RAMPS // max(1, len(numeric)), n_rows // _ROWS_PER_BIN)
     centres, factors, variances = np.zeros(len(numeric)), np.zeros(len(numeric)), np.zeros(len(numeric))
@@ -167,7 +173,7 @@ def learn_inputs(rows: Matrix, column_counts: np.ndarray | None, n_rows: int, ma
     return Inputs(numeric, centres, factors, gains, *_ramps([gain * own for own in knots]), slot_of)
 
 
-def _numeric_columns(rows: Matrix) -> np.ndarray:
+def _numeric_columns(rows: Block) -> np.ndarray:
     """Find the columns of wide sparse rows that hold measurements, and not the presence of a word or a category."""
     columns, which, counts = np.unique(rows.indices, return_inverse=True, return_counts=True)
     if not len(columns):
@@ -177,14 +183,6 @@ def _numeric_columns(rows: Matrix) -> np.ndarray:
     found = np.flatnonzero((counts >= _FILLED_SHARE * rows.shape[0]) | (is_odd & (counts >= _MIN_COUNT)))
     most_filled = found[np.argsort(-counts[found], kind="stable")[:_MAX_NUMERIC]]
     return np.sort(columns[most_filled]).astype(np.int64)
-
-
-def _columns_of(rows: Matrix, columns: np.ndarray) -> Matrix:
-    """Select rising columns. SciPy would allocate an entry for each of all columns, which may be billions."""
-    places = np.minimum(np.searchsorted(columns, rows.indices), len(columns) - 1)
-    kept = np.isin(rows.indices, columns)
-    starts = np.concatenate([[0], np.cumsum(kept)])[rows.indptr]
-    return type(rows)((rows.data[kept], places[kept], starts), shape=(rows.shape[0], len(columns)))
 
 
 def _slots(column_counts: np.ndarray, numeric: np.ndarray, max_slots: int) -> np.ndarray:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.types import Block
-from streamhash.arrays.values import size_of, stack
+from streamhash.arrays.readers import ArrayReader, Reader
+from streamhash.arrays.types import Block, is_sparse
+from streamhash.arrays.values import size_of, sparse_columns, stack
 from streamhash.runtime.scratch import Place, ScratchFile
 
 
@@ -40,6 +41,13 @@ class Page(NamedTuple):
     def take(self, rows: np.ndarray | slice) -> "Page":
         """Return some of the rows."""
         return Page(*(array[rows] for array in self))
+
+    def readers(self) -> tuple[Reader, Reader]:
+        """Return readers of the features and the labels. Sparse features lose the columns that are all zero."""
+        features = self.features
+        if is_sparse(features):
+            features = sparse_columns(features, np.union1d(features.indices, [0]))
+        return ArrayReader(features), ArrayReader(self.labels.astype(np.float64))
 
 
 def joined(pages: Sequence[Page]) -> Page:

@@ -81,7 +81,8 @@ def shuffle(rows: Rows, size: int, seed: int) -> Shuffled:
     """Check every row of the columns "features", "labels" and "weights", and shuffle a sample of `size` of them."""
     budget, n_features = current_budget(), rows.columns["features"].reader.shape[1]
     run_bytes = max(_MIN_RUN_BYTES, budget.segment)
-    runs, waiting, waiting_bytes = Shelf(budget.part), [], 0
+    runs, waiting_bytes = Shelf(budget.part), 0
+    waiting: list[Page] = []
     counts, n_values, n_bytes, least_sum, greatest_sum = None, 0, 0, np.inf, 0.0
     pick = partial(_pick, rows.n, size, seed)
     for picked in rows.stream(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.offsets import ceil_div
+from streamhash.arrays.offsets import ceil_div, offsets_of
 from streamhash.kernels.descent import adagrad, adamw
 from streamhash.kernels.jit import frozen
 from streamhash.learning.network.folds import Folds, HeldOut
@@ -16,6 +16,7 @@ from streamhash.learning.network.network import Network, Scorer, Shape
 
 # These were chosen on validation rows of the reference sets and of the words.
 RATE = 2e-3  # of AdamW, for the layers
+_USUAL_INPUTS, _MAX_SPEED = 128, 5  # a layer with fewer inputs needs larger weights, and so gets a higher rate
 _DECAY = 0.3  # AdamW's weight decay
 _HIDDEN_RATE = 0.2  # of Adagrad, for the table's hidden columns
 _LINEAR_RATE, _MAX_LINEAR_RATE = 1.4, 0.5  # for its linear ones. The first is the length of a step over all labels.
@@ -84,8 +85,13 @@ class _Descent:
         self.network = Network.initial(shape, problem.loss.scores_of(problem.mean_labels), random)
         self._gradients = Network(shape, np.zeros_like(self.network.parameters), self.network.table[:0])
         flat = [self.network.parameters, self._gradients.parameters, *np.zeros((2, shape.n_parameters), np.float32)]
-        self._of_matrices = [array[: shape.n_weights] for array in flat]
-        self._of_biases = [array[shape.n_weights :] for array in flat]
+        edges = offsets_of([inputs * outputs for inputs, outputs in shape.layers])
+        speeds = [float(np.clip(np.sqrt(_USUAL_INPUTS / max(1, inputs)), 1, _MAX_SPEED)) for inputs, _ in shape.layers]
+        self._parts = [  # each has its arrays, its rate and its weight decay
+            ([array[start:stop] for array in flat], speed * RATE, _DECAY / speed)
+            for (start, stop), speed in zip(pairwise(edges), speeds, strict=True)
+        ]
+        self._parts.append(([array[shape.n_weights :] for array in flat], RATE, 0.0))  # the biases
         self._table_squares = np.tile(np.array(_FIRST_SQUARES, np.float32), (shape.n_slots, 1))
         self._linear_rate = min(_MAX_LINEAR_RATE, _LINEAR_RATE / shape.n_labels**0.5)
         self._dropout, self._steps = _Dropout(settings.dropout, random), 0
@@ -98,8 +104,8 @@ class _Descent:
         errors -= labels
         errors *= weights
         first = network.backward(rows, activations, errors, self._dropout.factor, self._gradients)
-        adamw(*self._of_matrices, self._steps, pace * RATE, _DECAY)
-        adamw(*self._of_biases, self._steps, pace * RATE, 0.0)
+        for arrays, rate, decay in self._parts:
+            adamw(*arrays, self._steps, pace * rate, decay)
         if network.shape.n_slots:
             rates = pace * _HIDDEN_RATE, pace * self._linear_rate
             adagrad(*rows[1:], first, network.table, self._table_squares, network.shape.first_hidden, rates)
@@ -110,7 +116,10 @@ def training_bytes(shape: Shape) -> int:
     return shape.nbytes + 4 * 4 * shape.n_parameters + 8 * shape.n_slots
 
 
-def train(problem: Problem, settings: Settings, fold: int, report: Callable[[float, float, float], None]) -> tuple[Network, Trial]:
+@np.errstate(over="ignore", invalid="ignore")  # each check looks for what these would warn of
+def train(
+    problem: Problem, settings: Settings, fold: int, report: Callable[[float, float, float], None]
+) -> tuple[Network, Trial]:
     """Learn a network from the rows outside a fold.
 
     At each check, `report` is given the share of the work since the last one, the epoch and the held-out loss.

@@ -86,10 +86,10 @@ def _distances_and_ids(snapshot: Snapshot, ranks: np.ndarray) -> tuple[np.ndarra
     return (ranks >> SERIAL_BITS).astype(np.int32), ids_of(snapshot, ranks & SERIAL_MASK)
 
 
-def nearest_serials(snapshot: Snapshot, k: int, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def nearest_serials(snapshot: Snapshot, k: int, codes: np.ndarray, recall: float) -> tuple[np.ndarray, np.ndarray]:
     """Return the distances and the serial numbers of the k nearest rows of a few codes."""
-    ranks = nearest_query(snapshot, k).chunk(codes, ALL)
-    return ranks >> SERIAL_BITS, ranks & ((1 << SERIAL_BITS) - 1)
+    ranks = nearest_query(snapshot, k, recall=recall).chunk(codes, ALL)
+    return ranks >> SERIAL_BITS, ranks & SERIAL_MASK
 
 
 class _InRange:

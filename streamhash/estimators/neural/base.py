@@ -248,7 +248,7 @@ class NeuralEstimator(IndexedEstimator):
         features, network = fitted_features(snapshot, X, "the queries"), self._network(snapshot)
         with hold_weights(weight_bytes(snapshot)):
             rows = Encoded.stacked(queries.each_block(features, partial(_encoded, network), "Encoding"))
-            return explanation(snapshot, self._head(snapshot), self._voters(), n_listed, rows)
+            return explanation(snapshot, self._head(snapshot), self._voters(), self._recall(), n_listed, rows)
 
     @property
     def history_(self) -> "pd.DataFrame":

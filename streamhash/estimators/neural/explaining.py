@@ -20,10 +20,10 @@ NETWORK, NEIGHBOR, OTHERS = "network", "neighbor", "other neighbors"
 COLUMNS = ["row", "source", "id", "distance", "weight"]
 
 
-def explanation(snapshot: Snapshot, head: Head, k: int, n_listed: int, rows: Encoded) -> pd.DataFrame:
+def explanation(snapshot: Snapshot, head: Head, k: int, recall: float, n_listed: int, rows: Encoded) -> pd.DataFrame:
     """Explain the predictions from k neighbours, and list the nearest `n_listed` of those."""
     manifest, k = snapshot.manifest, min(k, snapshot.size)
-    explain = partial(_explain_batch, snapshot, head, k, min(k, n_listed))
+    explain = partial(_explain_batch, snapshot, head, k, recall, min(k, n_listed))
     width = (manifest.n_bits + 1 + min(k, n_listed)) * (manifest.n_labels + 2)
     parts = [part for batch in batches(rows.shape[0], width) for part in explain(rows[batch], batch.start)]
     frame = pd.concat([entries for entries, _ in parts], ignore_index=True)
@@ -43,19 +43,19 @@ def _label_columns(names: Sequence[str]) -> list[str]:
 
 
 def _explain_batch(
-    snapshot: Snapshot, head: Head, k: int, n_listed: int, rows: Encoded, first_row: int
+    snapshot: Snapshot, head: Head, k: int, recall: float, n_listed: int, rows: Encoded, first_row: int
 ) -> list[tuple[pd.DataFrame, np.ndarray]]:
     """Return the entries of each source, with their labels."""
     assert rows.prediction is not None
     numbers, entries = np.arange(rows.shape[0]), partial(_entries, snapshot, first_row)
     if not k or not len(numbers):
         return [(entries(numbers, NETWORK, np.ones(len(numbers))), rows.prediction)]
-    query = totals_query(snapshot, k, lambda totals, prediction: totals, 0)
+    query = totals_query(snapshot, k, lambda totals, prediction: totals, 0, recall)
     (totals,) = query.finalise(query.chunk(rows, ALL))
     by_distance = head.weights(totals[:, :, 0], k)
     whole = 1 + (by_distance * totals[:, :, -1]).sum(axis=1)
 
-    distances, serials = (found[:, :n_listed].ravel() for found in nearest_serials(snapshot, k, rows.codes))
+    distances, serials = (found[:, :n_listed].ravel() for found in nearest_serials(snapshot, k, rows.codes, recall))
     owners = np.repeat(numbers, n_listed)
     labels, weights = values_of(snapshot, serials, "labels"), values_of(snapshot, serials, "weights")
     listed = weights * by_distance[owners, distances] / whole[owners]

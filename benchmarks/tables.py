@@ -22,7 +22,7 @@ TABLES = DATA / "tables"
 N_WORDS = 350_000
 
 
-def lightgbm_predictions(train, test, stars):
+def lightgbm_predictions(train, test, stars, weights):
     """A cross-entropy model for each label on all columns but the title, stopped early on a tenth of the rows."""
     import lightgbm
 
@@ -33,11 +33,11 @@ def lightgbm_predictions(train, test, stars):
     shares, n_checked = train[stars].div(train[stars].sum(axis=1), axis=0), len(train) // 10
     options, predictions = {"objective": "cross_entropy", "learning_rate": 0.05, "verbose": -1}, []
     for label in stars:
-        rows = lightgbm.Dataset(features(train)[n_checked:], shares[label][n_checked:])
-        checked = lightgbm.Dataset(features(train)[:n_checked], shares[label][:n_checked])
+        rows = lightgbm.Dataset(features(train)[n_checked:], shares[label][n_checked:], weight=weights[n_checked:])
+        checked = lightgbm.Dataset(features(train)[:n_checked], shares[label][:n_checked], weight=weights[:n_checked])
         stop = lightgbm.early_stopping(30, verbose=False)
         rounds = lightgbm.train(options, rows, 2000, [checked], callbacks=[stop]).best_iteration
-        model = lightgbm.train(options, lightgbm.Dataset(features(train), shares[label]), rounds)
+        model = lightgbm.train(options, lightgbm.Dataset(features(train), shares[label], weight=weights), rounds)
         predictions.append(model.predict(features(test)))
     return np.column_stack(predictions)
 
@@ -56,7 +56,10 @@ def films():
     numbers = list(table.columns.drop(["film", "title", "mpaa", *stars]))
     for title, predict in {
         "the mean": lambda: np.tile(mean, (len(test), 1)),
-        "LightGBM, without titles": lambda: lightgbm_predictions(train, test, stars),
+        "LightGBM, without titles": lambda: lightgbm_predictions(train, test, stars, np.ones(len(train))),
+        "the same, weighted by votes": lambda: lightgbm_predictions(
+            train, test, stars, train.votes / train.votes.mean()
+        ),
         "`--text title --categories mpaa --missing fill`": ours,
         "the same with `--weights votes`": lambda: ours(weights="votes"),
         "the same, with `votes` also among the `--features`": lambda: ours(weights="votes", features=numbers),

@@ -19,7 +19,6 @@ from benchmarks import words
 from benchmarks.common import DATA, duration, heading, in_new_process, median_times, row, timed, times
 
 TABLES = DATA / "tables"
-N_WORDS = 350_000
 
 
 def lightgbm_predictions(train, test, stars, weights):
@@ -84,13 +83,15 @@ def text():
     row("GoEmotions", "average precision", f"{ours:.4f}", f"{by_hand:.4f}", f"{ours / by_hand:.3f}")
 
     texts, X, y = words.load()
-    table, held_out = pd.DataFrame(y[:N_WORDS]).add_prefix("label_").assign(word=texts[:N_WORDS]), -words.N_TEST
-    predictions = (
-        sh.fit_files(sh.NeuralHashLDL(), table, text="word").predict(pd.DataFrame({"word": texts[held_out:]})),
-        sh.NeuralHashLDL().fit(X[:N_WORDS], y[:N_WORDS]).predict(X[held_out:]),
-    )
-    ours, by_hand = (sh.metrics.kl_divergence(y[held_out:], one) for one in predictions)
-    row(f"{N_WORDS:,} words", "KL", f"{ours:.4f}", f"{by_hand:.4f}", f"{ours / by_hand:.3f}")
+    held_out = len(texts) - words.N_TEST
+    for n in (350_000, held_out):
+        table = pd.DataFrame(y[:n]).add_prefix("label_").assign(word=texts[:n])
+        predictions = (
+            sh.fit_files(sh.NeuralHashLDL(), table, text="word").predict(pd.DataFrame({"word": texts[held_out:]})),
+            sh.NeuralHashLDL().fit(X[:n], y[:n]).predict(X[held_out:]),
+        )
+        ours, by_hand = (sh.metrics.kl_divergence(y[held_out:], one) for one in predictions)
+        row(f"{n:,} words", "KL", f"{ours:.4f}", f"{by_hand:.4f}", f"{ours / by_hand:.3f}")
 
 
 def write_votes(folder, n_items):

@@ -2,8 +2,11 @@
 
 import os
 
+import numpy as np
+
+from streamhash.arrays.classes import ClassesAsLabels
 from streamhash.arrays.frames import is_frame, names_of
-from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.inputs import as_matrix, as_reader
 from streamhash.arrays.names import not_among
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.treatment import Filled, Treatment, treated_alike
@@ -62,9 +65,29 @@ def _parsed(manifest: Manifest, X: ArrayLike) -> Reader:
     return raw_features(X, manifest)
 
 
+def fitted_classes(snapshot: Snapshot, y: ArrayLike) -> ArrayLike:
+    """If a model was fitted on a column of classes, spell such a column as it did. It may lie in a raw frame."""
+    description = snapshot.manifest.description
+    if "class_name" not in description:
+        return y
+    from streamhash.formats.frame_table import column_of_classes
+
+    return (
+        column_of_classes(y, description["class_name"]) if _is_named(y) or (not is_frame(y) and np.ndim(y) == 1) else y
+    )
+
+
+def fitted_labels(snapshot: Snapshot, y: ArrayLike) -> ArrayLike:
+    """Return labels as they are, unless they are such a column of classes, which becomes one-hot."""
+    description, y = snapshot.manifest.description, fitted_classes(snapshot, y)
+    if "class_name" in description and len(getattr(y, "shape", ())) == 1:
+        return ClassesAsLabels(as_reader(y, "labels"), description["label_names"])
+    return y
+
+
 def require_takes_weights(estimator: object) -> None:
     """Refuse weights for one of our estimators that would ignore them."""
-    if isinstance(estimator, StoredEstimator) and not getattr(estimator, "takes_weights", False):
+    if isinstance(estimator, StoredEstimator) and not estimator.takes_weights:
         raise ValueError(
             f"{type(estimator).__name__} cannot use weights. Use the method 'neural' or 'classifier', or read the "
             f"data without {option('weights')}."

@@ -14,7 +14,7 @@ from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import share, whole_number
 from streamhash.estimators.base import StoredEstimator, code_names, weight_bytes
-from streamhash.estimators.columns import fitted_features, require_labels
+from streamhash.estimators.columns import fitted_features, fitted_labels, require_labels
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
 from streamhash.index.codes import n_words
@@ -189,7 +189,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         store = self._opened
         snapshot = store.snapshot
         features = fitted_features(snapshot, X, "the new rows")
-        labels = self._head(snapshot).column(y, snapshot.manifest.description["label_names"])
+        labels = self._head(snapshot).column(fitted_labels(snapshot, y), snapshot.manifest.description["label_names"])
         require_labels(snapshot, labels.reader, "the new rows")
         columns = {"features": features, "labels": labels} | self._row_columns(row_arrays, labels)
         encode = self._encoder(snapshot).encode

@@ -138,7 +138,7 @@ class BadRowLog:
             for number, problem in sorted(problems.items()):
                 first = first or f"{where} {unit} {number}{problem}"
                 if not self.skip:
-                    raise ValueError(first + _advice(n_bad, n_good + n_bad))
+                    raise ValueError(first + _advice(n_bad, n_good + n_bad, _has_gaps(good)))
                 self.drop(f"{where} {unit}", number, problem)
             self._n_kept += good.n_rows
             yield good
@@ -176,8 +176,15 @@ class BadRowLog:
         warn("\n  ".join([f"Dropped {self._n_dropped} bad {rows}:", *lines]))
 
 
-def _advice(n_bad: int, n_rows: int) -> str:
-    """Offer to skip a few bad rows. Many of them point to a wrong column or option, which skipping would hide."""
-    if n_bad <= min(n_rows / 2, max(_FEW_ROWS, _FEW_SHARE * n_rows)):
+def _has_gaps(block: "TableBlock") -> bool:
+    return isinstance(block.features, np.ndarray) and bool(np.isnan(block.features).any())
+
+
+def _advice(n_bad: int, n_rows: int, has_gaps: bool) -> str:
+    """Offer to skip a few bad rows. Many of them point to a wrong column or option, which skipping would hide.
+
+    Where there are gaps, a small share of the rows may be all that a column of text fills.
+    """
+    if n_bad <= min(n_rows / 2, _FEW_ROWS if has_gaps else max(_FEW_ROWS, _FEW_SHARE * n_rows)):
         return f" To drop such rows, pass {option('skip_bad_rows', True)}."
     return f" Of the {n_rows:,} rows read, {n_bad:,} are bad." if n_bad > 1 else ""

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from streamhash.arrays.frames import as_pandas, names_of
+from streamhash.arrays.frames import as_pandas, is_frame, names_of
+from streamhash.arrays.names import not_among, positions
 from streamhash.arrays.types import ArrayLike, is_instance
 from streamhash.formats.arrow import is_vector
 from streamhash.formats.arrow_rows import ArrowRows, usual_length
 from streamhash.formats.bad_rows import CheckedBlock
-from streamhash.formats.cells import spelled
+from streamhash.formats.cells import as_cells, spelled
 from streamhash.formats.column_roles import Layout, advice_for_text, choose_columns
 from streamhash.formats.request import Request
 from streamhash.formats.tables import Table
@@ -44,6 +45,23 @@ def frame_table(frame: ArrayLike, request: Request, where: str) -> Table:
 def has_vectors(frame: ArrayLike) -> bool:
     """Say whether a frame has a column of lists, such as an embedding."""
     return any(_width(column) is not None for _, column in as_pandas(frame, "the frame").items())
+
+
+def column_of_classes(labels: ArrayLike, name: str) -> ArrayLike:
+    """Return a 1-D array, or a frame's column of this name, as strings. A frame without it is returned as it is."""
+    if is_instance(labels, "dask.array", "Array"):
+        return labels.map_blocks(_as_strings, dtype=object)
+    if not is_frame(labels):
+        return _as_strings(labels)
+    frame = as_pandas(labels, "labels")
+    names = list(map(str, frame.columns))
+    return labels if not_among([name], names) else _as_strings(frame.iloc[:, positions(names, [name], "the labels")[0]])
+
+
+def _as_strings(values: ArrayLike) -> np.ndarray:
+    import pandas as pd
+
+    return as_cells(_spelled(pd.Series(np.asarray(values, object)))).to_numpy(zero_copy_only=False)
 
 
 def _blocks(table: pa.Table, rows: ArrowRows) -> Iterator[CheckedBlock]:
@@ -100,5 +118,9 @@ def _to_arrow(column: "pd.Series", name: str, layout: Layout, where: str) -> pa.
         if name in layout.features + layout.labels + layout.weights:
             advice = advice_for_text(name, layout)
             raise ValueError(f"{where} column {name!r} holds other things than numbers. {advice}") from None
+    return _spelled(column)
+
+
+def _spelled(column: "pd.Series") -> pa.Array:
     values = zip(column.tolist(), column.isna(), strict=True)
     return pa.array([None if is_missing else spelled(value) for value, is_missing in values], pa.large_string())

@@ -77,7 +77,8 @@ def hash_texts(
         for place in range(start, stop + 1):
             kind = kinds[place] if place < stop else SPACE
             if kind != LETTER:
-                if word_start < place:
+                # A lone word is told by its n-grams. As a feature of its own it is mostly new, and only adds noise.
+                if 0 < place - word_start < stop - start:
                     word = points[word_start:place]
                     if follows_word:
                         end = _note(_hash_of_word(previous_word, word), _WORD_WEIGHT, seen, columns, values, end)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike
 from streamhash.errors import warn
-from streamhash.estimators.columns import warn_of_new_labels
+from streamhash.estimators.columns import fitted_labels, warn_of_new_labels
 from streamhash.estimators.heads import Distributions, Head
 from streamhash.estimators.indexed import IndexedEstimator
 from streamhash.measures import mean_of
@@ -43,6 +43,6 @@ class HashedLDL(IndexedEstimator):
         float
             From 0 to 1. Higher is better.
         """
-        labels = as_matrix(y, "labels", self.label_names_)
+        labels = as_matrix(fitted_labels(self._opened.snapshot, y), "labels", self.label_names_)
         warn_of_new_labels(self._opened.snapshot, labels)
         return mean_of("intersection", labels, self.predict(X), sample_weight)

@@ -12,7 +12,7 @@ from streamhash.arrays.readers import Ones
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.errors import warn
 from streamhash.estimators.base import Learned, weight_bytes
-from streamhash.estimators.columns import fitted_features, require_labels
+from streamhash.estimators.columns import fitted_classes, fitted_features, require_labels
 from streamhash.estimators.neural.base import NeuralEstimator
 from streamhash.estimators.neural.classes import BlendedClasses, class_reader
 from streamhash.index.schema import Weights
@@ -131,6 +131,7 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
             From 0 to 1. Higher is better.
         """
         snapshot = self._opened.snapshot
+        y = fitted_classes(snapshot, y)
         classes, given = self._classes(snapshot), class_reader(y)
         if classes is not None and given is not None:
             true = Column(given, _as_objects)

@@ -2,7 +2,7 @@
 
 import pickle
 
-import dask
+import dask.array
 import numpy as np
 import pandas as pd
 import pytest
@@ -114,3 +114,29 @@ def test_cross_validation_weighs_the_fits_and_the_measures():
     np.testing.assert_allclose(found, np.mean(losses, axis=0))
     with pytest.raises(ValueError, match="sample_weight row 59 is -1"):
         sh.evaluate(Ridge(), X, y, sample_weight=[*weights[:-1], -1])
+
+
+@pytest.mark.parametrize("cls", [sh.NeuralHashLDL, sh.NeuralHashClassifier])
+def test_classes_in_a_frame_are_spelled_as_those_of_the_file_were(tmp_path, cls):
+    films, new = (rows.assign(best=rows[STARS].to_numpy().argmax(axis=1)).drop(columns=STARS) for rows in (FILMS, NEW))
+    options = OPTIONS | {"labels": None, "classes": "best"}
+    model = sh.fit_files(cls(), saved(films, "csv", tmp_path), **options)
+    expected = model.score(new, np.eye(3)[new.best])
+    assert expected > 0.8
+    for y in (new, new.best, new.best.astype(float).tolist(), dask.array.from_array(new.best.to_numpy())):
+        assert model.score(new, y) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="row 0 has the class '7'"):
+        model.add(new, new.assign(best=7), ids=new.film)
+    model.add(new, new.best, ids=new.film)
+    assert model.get(new.film)[1].argmax(axis=1).tolist() == new.best.tolist()
+
+
+def test_an_embedding_keeps_its_worth_beside_text_and_gaps():
+    random = np.random.default_rng(0)
+    vectors = random.normal(0, 0.05, (1500, 32)).astype(np.float32)
+    shares = np.exp(8 * vectors @ random.normal(size=(32, 3)) / 2)
+    frame = make_films(1500).assign(embedding=list(vectors), **dict(zip(STARS, shares.T, strict=True)))
+    train, test = frame[:1200], frame[1200:]
+    alone = sh.fit_files(sh.NeuralHashLDL(), train, features="embedding", labels=STARS).score(test, test[STARS])
+    mixed = sh.fit_files(sh.NeuralHashLDL(), train, features=["embedding", "budget"], **OPTIONS)
+    assert mixed.score(test, test[STARS]) > max(0.9, alone - 0.03)

@@ -37,6 +37,7 @@ def plain_features(text):
     text = unicodedata.normalize("NFKC", text).lower()
     words = "".join(letter if unicodedata.category(letter)[0] in "LMN" else " " for letter in text).split()
     found = {tuple(words[start : start + n]): 2 for n in (1, 2) for start in range(len(words) - n + 1)}
+    found.pop((text.strip(),), None)  # a lone word
     for run in map(" {} ".format, text.split()):
         found |= {run[start : start + n]: 1 for n in range(1, 5) for start in range(len(run) - n + 1)}
     found.pop(" ", None)
@@ -101,6 +102,13 @@ def test_a_refusal_gives_the_option_that_takes_the_column(tmp_path, form):
         assert "skip_bad_rows" not in str(error.value)
     with pytest.raises(ValueError, match="classes='title'"):
         sh.read(source, features="length", labels="title")
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl"])
+def test_a_column_of_text_that_is_mostly_gaps_is_not_taken_for_a_few_bad_rows(tmp_path, form):
+    frame = pd.DataFrame({"x": 1, "rating": ["PG" if row % 20 == 0 else None for row in range(200)]})
+    with pytest.raises(ValueError, match=r"categories='rating'.* 10 are bad\.$"):
+        sh.read(saved(frame, form, tmp_path), missing="fill")
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -30,7 +30,9 @@ def fitted_features(snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
 def _as_fitted(manifest: Manifest, X: ArrayLike, name: str) -> Reader:
     """Give a raw frame, a file or an array with gaps the treatment that the model's own rows had."""
     treatment = Treatment.stored_in(manifest.description)
-    if isinstance(X, str | os.PathLike) or (treatment and is_frame(X) and (treatment.hashes or _is_named(X))):
+    if treatment and treatment.hashes and is_instance(X, "pandas", "Series") and X.name in treatment.columns:
+        X = X.to_frame()
+    if _is_paths(X) or (treatment and is_frame(X) and (treatment.hashes or _is_named(X))):
         return _parsed(manifest, X)
     if not treatment:
         try:
@@ -43,6 +45,10 @@ def _as_fitted(manifest: Manifest, X: ArrayLike, name: str) -> Reader:
     if reader.treatment:
         return treated_alike(reader, treatment, name)
     return Filled(reader, treatment) if not treatment.hashes and reader.shape[1] == treatment.n_numbers else reader
+
+
+def _is_paths(X: ArrayLike) -> bool:
+    return isinstance(X[0] if isinstance(X, list | tuple) and X else X, str | os.PathLike)
 
 
 def _is_named(X: ArrayLike) -> bool:

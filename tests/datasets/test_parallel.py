@@ -1,6 +1,9 @@
 """Many files at once give what one at a time gives."""
 
+import subprocess
+import sys
 import threading
+import time
 
 import dask
 import numpy as np
@@ -81,3 +84,17 @@ def test_workers_that_have_other_files_leave_them_to_the_client(tmp_path, files,
     monkeypatch.setattr(parallel, "_states", lambda unit: [(1, 1)])  # only in this process
     assert_same_rows(sh.ingest(files, tmp_path / "data", **OPTIONS), sh.read(FILMS, **OPTIONS))
     assert len(parsed_here) == len(files)
+
+
+@pytest.mark.slow
+def test_a_rerun_after_a_kill_adds_each_row_once(tmp_path):
+    for number in range(150):
+        saved(pd.DataFrame({"id": [2 * number, 2 * number + 1], "x": 1}), "csv", tmp_path / "in", str(number))
+    command = [sys.executable, "-m", "streamhash", "ingest", tmp_path / "in", "--to", tmp_path / "data"]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and len(list(tmp_path.glob("data/segments/*"))) < 20:
+            time.sleep(0.005)
+        process.kill()
+    data = sh.ingest(tmp_path / "in", tmp_path / "data")
+    assert 0 < data.added.skipped < 150
+    assert matrix(data.ids).tolist() == list(range(300))

@@ -46,6 +46,14 @@ def test_a_model_takes_the_raw_frame_or_file(tmp_path, model, expected, form):
     np.testing.assert_allclose(model.predict(sh.read(source, like=model).features), expected)
 
 
+def test_a_list_of_files_and_a_lone_column_of_text(tmp_path, model, expected):
+    np.testing.assert_allclose(
+        model.predict([saved(NEW[:9], "csv", tmp_path), saved(NEW[9:], "jsonl", tmp_path)]), expected
+    )
+    of_titles = sh.fit_files(sh.BCTable(), FILMS[["title", *STARS]], text="title", labels=STARS)
+    np.testing.assert_array_equal(of_titles.predict(NEW.title), of_titles.predict(NEW))
+
+
 def test_features_that_were_read_otherwise_are_put_in_order_or_refused(model, expected):
     np.testing.assert_allclose(model.predict(sh.read(NEW.iloc[:, ::-1], **OPTIONS).features), expected)
     swapped = sh.read(NEW, **OPTIONS | {"text": "rating", "categories": "title"})

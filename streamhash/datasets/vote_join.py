@@ -83,7 +83,9 @@ class VoteJoin:
         # Among text ids, one that is no plain integer is likely to be the cause of the trouble.
         example = "coalesce(min(id) FILTER (TRY_CAST(id AS BIGINT)::VARCHAR IS DISTINCT FROM id::VARCHAR), min(id))"
         query = f"SELECT coalesce(sum(n), 0), count(*), {example} FROM (SELECT id, count(*) AS n FROM {rows})"
-        return Ids(*self._database.execute(query).fetchall()[0])
+        found: pa.Table = self._database.sql(query).to_arrow_table()  # `fetchall` cannot be interrupted
+        n_rows, n_ids, example = (column[0].as_py() for column in found.columns)
+        return Ids(int(n_rows), n_ids, example)
 
     def all_items(self) -> Ids:
         return self._found("items GROUP BY id")
@@ -159,7 +161,10 @@ def vote_join() -> Iterator[VoteJoin]:
         try:
             with duckdb.connect(config=dict(config)) as database:
                 database.execute("SET enable_progress_bar = false")
-                yield VoteJoin(database)
+                try:
+                    yield VoteJoin(database)
+                finally:
+                    database.interrupt()  # or closing would wait for a query that Ctrl-C has left running
         except duckdb.OutOfMemoryException as error:
             raise ValueError(
                 f"Joining the votes needs more memory, or more room in {scratch_folder()}. Raise {option('memory')}, "
@@ -168,6 +173,6 @@ def vote_join() -> Iterator[VoteJoin]:
         except duckdb.IOException as error:
             raise ScratchError(f"Cannot join the votes in {scratch_folder()}: {error}") from error
         except RuntimeError as error:
-            if isinstance(error.__cause__, KeyboardInterrupt):  # which DuckDB wraps
+            if str(error) == "Query interrupted":  # what DuckDB makes of Ctrl-C
                 raise KeyboardInterrupt from None
             raise

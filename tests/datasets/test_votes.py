@@ -1,5 +1,9 @@
 """Labels from another table, against pandas."""
 
+import os
+import signal
+import threading
+
 import dask
 import numpy as np
 import pandas as pd
@@ -9,6 +13,7 @@ from hypothesis import strategies as st
 from table_samples import FORMS, matrix, saved
 
 import streamhash as sh
+from streamhash.datasets.vote_join import vote_join
 
 ITEMS = pd.DataFrame({"item": [30, 10, 20], "x": [3.0, 1.0, 2.0]})
 VOTES = pd.DataFrame({"rater": "r", "item": [10, 20, 10, 30, 10], "answer": ["NA", "007", "-1", "NA", "NA"]})
@@ -145,3 +150,18 @@ def test_reruns_count_each_vote_once(tmp_path, into):
         assert (len(model.index_), model.get([40])[1].tolist()) == (4, [[0.25, 0.5, 0.25]])
     else:
         assert matrix(sh.read(tmp_path / "data").labels).tolist() == [*COUNTS, [1, 0, 1]]
+
+
+def test_an_interrupted_query_is_a_keyboard_interrupt_and_leaves_no_scratch(tmp_path):
+    def wait_for_a_long_query():
+        with dask.config.set({"temporary-directory": str(tmp_path)}), vote_join() as join:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            join._found("range(3000000000) AS numbers(id) WHERE hash(id) = 0 GROUP BY id")
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            wait_for_a_long_query()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert not list(tmp_path.iterdir())

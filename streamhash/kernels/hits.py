@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.kernels.collect import SERIAL_BITS, replace_largest
+from streamhash.kernels.collect import LAST_RANK, SERIAL_BITS, replace_largest
 from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit
 from streamhash.kernels.pages import (
     HEADER,
@@ -21,12 +21,15 @@ from streamhash.kernels.pages import (
     find_group,
     sections,
 )
-from streamhash.kernels.tiles import LANES, within
+from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, listed_within, within
 from streamhash.kernels.visits import DISTANCE, PAGE, QUERY
 
 # A hit has the three columns of a visit, but with the distance of the group, and then these.
 GROUP, N_ROWS = 3, 4
 HIT_COLUMNS = 5
+MIN_HITS = 4 * MAX_PAGE_GROUPS  # the least room that a list of hits must have
+
+_MAX_AT_ONCE = 128  # visits to one page
 
 
 class Progress(NamedTuple):
@@ -41,69 +44,115 @@ class Progress(NamedTuple):
     hidden_counts: np.ndarray  # the number of those at each distance
 
 
+class _Scratch(NamedTuple):
+    distances: np.ndarray  # of one tile's codes from one query
+    staying: np.ndarray  # the query and its distance from the centre, for each visit that may need further tiles
+    active: np.ndarray  # the queries that need the current tile
+
+
 @kernel
 def visit_pages(
     pages: Pages, table: np.ndarray, visits: np.ndarray, state: Progress, hits: np.ndarray, n_hits: int
 ) -> tuple[int, int]:
     """Make visits until the list of hits is full. Returns the numbers of visits made and of hits within the limits."""
-    distances = np.empty(LANES, np.uint16)
-    made = 0
-    while True:
-        made, n_hits = _visit(pages, table, visits, made, state, hits, n_hits, distances)
-        n_hits = _drop_far(hits, n_hits, state.limits)
-        if made == len(visits) or 2 * n_hits + MAX_PAGE_GROUPS > len(hits):
-            return made, n_hits
+    scratch = _Scratch(
+        np.empty(LANES, np.uint16), np.empty((_MAX_AT_ONCE, 2), np.int64), np.empty(_MAX_AT_ONCE + 1, np.int64)
+    )
+    first, n_near = 0, n_hits
+    while first < len(visits) and 2 * n_near + MAX_PAGE_GROUPS <= len(hits):
+        page, stop = np.int64(visits[first, PAGE]), first
+        n_groups = np.int64(table[page, N_GROUPS])
+        last = min(len(visits), first + min(_MAX_AT_ONCE, (len(hits) - n_hits) // n_groups))
+        while stop < last and visits[stop, PAGE] == page:
+            scratch.staying[stop - first, 0] = visits[stop, QUERY]
+            scratch.staying[stop - first, 1] = visits[stop, DISTANCE]
+            stop += 1
+        n_hits = _visit(pages, page, n_groups, stop - first, state, hits, n_hits, scratch)
+        first = stop
+        if 4 * (n_hits + MAX_PAGE_GROUPS) > 3 * len(hits):
+            n_hits = n_near = _drop_far(hits, n_hits, state.limits)
+    return first, _drop_far(hits, n_hits, state.limits)
 
 
-@lean_kernel
+@inline_kernel
 def _visit(
     pages: Pages,
-    table: np.ndarray,
-    visits: np.ndarray,
-    visit: int,
+    page: int,
+    n_groups: int,
+    n_staying: int,
+    state: Progress,
+    hits: np.ndarray,
+    n_hits: int,
+    scratch: _Scratch,
+) -> int:
+    """Show each tile of a page, from the outside in, to the queries whose range of radii it overlaps."""
+    n_tiles, headers, _, _ = sections(pages, page, n_groups)
+    staying, active, limits = scratch.staying, scratch.active, state.limits
+    for tile in range(n_tiles):
+        low, high = pages.uint32[headers + HEADER * tile + LOW], pages.uint32[headers + HEADER * tile + HIGH]
+        n_before, n_staying, n_active, farthest = n_staying, 0, 0, 0
+        for visit in range(n_before):
+            query, to_centre = staying[visit, 0], staying[visit, 1]
+            stays, farthest = to_centre - limits[query] <= high, max(farthest, limits[query])
+            staying[n_staying, 0], staying[n_staying, 1], active[n_active] = query, to_centre, query
+            n_staying += stays
+            n_active += stays & (to_centre + limits[query] >= low)
+        if not n_staying:
+            break
+        for first in range(0, n_active, TOGETHER):
+            if first + TOGETHER <= n_active and farthest <= SATURATED:
+                near = listed_within(pages.tiles, pages.starts[page] + tile, state.queries, active, first, limits)
+            else:
+                near = (1 << min(TOGETHER, n_active - first)) - 1
+            while near:
+                query = active[first + lowest_bit(near)]
+                near &= near - 1
+                n_hits = _compare(pages, page, n_groups, tile, query, state, hits, n_hits, scratch.distances)
+    return n_hits
+
+
+@inline_kernel
+def _compare(
+    pages: Pages,
+    page: int,
+    n_groups: int,
+    tile: int,
+    query: int,
     state: Progress,
     hits: np.ndarray,
     n_hits: int,
     distances: np.ndarray,
-) -> tuple[int, int]:
-    while visit < len(visits) and n_hits + MAX_PAGE_GROUPS <= len(hits):
-        page, query, to_centre = np.int64(visits[visit, PAGE]), np.int64(visits[visit, QUERY]), visits[visit, DISTANCE]
-        n_groups, limit = np.int64(table[page, N_GROUPS]), state.limits[query]
-        n_tiles, headers, sizes, _ = sections(pages, page, n_groups)
-        for tile in range(n_tiles - 1, -1, -1):
-            if pages.uint32[headers + HEADER * tile + HIGH] < to_centre - limit:
-                break
-            if pages.uint32[headers + HEADER * tile + LOW] > to_centre + limit:
-                continue
-            lanes = within(pages.tiles, pages.starts[page] + tile, state.queries, query, limit, distances)
-            if not lanes:
-                continue
-            while lanes:
-                group = tile * LANES + lowest_bit(lanes)
-                lanes &= lanes - np.uint64(1)
-                distance, n_rows = np.int64(distances[group % LANES]), np.int64(pages.uint8[sizes + group])
-                if n_rows and len(state.hidden):
-                    n_hidden = _count_hidden(pages, page, n_groups, group, state.hidden)
-                    state.hidden_counts[query, distance] += n_hidden
-                    n_rows -= n_hidden
-                state.counts[query, distance] += n_rows
-                state.inside[query] += n_rows
-                hits[n_hits, PAGE], hits[n_hits, QUERY], hits[n_hits, DISTANCE] = page, query, distance
-                hits[n_hits, GROUP], hits[n_hits, N_ROWS] = group, n_rows
-                n_hits += int(n_rows > 0)
-            limit = _tighten(state, query)
-        visit += 1
-    return visit, n_hits
+) -> int:
+    """Note the groups of a tile that are within a query's limit, and tighten that."""
+    lanes = within(pages.tiles, pages.starts[page] + tile, state.queries, query, state.limits[query], distances)
+    if not lanes:
+        return n_hits
+    _, _, sizes, _ = sections(pages, page, n_groups)
+    while lanes:
+        lane = lowest_bit(lanes)
+        lanes &= lanes - np.uint64(1)
+        group, distance = tile * LANES + lane, distances[lane]
+        n_rows = np.int64(pages.uint8[sizes + group])
+        if n_rows and len(state.hidden):
+            n_hidden = _count_hidden(pages, page, n_groups, group, state.hidden)
+            state.hidden_counts[query, distance] += n_hidden
+            n_rows -= n_hidden
+        state.counts[query, distance] += n_rows
+        state.inside[query] += n_rows
+        hits[n_hits, PAGE], hits[n_hits, QUERY], hits[n_hits, DISTANCE] = page, query, distance
+        hits[n_hits, GROUP], hits[n_hits, N_ROWS] = group, n_rows
+        n_hits += int(n_rows > 0)
+    _tighten(state, query)
+    return n_hits
 
 
 @inline_kernel
-def _tighten(state: Progress, query: int) -> int:
+def _tighten(state: Progress, query: int) -> None:
     limit, inside = state.limits[query], state.inside[query]
     while inside - state.counts[query, limit] >= state.k:
         inside -= state.counts[query, limit]
         limit -= 1
     state.limits[query], state.inside[query] = limit, inside
-    return limit
 
 
 @inline_kernel
@@ -131,18 +180,56 @@ def _drop_far(hits: np.ndarray, n_hits: int, limits: np.ndarray) -> int:
     return kept
 
 
+class Candidates(NamedTuple):
+    """Rows that may be among each query's k nearest. A key is a distance above a row's number."""
+
+    keys: np.ndarray  # more than k places for each query, in no order
+    counts: np.ndarray  # how many of those are taken
+    bounds: np.ndarray  # keys from this on are known not to be among the best
+
+
 @kernel
-def keep_nearest(pages: Pages, table: np.ndarray, hits: np.ndarray, hidden: np.ndarray, heaps: np.ndarray) -> None:
-    """Offer the rows of the hits to each query's max-heap. A key is a distance above a row's number."""
-    for hit in range(len(hits)):
-        page, heap = np.int64(hits[hit, PAGE]), heaps[hits[hit, QUERY]]
+def keep_nearest(pages: Pages, table: np.ndarray, hits: np.ndarray, state: Progress, kept: Candidates) -> None:
+    """Add the rows of the hits to the candidates. A query whose places are all taken keeps its best k."""
+    found, heap = np.empty((len(hits), 3), np.int64), np.empty(state.k, np.int64)
+    for hit in range(len(hits)):  # this loop has no branch, so its misses of the cache overlap
+        page = np.int64(hits[hit, PAGE])
         start, stop, _ = find_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
-        for row in pages.uint32[start:stop]:
+        found[hit, 0], found[hit, 1], found[hit, 2] = start, stop, pages.uint32[start]
+    _keep(pages.uint32, found, hits, state.hidden, kept, heap)
+
+
+@lean_kernel
+def _keep(
+    rows: np.ndarray, found: np.ndarray, hits: np.ndarray, hidden: np.ndarray, kept: Candidates, heap: np.ndarray
+) -> None:
+    for hit in range(len(hits)):
+        query, start, row = hits[hit, QUERY], found[hit, 0], found[hit, 2]
+        for place in range(start, found[hit, 1]):
+            if place > start:
+                row = rows[place]
             key = (np.int64(hits[hit, DISTANCE]) << SERIAL_BITS) + row
-            if key >= heap[0]:
+            if key >= kept.bounds[query]:
                 break  # the rest of the group was added later still
-            if not _is_hidden(hidden, row):
-                replace_largest(heap, key)
+            if _is_hidden(hidden, row):
+                continue
+            kept.keys[query, kept.counts[query]] = key
+            kept.counts[query] += 1
+            if kept.counts[query] == kept.keys.shape[1]:
+                kept.counts[query], kept.bounds[query] = len(heap), _thin_out(kept.keys[query], heap)
+
+
+@inline_kernel
+def _thin_out(keys: np.ndarray, heap: np.ndarray) -> int:
+    """Leave just as many of the best keys as the heap has places, and return the largest of them."""
+    heap[:] = LAST_RANK
+    for key in keys:
+        if key < heap[0]:
+            replace_largest(heap, key)
+    keys[:] = LAST_RANK
+    for place in range(len(heap)):
+        keys[place] = heap[place]
+    return heap[0]
 
 
 @kernel

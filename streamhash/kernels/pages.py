@@ -1,6 +1,6 @@
 """The layout of a page, which holds some of one cell's rows and is searched just as it is stored.
 
-Rows with one code form a group. A page's groups rise by their radius, which is their distance from the cell's centre.
+Rows with one code form a group. A page's groups go by falling radius, which is the distance from the cell's centre.
 The page takes a whole number of tiles' space, and has four sections:
 
 1. the groups' codes, as tiles;
@@ -65,11 +65,12 @@ def find_group(pages: Pages, page: int, n_groups: int, group: int) -> tuple[int,
     """Return where a group's rows start and stop in `uint32`, and the place of its label sums among the page's."""
     _, headers, sizes, rows = sections(pages, page, n_groups)
     header = headers + HEADER * (group // LANES)
-    start, place = rows + pages.uint32[header + ROWS_BEFORE], np.int64(pages.uint32[header + SUMS_BEFORE])
-    for size in pages.uint8[sizes + group - group % LANES : sizes + group]:
-        start += size
-        place += size > 1
-    return start, start + pages.uint8[sizes + group], int(place)
+    own_sizes, n_rows, n_sums = pages.uint8[sizes + group - group % LANES :], np.int32(0), np.int32(0)
+    for lane in range(LANES):  # with a fixed count, this runs on vectors and has no branch to mispredict
+        size = np.int32(own_sizes[lane]) if lane < group % LANES else np.int32(0)
+        n_rows, n_sums = np.int32(n_rows + size), np.int32(n_sums + (size > 1))
+    start = rows + pages.uint32[header + ROWS_BEFORE] + n_rows
+    return start, start + pages.uint8[sizes + group], pages.uint32[header + SUMS_BEFORE] + n_sums
 
 
 @kernel
@@ -86,9 +87,9 @@ def fill_pages(
         for group in range(n_groups):
             header, size = headers + HEADER * (group // LANES), sizes[first + group]
             if group % LANES == 0:
-                pages.uint32[header + LOW] = radii[first + group]
+                pages.uint32[header + HIGH] = radii[first + group]
                 pages.uint32[header + ROWS_BEFORE], pages.uint32[header + SUMS_BEFORE] = n_rows, n_sums
-            pages.uint32[header + HIGH], pages.uint8[sizes_start + group] = radii[first + group], size
+            pages.uint32[header + LOW], pages.uint8[sizes_start + group] = radii[first + group], size
             n_rows, n_sums = n_rows + size, n_sums + (size > 1)
         for one in range(n_rows):
             pages.uint32[rows_start + one] = rows[row + one]

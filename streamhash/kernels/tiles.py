@@ -91,24 +91,35 @@ def _add_plane(context: Any, builder: Any, total: Any, plane: Any, query_byte: A
         builder.store(call_llvm(builder, "llvm.uadd.sat.v64i8", builder.load(total), count), total)
 
 
-def _add_word(context: Any, builder: Any, totals: list[Any], arrays: list[Any], word: Any) -> None:
-    """Add the mismatches in one word of a tile's codes to the counters of consecutive queries."""
-    tiles, tile, queries, first = arrays[:4]
+def _add_word(context: Any, builder: Any, totals: list[Any], arrays: list[Any], numbers: list[Any], word: Any) -> None:
+    """Add the mismatches in one word of a tile's codes to the counters of the queries with these numbers."""
+    tiles, tile, queries = arrays[:3]
     n_bytes = builder.extract_value(tiles.shape, 1)
     query_bytes = builder.bitcast(queries.data, _I8.as_pointer())
     start = builder.mul(word, _I64(8))
     planes = address(builder, tiles.data, builder.mul(builder.add(builder.mul(tile, n_bytes), start), _I64(LANES)))
     for byte in range(8):
         plane = load_vector(builder, address(builder, planes, byte * LANES), _BYTES)
-        for step, total in enumerate(totals):
-            row = builder.mul(builder.add(first, _I64(step)), n_bytes)
-            query_byte = builder.load(address(builder, query_bytes, row, start, byte))
+        for number, total in zip(numbers, totals, strict=True):
+            query_byte = builder.load(address(builder, query_bytes, builder.mul(number, n_bytes), start, byte))
             _add_plane(context, builder, total, plane, query_byte)
 
 
 def _lanes_within(builder: Any, distances: Any, limit: Any) -> Any:
     limits = splat(builder, builder.trunc(limit, distances.type.element), LANES)
     return builder.bitcast(builder.icmp_unsigned("<=", distances, limits), _I64)
+
+
+def _any_within(context: Any, builder: Any, arrays: list[Any], numbers: list[Any], limits: Any) -> Any:
+    totals = [cgutils.alloca_once_value(builder, _BYTES(0)) for _ in numbers]
+    with cgutils.for_range(builder, builder.extract_value(arrays[2].shape, 1)) as words:
+        _add_word(context, builder, totals, arrays, numbers, words.index)
+    flags = _I64(0)
+    for step, (number, total) in enumerate(zip(numbers, totals, strict=True)):
+        limit = builder.load(address(builder, limits.data, number))
+        hit = builder.icmp_unsigned("!=", _lanes_within(builder, builder.load(total), limit), _I64(0))
+        flags = builder.or_(flags, builder.shl(builder.zext(hit, _I64), _I64(step)))
+    return flags
 
 
 @intrinsic
@@ -120,18 +131,25 @@ def any_within(typing_context: Any, tiles: Any, tile: Any, queries: Any, first: 
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         arrays = unpack_arrays(context, builder, signature, args)
-        _, _, queries, first, limits = arrays
-        totals = [cgutils.alloca_once_value(builder, _BYTES(0)) for _ in range(TOGETHER)]
-        with cgutils.for_range(builder, builder.extract_value(queries.shape, 1)) as words:
-            _add_word(context, builder, totals, arrays, words.index)
-        flags = _I64(0)
-        for step, total in enumerate(totals):
-            limit = builder.load(address(builder, limits.data, first, step))
-            hit = builder.icmp_unsigned("!=", _lanes_within(builder, builder.load(total), limit), _I64(0))
-            flags = builder.or_(flags, builder.shl(builder.zext(hit, _I64), _I64(step)))
-        return flags
+        numbers = [builder.add(arrays[3], _I64(step)) for step in range(TOGETHER)]
+        return _any_within(context, builder, arrays, numbers, arrays[4])
 
     return types.int64(tiles, types.int64, queries, types.int64, limits), emit
+
+
+@intrinsic
+def listed_within(
+    typing_context: Any, tiles: Any, tile: Any, queries: Any, listed: Any, first: Any, limits: Any
+) -> Any:
+    """The same for the queries whose numbers are at `first + i` in the int64 array `listed`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        arrays = unpack_arrays(context, builder, signature, args)
+        listed, first, limits = arrays[3:]
+        numbers = [builder.load(address(builder, listed.data, first, step)) for step in range(TOGETHER)]
+        return _any_within(context, builder, arrays, numbers, limits)
+
+    return types.int64(tiles, types.int64, queries, listed, types.int64, limits), emit
 
 
 @intrinsic
@@ -140,14 +158,27 @@ def within(typing_context: Any, tiles: Any, tile: Any, queries: Any, query: Any,
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         arrays = unpack_arrays(context, builder, signature, args)
-        _, _, queries, _, limit, out = arrays
+        _, _, queries, query, limit, out = arrays
         distances = cgutils.alloca_once_value(builder, _SHORTS(0))
         with cgutils.for_range(builder, builder.extract_value(queries.shape, 1)) as words:
             total = cgutils.alloca_once_value(builder, _BYTES(0))
-            _add_word(context, builder, [total], arrays, words.index)
+            _add_word(context, builder, [total], arrays, [query], words.index)
             widened = builder.zext(builder.load(total), _SHORTS)
             builder.store(builder.add(builder.load(distances), widened), distances)
         builder.store(builder.load(distances), builder.bitcast(out.data, _SHORTS.as_pointer()), align=1)
         return _lanes_within(builder, builder.load(distances), limit)
 
     return types.uint64(tiles, types.int64, queries, types.int64, types.int64, out), emit
+
+
+@intrinsic
+def within_margins(typing_context: Any, distances: Any, margins: Any, tile: Any, limit: Any) -> Any:
+    """Bit i is set if distance i is within `limit` plus the margin of the tile's code i. Both arrays are uint16."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        distances, margins, tile, limit = unpack_arrays(context, builder, signature, args)
+        own_margins = load_vector(builder, address(builder, margins.data, builder.mul(tile, _I64(LANES))), _SHORTS)
+        excess = call_llvm(builder, "llvm.usub.sat.v64i16", load_vector(builder, distances.data, _SHORTS), own_margins)
+        return _lanes_within(builder, excess, limit)
+
+    return types.uint64(distances, margins, types.int64, types.int64), emit

@@ -10,7 +10,7 @@ import numpy as np
 
 from streamhash.kernels.jit import inline_kernel, kernel, lowest_bit
 from streamhash.kernels.pages import HIGH, LOW
-from streamhash.kernels.tiles import LANES, within
+from streamhash.kernels.tiles import LANES, within, within_margins
 
 PAGE, QUERY, DISTANCE = range(3)
 
@@ -19,7 +19,7 @@ class CellMap(NamedTuple):
     """What is known of the cells before any page is read."""
 
     centres: np.ndarray  # as tiles
-    reaches: np.ndarray  # for each tile of centres, the greatest radius in its cells
+    reaches: np.ndarray  # the greatest radius in each cell
     starts: np.ndarray  # where each cell's pages start in `pages`
     pages: np.ndarray  # the pages' numbers, cell by cell
     table: np.ndarray  # the table of pages
@@ -53,7 +53,8 @@ def plan_rest(
     while query < len(ranked) and count <= room:
         last_cell, last_distance = (ranked[query, -1, 0], ranked[query, -1, 1]) if ranked.shape[1] else (-1, -1)
         for tile in range(len(cells.centres) if limits[query] >= 0 else 0):
-            lanes = within(cells.centres, tile, queries, query, limits[query] + cells.reaches[tile], distances)
+            within(cells.centres, tile, queries, query, 0, distances)
+            lanes = within_margins(distances, cells.reaches, tile, limits[query])
             while lanes:
                 lane = lowest_bit(lanes)
                 lanes &= lanes - np.uint64(1)

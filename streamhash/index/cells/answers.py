@@ -12,13 +12,14 @@ from streamhash.index.cells.search import Effort, Search, run
 from streamhash.index.ids import IdSet
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.collect import LAST_RANK, SERIAL_BITS, SERIAL_MASK
-from streamhash.kernels.hits import keep_nearest, list_rows
+from streamhash.kernels.hits import Candidates, keep_nearest, list_rows
 from streamhash.kernels.pages import Pages
 from streamhash.kernels.visits import DISTANCE, QUERY
 from streamhash.runtime.budget import batches
 from streamhash.storage.manifest import Cells
 
 _NO_SUMS = np.empty(0, np.int64)
+_TIES = 32  # a query has room for twice its k nearest rows, and for this many more
 _LISTED = 256  # the room for each query's listed rows. When it is full, their labels are fetched.
 
 AddVotes = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # takes queries, distances and rows of votes
@@ -36,17 +37,20 @@ class _Opened(NamedTuple):
 
 
 class _Nearest(Search):
-    """Keeps a heap of the best ranks for each query."""
+    """Keeps the best ranks for each query. Ties at its limit mostly fit beside them, so one sort picks the best."""
 
     def __init__(self, opened: _Opened, codes: np.ndarray, queries: slice) -> None:
         super().__init__(opened.directory, opened.effort, opened.hidden, codes[queries])
-        self._opened, self.ranks = opened, np.full((len(self.state.queries), opened.effort.k), LAST_RANK)
+        self._opened, n = opened, len(self.state.queries)
+        keys = np.full((n, 2 * opened.effort.k + _TIES), LAST_RANK)
+        self._kept = Candidates(keys, np.zeros(n, np.int64), keys[:, 0].copy())
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
-        keep_nearest(pages, self.directory.map.table, hits, self.state.hidden, self.ranks)
+        keep_nearest(pages, self.directory.map.table, hits, self.state, self._kept)
 
     def finish(self) -> None:
-        self.ranks.sort()
+        self._kept.keys.sort()
+        self.ranks = self._kept.keys[:, : self.state.k]
         found = self.ranks != LAST_RANK
         self.ranks[found] = _with_serials(self._opened, self.ranks[found])
 

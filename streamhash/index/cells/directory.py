@@ -40,8 +40,8 @@ class Directory:
     def __init__(self, snapshot: Snapshot, cells: Cells) -> None:
         centres, table = (read_array(snapshot.files, cells.directory, name) for name in ("centres", "table"))
         owners = table[:, CELL].astype(np.int64)
-        reaches = np.zeros(len(centres) // LANES, np.int64)
-        np.maximum.at(reaches, owners // LANES, table[:, HIGH].astype(np.int64))
+        reaches = np.zeros(len(centres), np.uint16)
+        np.maximum.at(reaches, owners, table[:, HIGH].astype(np.uint16))
         starts = offsets_of(np.bincount(owners, minlength=len(centres)))
         self.map = CellMap(frozen(to_tiles(centres)), reaches, starts, np.argsort(owners, kind="stable"), frozen(table))
         self.n_cells, self._n_words = centres.shape

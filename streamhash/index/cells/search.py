@@ -16,9 +16,9 @@ from streamhash.arrays.offsets import ceil_div
 from streamhash.index.cells.directory import Directory
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.centres import rank_centres
-from streamhash.kernels.hits import HIT_COLUMNS, Progress, visit_pages
+from streamhash.kernels.hits import HIT_COLUMNS, MIN_HITS, Progress, visit_pages
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.pages import MAX_PAGE_GROUPS, Pages
+from streamhash.kernels.pages import Pages
 from streamhash.kernels.visits import PAGE, plan_ranked, plan_rest
 from streamhash.runtime.threads import in_threads, thread_count
 
@@ -81,7 +81,7 @@ class Search:
             hidden=hidden,
             hidden_counts=np.zeros(shape if len(hidden) else (0, 0), np.uint32),
         )
-        self._hits, self._n_hits = np.empty((_HITS * n + 2 * MAX_PAGE_GROUPS, HIT_COLUMNS), np.int32), 0
+        self._hits, self._n_hits = np.empty((_HITS * n + MIN_HITS, HIT_COLUMNS), np.int32), 0
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
         """Take in some hits while their pages are in memory. They are within the limits so far."""

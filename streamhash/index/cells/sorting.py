@@ -17,6 +17,7 @@ import numpy as np
 
 from streamhash.arrays.offsets import ceil_div, offsets_of, pack, rows_in, sorted_by
 from streamhash.index.cells.centres import Centres
+from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.writing import segment_rows, shared
 from streamhash.kernels import pages as layout
@@ -222,7 +223,8 @@ def _regrouped(dealt: list[dict[int, _Parcel]], max_rows: int) -> list[_Parcels]
 
 def _write_part(job: _Job, source: _Parcels) -> Part:
     groups = source.read(job)
-    keys = (groups.cells.astype(np.int64) << 13 | groups.radii) << 32 | np.arange(len(groups.cells))
+    keys = (groups.cells.astype(np.int64) * (MAX_BITS + 1) + (MAX_BITS - groups.radii)) << 32
+    keys |= np.arange(len(keys))
     keys.sort()  # several times as fast as an argsort
     groups = groups.reordered(keys & 0xFFFFFFFF)
     del keys
@@ -231,7 +233,7 @@ def _write_part(job: _Job, source: _Parcels) -> Part:
     firsts = np.array([*starts, len(groups.cells)], np.int64)
 
     table = np.empty((len(starts), layout.TABLE_COLUMNS), np.uint32)
-    table[:, layout.LOW], table[:, layout.HIGH] = groups.radii[starts], groups.radii[firsts[1:] - 1]
+    table[:, layout.HIGH], table[:, layout.LOW] = groups.radii[starts], groups.radii[firsts[1:] - 1]
     table[:, layout.CELL], table[:, layout.N_GROUPS] = groups.cells[starts], np.diff(firsts)
     table[:, layout.N_SUMS] = np.add.reduceat(groups.sizes > 1, starts, dtype=np.int64)
     n_rows, n_words = np.add.reduceat(groups.sizes, starts, dtype=np.int64), groups.codes.shape[1]

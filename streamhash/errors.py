@@ -49,7 +49,7 @@ def warn(message: str) -> None:
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
     """Return `value` as an int, or say why it is not one from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be a whole number, but is {value!r}.")
     number = int(value)
     if number < low or (high is not None and number > high):
@@ -60,7 +60,7 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
 
 def share(name: str, value: object) -> float:
     """Return `value` as a float, or say why it is not one above 0 and up to 1."""
-    if isinstance(value, bool) or not isinstance(value, float | Real):
+    if isinstance(value, bool) or not isinstance(value, (float, Real)):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     if not 0 < float(value) <= 1:
         raise ValueError(f"{name} must be above 0 and at most 1, but is {value}.")

@@ -24,17 +24,26 @@ def _dask_config() -> dict[str, Any]:
 
 def size(name: str, minimum: str = "0") -> int | None:
     """Return a setting such as "2GB" in bytes, or None if it is not set."""
-    setting = current().get(name)
+    setting = _setting(name)
     if setting is None:
         return None
-    title = option(name) if name == "memory" else f"streamhash.{name}"
     try:
         parsed = _parse_bytes(setting)
     except (ValueError, AttributeError, TypeError):
-        raise ValueError(f"{title} must be a size such as '2GB', but is {setting!r}.") from None
+        raise ValueError(f"{_title(name)} must be a size such as '2GB', but is {setting!r}.") from None
     if parsed < _parse_bytes(minimum):
-        raise ValueError(f"{title} must be at least {minimum}, but is {setting!r}.")
+        raise ValueError(f"{_title(name)} must be at least {minimum}, but is {setting!r}.")
     return parsed
+
+
+def _setting(name: str) -> Any:
+    """Return what `current` has for one name. Every query asks, so this spares it the merging."""
+    own = of_task.get(None)
+    return own[name] if own and name in own else (_dask_config().get("streamhash") or {}).get(name)
+
+
+def _title(name: str) -> str:
+    return option(name) if name == "memory" else f"streamhash.{name}"
 
 
 @lru_cache

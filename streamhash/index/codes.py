@@ -13,6 +13,7 @@ from streamhash.runtime.blocks import Column
 
 MAX_BITS = 4096
 
+_PLAIN_TYPES = (np.dtype(np.uint64), np.dtype(np.uint8))
 _PACKING = "Pack bits with np.packbits(bits, axis=1, bitorder='little')."
 
 
@@ -36,6 +37,18 @@ def code_column(codes: ArrayLike, n_bits: int) -> Column:
     return Column(reader, partial(_as_words, n_bits))
 
 
+def single_code(codes: ArrayLike, n_bits: int) -> np.ndarray | None:
+    """Return one sound code in a plain NumPy array as words, and None for anything else. A service gives such codes."""
+    if type(codes) is not np.ndarray or codes.dtype not in _PLAIN_TYPES:
+        return None
+    if codes.shape != (1, ceil_div(n_bits, 8 * codes.itemsize)):
+        return None
+    try:
+        return _as_words(n_bits, codes)
+    except BadRow as fault:
+        raise fault.placed(0) from None
+
+
 def _advice(dtype: np.dtype) -> str:
     if dtype == np.int8:
         return (
@@ -48,11 +61,11 @@ def _advice(dtype: np.dtype) -> str:
 
 
 def _as_words(n_bits: int, block: np.ndarray) -> np.ndarray:
-    is_packed = block.dtype == np.uint8
+    is_packed = block.itemsize == 1
     if is_packed:
         padded = np.pad(block, ((0, 0), (0, -block.shape[1] % 8))) if block.shape[1] % 8 else block
         block = np.ascontiguousarray(padded).view(np.uint64)
-    words = np.require(block, np.uint64, ["C", "A"])
+    words = np.ascontiguousarray(block, np.uint64) if block.flags.aligned else block.astype(np.uint64, "C")
     if n_bits % 64 and (spare := words[:, -1] >> np.uint64(n_bits % 64)).any():
         advice = f" {_PACKING}" if is_packed else ""
         raise BadRow("codes", int(spare.nonzero()[0][0]), f"has a bit set beyond the index's {n_bits} bits.{advice}")

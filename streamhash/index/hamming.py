@@ -10,10 +10,10 @@ from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.types import ArrayLike, Result
 from streamhash.errors import share, whole_number
 from streamhash.index import changes
-from streamhash.index.codes import MAX_BITS, code_column
+from streamhash.index.codes import MAX_BITS, code_column, single_code
 from streamhash.index.copying import copy_store
 from streamhash.index.ids import allowed_ids
-from streamhash.index.nearest import in_range, nearest_query, range_row_bytes
+from streamhash.index.nearest import in_range, nearest_now, nearest_query, range_row_bytes
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
 from streamhash.runtime import queries
@@ -140,9 +140,11 @@ class HammingIndex(Upkeep):
         distances, ids : arrays of shape (n_queries, k)
         """
         snapshot = self._opened.snapshot
-        column = code_column(codes, snapshot.manifest.n_bits)
-        wanted = allowed_ids(allowed, snapshot.manifest.id_kind)
-        query = nearest_query(snapshot, whole_number("k", k, 1), wanted, share("recall", recall))
+        manifest, k, recall = snapshot.manifest, whole_number("k", k, 1), share("recall", recall)
+        if allowed is None and (code := single_code(codes, manifest.n_bits)) is not None:
+            return nearest_now(snapshot, k, recall, code)
+        column = code_column(codes, manifest.n_bits)
+        query = nearest_query(snapshot, k, allowed_ids(allowed, manifest.id_kind), recall)
         distances, ids = queries.run(column, query, "Searching")
         return distances, ids
 

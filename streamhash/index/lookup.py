@@ -22,13 +22,13 @@ def segment_ids(snapshot: Snapshot, segment: Segment) -> np.ndarray:
 
 def require_room_for_ids(snapshot: Snapshot) -> None:
     """Refuse to look ids up if those of one segment, which may have to be read whole, exceed the budget."""
-
-    def largest() -> int:
-        stored = (segment.group.arrays.get("ids") for segment in snapshot.manifest.segments)
-        return max((array.nbytes for array in stored if array), default=0)
-
-    if size := snapshot.for_commit("largest ids", largest):
+    if size := snapshot.for_commit("largest ids", _largest_ids, snapshot):
         current_budget().require({"the ids of one segment": size}, "Write the store again under this budget")
+
+
+def _largest_ids(snapshot: Snapshot) -> int:
+    stored = (segment.group.arrays.get("ids") for segment in snapshot.manifest.segments)
+    return max((array.nbytes for array in stored if array), default=0)
 
 
 def _counts_up(snapshot: Snapshot, segment: Segment) -> bool:

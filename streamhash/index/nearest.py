@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from streamhash.arrays.offsets import sorted_by
+from streamhash.arrays.offsets import filled, sorted_by
+from streamhash.arrays.values import stack
 from streamhash.index.cells.route import Route, nearest_route, range_route
 from streamhash.index.ids import IdSet
 from streamhash.index.lookup import ids_of, locate, require_room_for_ids
@@ -20,17 +21,18 @@ from streamhash.runtime.queries import ALL, Query
 
 # The kernels rank a row by one number: its distance above its serial number.
 _RANK_COPIES = 6  # a rank is held in the heap, joined, sorted, and split into a distance, a serial and an id
+_FEW_RANKS = 1000  # these fit any budget
 _PAIRS = 256  # the room that a scan within a radius starts with for each query
-_NO_TOTALS = np.empty((0, 0, 0))
+_NO_COUNTS, _NO_TOTALS = np.empty(0, np.int64), np.empty((0, 0, 0))
 
 
 def nearest_query(snapshot: Snapshot, k: int, allowed: IdSet | None = None, recall: float = 1.0) -> Query:
     """Return the query for the distances and ids of each code's k nearest rows, or of as many as there are."""
-    require_room_for_ids(snapshot)
     segments, budget = snapshot.manifest.segments, current_budget()
+    require_room_for_ids(snapshot)
     available = snapshot.size if allowed is None else sum(len(locate(snapshot, one, allowed)) for one in segments)
     k = min(k, available)
-    budget.require({"the ranks of one query's neighbours": 3 * 8 * k}, "Ask for fewer neighbours")
+    _require_room_for_ranks(k)
     route = nearest_route(snapshot, k, recall, allowed, available)
     return Query(
         outputs=[Output(k, np.int32), Output(k, snapshot.id_dtype)],
@@ -44,42 +46,55 @@ def nearest_query(snapshot: Snapshot, k: int, allowed: IdSet | None = None, reca
     )
 
 
+def nearest_now(snapshot: Snapshot, k: int, recall: float, code: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Answer that query for a single code, which is quicker than it is to plan for more."""
+    k = min(k, snapshot.size)
+    require_room_for_ids(snapshot)
+    if k > _FEW_RANKS:
+        _require_room_for_ranks(k)
+    return _distances_and_ids(snapshot, _nearest_ranks(nearest_route(snapshot, k, recall), k, None, code, ALL))
+
+
+def _require_room_for_ranks(k: int) -> None:
+    current_budget().require({"the ranks of one query's neighbours": 3 * 8 * k}, "Ask for fewer neighbours")
+
+
 class _Nearest:
-    """Keeps a heap of the best ranks for each query."""
+    """Keeps a heap of the best ranks for each query. Rows beyond its limit are known not to be among them."""
 
     def __init__(
         self, structure: SearchStructure, k: int, codes: np.ndarray, limits: np.ndarray, queries: slice
     ) -> None:
-        self._structure, self._codes = structure, frozen(codes[queries])
-        n = len(self._codes)
-        heaps = np.full((n, k), LAST_RANK)
-        self.found = Found(NEAREST, k, limits[queries].copy(), np.zeros(n, np.int64), heaps, _NO_TOTALS)
+        self._structure, self._codes, own_limits = structure, codes[queries], limits[queries].copy()
+        self.found = Found(NEAREST, k, own_limits, _NO_COUNTS, filled((len(own_limits), k), LAST_RANK), _NO_TOTALS)
 
     def collect(self, shard: Shard, start: int, stop: int) -> None:
         self._structure.search(shard, self._codes, self.found, start, stop)
 
 
 def _nearest_ranks(route: Route, k: int, allowed: IdSet | None, codes: np.ndarray, share: slice) -> np.ndarray:
-    scanned, limits = route.scanned, np.full(len(codes), route.scanned.manifest.n_bits)
+    scanned, n_bits = route.scanned, route.scanned.manifest.n_bits
     if route.cells is None:
-        return _scanned_ranks(scanned, k, allowed, codes, limits, share)
+        return _scanned_ranks(scanned, k, allowed, codes, filled(len(codes), n_bits), share)
     ranks = route.cells.nearest(codes)
     if not scanned.size:
         return ranks
-    limits = np.minimum(limits, ranks[:, -1] >> SERIAL_BITS)
+    limits = np.minimum(ranks[:, -1] >> SERIAL_BITS, n_bits)
     return _best(k, [ranks, _scanned_ranks(scanned, k, allowed, codes, limits, share)])
 
 
 def _scanned_ranks(
     snapshot: Snapshot, k: int, allowed: IdSet | None, codes: np.ndarray, limits: np.ndarray, share: slice
 ) -> np.ndarray:
-    new_collector = partial(_Nearest, snapshot.schema.structure, k, codes, limits)
-    teams = scan(snapshot, share, len(codes), new_collector, votes=False, allowed=allowed)
-    return np.concatenate([_best(k, [member.found.keys for member in team]) for team in teams])
+    new_collector = partial(_Nearest, snapshot.schema.structure, k, frozen(codes), limits)
+    teams = scan(snapshot, share, len(codes), new_collector, False, allowed)
+    return stack([_best(k, [member.found.keys for member in team]) for team in teams])
 
 
 def _best(k: int, partials: list[np.ndarray]) -> np.ndarray:
-    return np.sort(np.concatenate(partials, axis=1))[:, :k]
+    ranks = np.concatenate(partials, axis=1)
+    ranks.sort()
+    return ranks[:, :k]
 
 
 def _distances_and_ids(snapshot: Snapshot, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from streamhash.arrays.offsets import ceil_div
-from streamhash.index.codes import n_words
 from streamhash.index.ids import IdSet
 from streamhash.index.shards import Shards
 from streamhash.index.snapshot import Snapshot
@@ -14,9 +13,7 @@ from streamhash.kernels.tiles import TOGETHER
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.threads import in_threads, thread_count
 
-# Measured costs, counted in 64-bit words scanned.
-_THREAD_COST = 500_000  # of waking a thread
-_SEGMENT_COST = 20_000  # of keeping a query's nearest rows in one more segment
+_THREAD_COST = 500_000  # waking a thread takes as long as scanning this many 64-bit words
 
 
 class Collector(Protocol):
@@ -44,21 +41,23 @@ def scan(
     queries, and a team's members have each seen some of the rows.
     """
     shards = Shards.of(snapshot, votes, current_budget())
-    cost = (
-        n_queries * (shards.cost + _SEGMENT_COST * len(snapshot.manifest.segments)) * n_words(snapshot.manifest.n_bits)
-    )
-    threads = thread_count() if cost >= _THREAD_COST else 1
+    threads = thread_count() if n_queries * shards.cost >= _THREAD_COST else 1
+    if threads == 1:
+        collector = new_collector(slice(0, n_queries))
+        for wave in shards.waves(snapshot, share, allowed) if n_queries else ():
+            _collect(wave, 1, (0, collector))
+            wave.clear()  # so that these shards can go before the next are read
+        return [[collector]]
     n_slices = max(1, min(threads, n_queries // (2 * TOGETHER)))
-    if threads > 1:
-        n_slices *= max(1, min(4, n_queries // (128 * threads)))  # evens out the threads' loads
+    n_slices *= max(1, min(4, n_queries // (128 * threads)))  # evens out the threads' loads
     step = max(1, ceil_div(n_queries, n_slices * TOGETHER)) * TOGETHER
     team_size = max(1, threads // n_slices)
-    slices = [slice(start, start + step) for start in range(0, max(1, n_queries), step)]
+    slices = [slice(start, start + step) for start in range(0, n_queries, step)]
     teams = [[new_collector(queries) for _ in range(team_size)] for queries in slices]
     members = [member for team in teams for member in enumerate(team)]
-    for wave in shards.waves(snapshot, share, allowed) if n_queries else ():
+    for wave in shards.waves(snapshot, share, allowed):
         in_threads(partial(_collect, wave, team_size), members, threads)
-        wave.clear()  # so that these shards can go before the next are read
+        wave.clear()
     return teams
 
 

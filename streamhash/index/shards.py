@@ -4,12 +4,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.values import size_of
+from streamhash.index.codes import n_words
 from streamhash.index.ids import IdSet
 from streamhash.index.lookup import locate
 from streamhash.index.segments import read_live
@@ -23,6 +25,7 @@ from streamhash.storage.groups import read_array
 from streamhash.storage.manifest import Segment
 
 _SCAN = SearchStructure()
+_SEGMENT_COST = 20_000  # keeping a query's nearest rows in one more segment takes as long as scanning this many
 _FEW_ALLOWED = 16  # if fewer than one row in this many is allowed, it is quicker to scan those than to trim a tree
 
 
@@ -61,7 +64,7 @@ class Shards:
     nbytes
         About what all of them take.
     cost
-        A guess at how many codes one query is compared with.
+        A guess at the time that one query takes, counted in 64-bit words scanned.
     """
 
     def __init__(self, snapshot: Snapshot, votes: bool, budget: Budget) -> None:
@@ -74,12 +77,14 @@ class Shards:
                 [plan] if plan.nbytes <= budget.shard else self._ranges(plan.segment, budget) for plan in whole
             ]
             self.nbytes = sum(self._loaded_size(plan) for plans in self._plans for plan in plans)
-        self.cost = sum(map(self._structure.cost, segments))
+        self.cost = sum(self._structure.cost(one) + _SEGMENT_COST for one in segments) * n_words(
+            snapshot.manifest.n_bits
+        )
 
     @classmethod
     def of(cls, snapshot: Snapshot, votes: bool, budget: Budget) -> "Shards":
         """Return the shards, which are planned once for each commit and budget."""
-        return snapshot.for_commit(("shards", votes, budget), partial(cls, snapshot, votes, budget))
+        return snapshot.for_commit(("shards", votes, budget), cls, snapshot, votes, budget)
 
     def _size(self, structure: SearchStructure, segment: Segment) -> int:
         arrays = segment.group.arrays
@@ -105,7 +110,7 @@ class Shards:
         time, while the next are being read. Large ones come early, as they set tight limits for the rest.
         """
         cached, unread = [], []
-        for plan in (plan for plans in self._plans[share] for plan in plans):
+        for plan in chain.from_iterable(self._plans[share]):
             shard = cache.peek(self._key(snapshot, plan)) if allowed is None else None
             if shard is None:
                 unread.append(plan)

@@ -51,11 +51,13 @@ class Snapshot:
             later._of_generation = self._of_generation
         return later
 
-    def for_commit(self, name: Hashable, compute: Callable[[], T]) -> T:
-        """Return something small that follows from this commit. It is computed on first use."""
-        if name not in self._of_commit:
-            self._of_commit[name] = compute()
-        return self._of_commit[name]
+    def for_commit(self, name: Hashable, compute: Callable[..., T], *args: Any) -> T:
+        """Return something small that follows from this commit. It is computed from the arguments on first use."""
+        try:
+            return self._of_commit[name]
+        except KeyError:
+            pass
+        return self._of_commit.setdefault(name, compute(*args))
 
     def for_generation(self, name: Hashable, compute: Callable[[], T]) -> T:
         """Return something that all commits of a generation share, such as its encoder."""
@@ -81,7 +83,7 @@ class Snapshot:
 
     def pieces(self, group: Group, name: str) -> PieceReader:
         """Return a reader of some rows of one of a group's arrays."""
-        return self.for_commit((group.path, name), partial(PieceReader, self.files, group, name))
+        return self.for_commit((group.path, name), PieceReader, self.files, group, name)
 
     def each_read(self, read: Callable[[Item], T], items: Sequence[Item], read_bytes: int) -> list[T]:
         """Call a function that reads about this many bytes for each item, as many at once as pays."""

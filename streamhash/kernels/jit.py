@@ -87,7 +87,7 @@ inline_kernel = _compiler(_nrt=False, forceinline=True)
 def frozen(array: np.ndarray) -> np.ndarray:
     """Return a read-only view. Numba would compile a kernel twice if its input came both writable and not."""
     view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 

@@ -67,7 +67,7 @@ def find_group(pages: Pages, page: int, n_groups: int, group: int) -> tuple[int,
     header = headers + HEADER * (group // LANES)
     own_sizes, n_rows, n_sums = pages.uint8[sizes + group - group % LANES :], np.int32(0), np.int32(0)
     for lane in range(LANES):  # with a fixed count, this runs on vectors and has no branch to mispredict
-        size = np.int32(own_sizes[lane]) if lane < group % LANES else np.int32(0)
+        size = np.int32(own_sizes[lane] * (np.int32(lane) < np.int32(group % LANES)))
         n_rows, n_sums = np.int32(n_rows + size), np.int32(n_sums + (size > 1))
     start = rows + pages.uint32[header + ROWS_BEFORE] + n_rows
     return start, start + pages.uint8[sizes + group], pages.uint32[header + SUMS_BEFORE] + n_sums

@@ -76,6 +76,8 @@ def _add_cell(cells: CellMap, cell: int, distance: int, query: int, limit: int, 
 
 @kernel
 def _by_page(visits: np.ndarray, n_pages: int) -> np.ndarray:
+    if len(visits) ** 2 < 4 * n_pages:
+        return _by_insertion(visits.copy())
     ends, ordered = np.zeros(n_pages + 1, np.int32), np.empty_like(visits)
     for visit in range(len(visits)):
         ends[visits[visit, PAGE] + 1] += 1
@@ -87,3 +89,15 @@ def _by_page(visits: np.ndarray, n_pages: int) -> np.ndarray:
         for column in range(3):
             ordered[place, column] = visits[visit, column]
     return ordered
+
+
+@kernel
+def _by_insertion(visits: np.ndarray) -> np.ndarray:
+    """Sort a few visits in less time than it takes to count through all pages."""
+    for visit in range(1, len(visits)):
+        place = visit
+        while place and visits[place - 1, PAGE] > visits[place, PAGE]:
+            for column in range(3):
+                visits[place - 1, column], visits[place, column] = visits[place, column], visits[place - 1, column]
+            place -= 1
+    return visits

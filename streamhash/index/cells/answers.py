@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamhash.arrays.offsets import filled
+from streamhash.arrays.values import stack
 from streamhash.index.cells.coverage import Coverage, shares
 from streamhash.index.cells.directory import Directory
 from streamhash.index.cells.search import Effort, Search, run
@@ -42,8 +44,8 @@ class _Nearest(Search):
     def __init__(self, opened: _Opened, codes: np.ndarray, queries: slice) -> None:
         super().__init__(opened.directory, opened.effort, opened.hidden, codes[queries])
         self._opened, n = opened, len(self.state.queries)
-        keys = np.full((n, 2 * opened.effort.k + _TIES), LAST_RANK)
-        self._kept = Candidates(keys, np.zeros(n, np.int64), keys[:, 0].copy())
+        keys = filled((n, 2 * opened.effort.k + _TIES), LAST_RANK)
+        self._kept = Candidates(keys, np.zeros(n, np.int64), filled(n, LAST_RANK))
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
         keep_nearest(pages, self.directory.map.table, hits, self.state, self._kept)
@@ -149,7 +151,7 @@ class CellSearch(NamedTuple):
         """Return the rising ranks of each code's k nearest rows, with LAST_RANK for those that the cells lack."""
         opened = self._open()
         searches = run(self.snapshot, opened.directory, len(codes), partial(_Nearest, opened, codes))
-        return np.concatenate([search.ranks for search in searches])
+        return stack([search.ranks for search in searches])
 
     def in_range(self, codes: np.ndarray) -> np.ndarray:
         """Return pairs of a query and a rank, for the rows within the limit."""

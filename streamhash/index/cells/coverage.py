@@ -34,6 +34,8 @@ class Coverage:
         The number in the cells of each one's first row, and last the number of rows in the cells.
     live
         How many of those rows the commit still has.
+    uncovered
+        A snapshot of the commit's other segments.
     """
 
     def __init__(self, snapshot: Snapshot, cells: Cells) -> None:
@@ -41,6 +43,7 @@ class Coverage:
         self.segments: list[Segment | None] = [present.get(path) for path in cells.segments]
         self.offsets = offsets_of(list(cells.segments.values()))
         self.size, self.live = int(self.offsets[-1]), sum(segment.live for segment in self.segments if segment)
+        self.uncovered = snapshot.with_segments(snapshot.manifest.uncovered())
         self._shifts = np.array([segment.first if segment else 0 for segment in self.segments]) - self.offsets[:-1]
         self._has_gaps = any(segment and "serials" in segment.group.arrays for segment in self.segments)
         # Within one set of cells, rows only ever go. So their number says which have gone.
@@ -49,7 +52,7 @@ class Coverage:
     @classmethod
     def of(cls, snapshot: Snapshot, cells: Cells) -> "Coverage":
         """Return the coverage, which is worked out once for each commit."""
-        return snapshot.for_commit("coverage", partial(cls, snapshot, cells))
+        return snapshot.for_commit("coverage", cls, snapshot, cells)
 
     @property
     def mask_bytes(self) -> int:
@@ -85,7 +88,7 @@ class Coverage:
     def serials(self, snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
         """Return the serial numbers of some live rows of the cells."""
         if not self._has_gaps:
-            return rows + self._shifts[np.searchsorted(self.offsets, rows, "right") - 1]
+            return rows + self._shifts[self.offsets.searchsorted(rows, "right") - 1]
         order = np.argsort(rows)
         rising, serials = rows[order], np.empty_like(rows)
         for number, own in shares(rising, self.offsets):

@@ -12,6 +12,7 @@ from streamhash.index.shards import Shards
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.collect import EVERY_ROW
 from streamhash.runtime.budget import Budget, current_budget
+from streamhash.storage.manifest import Cells
 
 _MAX_SHARE = 0.35  # a search of the cells that compares more of the rows than this is slower than the scan
 _FEW_VISIBLE = 32  # if fewer than one row in this many counts, it is quicker to scan those than to pass over the others
@@ -58,13 +59,22 @@ def _bytes_behind_cells(snapshot: Snapshot, votes: bool) -> int:
 
 def nearest_route(snapshot: Snapshot, k: int, recall: float, allowed: IdSet | None = None, n_allowed: int = 0) -> Route:
     """Return the way to each query's k nearest rows, out of the `n_allowed` rows that have allowed ids."""
-    cells, n_bits = snapshot.manifest.cells, snapshot.manifest.n_bits
+    cells = snapshot.manifest.cells
     if cells is None or k == 0:
         return Route(None, snapshot)
-    coverage = Coverage.of(snapshot, cells)
-    visible = coverage.live / coverage.size * (1 if allowed is None else n_allowed / snapshot.size)
-    if not _can_hide(coverage, visible, allowed):
-        return Route(None, snapshot)
+    if allowed is None:
+        effort = snapshot.for_commit(("effort", k, recall), _effort, snapshot, cells, k, recall, 1)
+    else:
+        effort = _effort(snapshot, cells, k, recall, n_allowed / snapshot.size)
+    return _route(snapshot, cells, effort, allowed)
+
+
+def _effort(snapshot: Snapshot, cells: Cells, k: int, recall: float, allowed_share: float) -> Effort | None:
+    """Return how far a search of the cells has to go, or None if the scan is quicker."""
+    coverage, n_bits = Coverage.of(snapshot, cells), snapshot.manifest.n_bits
+    visible = allowed_share * coverage.live / coverage.size
+    if visible * _FEW_VISIBLE < 1:
+        return None
     calibration, effort = Calibration.of(snapshot, cells), Effort.exact(k, n_bits)
     share = max(calibration.exact_share(round(k / visible)), k / visible / coverage.size)
     # A query that stops early may have passed over k hidden rows, so its k-th row may be the 2k-th of the cells.
@@ -72,29 +82,20 @@ def nearest_route(snapshot: Snapshot, k: int, recall: float, allowed: IdSet | No
         n_probes, usual_limit = enough
         effort = Effort(k, n_bits, n_probes, min(usual_limit, n_bits - 1))
         share = min(share, n_probes / int(calibration.probes[-1]))
-    return _route(snapshot, effort, allowed, share)
+    return effort if share <= _MAX_SHARE else None
 
 
 def range_route(snapshot: Snapshot, radius: int) -> Route:
     """Return the way to all rows within a radius, which is no more than the number of bits."""
     cells = snapshot.manifest.cells
-    if cells is None:
+    if cells is None or Calibration.of(snapshot, cells).shares[radius] > _MAX_SHARE:
         return Route(None, snapshot)
+    return _route(snapshot, cells, Effort(EVERY_ROW, radius, 0), None)
+
+
+def _route(snapshot: Snapshot, cells: Cells, effort: Effort | None, allowed: IdSet | None) -> Route:
     coverage = Coverage.of(snapshot, cells)
-    if not _can_hide(coverage, coverage.live / coverage.size, None):
+    needs_mask = allowed is not None or coverage.live < coverage.size
+    if effort is None or (needs_mask and coverage.mask_bytes > current_budget().search_state):
         return Route(None, snapshot)
-    return _route(snapshot, Effort(EVERY_ROW, radius, 0), None, Calibration.of(snapshot, cells).shares[radius])
-
-
-def _can_hide(coverage: Coverage, visible: float, allowed: IdSet | None) -> bool:
-    """Say whether enough of the cells' rows count, and whether a mask of the others fits the budget."""
-    if visible == 1 and allowed is None:
-        return True
-    return visible * _FEW_VISIBLE >= 1 and coverage.mask_bytes <= current_budget().search_state
-
-
-def _route(snapshot: Snapshot, effort: Effort, allowed: IdSet | None, share: float) -> Route:
-    if share > _MAX_SHARE:
-        return Route(None, snapshot)
-    uncovered = snapshot.for_commit("uncovered", lambda: snapshot.with_segments(snapshot.manifest.uncovered()))
-    return Route(CellSearch(snapshot, effort, allowed), uncovered)
+    return Route(CellSearch(snapshot, effort, allowed), coverage.uncovered)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from streamhash.arrays.offsets import ceil_div
+from streamhash.arrays.offsets import ceil_div, filled
 from streamhash.index.cells.directory import Directory
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.centres import rank_centres
@@ -75,7 +75,7 @@ class Search:
         self.state = Progress(
             queries=frozen(codes),
             k=effort.k,
-            limits=np.full(n, effort.limit, np.int64),
+            limits=filled(n, effort.limit),
             inside=np.zeros(n, np.int64),
             counts=np.zeros(shape, np.uint32),
             hidden=hidden,

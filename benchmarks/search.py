@@ -1,6 +1,7 @@
-"""Search against faiss and USearch, on indexes reopened from disk. Every exact answer is checked."""
+"""Search against faiss and USearch, on stores reopened from disk. Every exact answer is checked."""
 
 import tempfile
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -12,22 +13,19 @@ from usearch.index import MetricKind
 from usearch.index import search as usearch
 
 import streamhash as sh
-from benchmarks.common import (
-    DATA,
-    FIGURES,
-    duration,
-    heading,
-    learnable,
-    median_times,
-    reference_set,
-    row,
-    timed,
-    times,
-)
+from benchmarks import approximate, words
+from benchmarks.common import FIGURES, duration, heading, learnable, median_times, row, timed, times
 
 N, K, THREADS = 4_000_000, 30, dask.system.CPU_COUNT
 faiss.omp_set_num_threads(THREADS)
-ratios = {}
+COLUMNS = {
+    "Exact search": ["Work", "streamhash", "faiss flat", "Speed-up", "With `add` alone", "Speed-up on USearch"],
+    "Building": ["Codes", "`add`", "`compact`", "First query after opening", "faiss flat add, in memory"],
+    "To a recall": ["Codes", "Index", "Recall", "10,000 queries", "Our speed-up", "Build"],
+    "The recall that is reached": ["Codes", *approximate.RECALLS],
+    "Predictions to a recall": ["Model", "`recall`", "KL", "Against exact", "20,000 rows"],
+}
+tables, ratios = defaultdict(list), {}
 
 
 def flat_searches(codes):
@@ -46,104 +44,116 @@ def exact_usearch(codes, queries):
     return np.vstack([search(batch).distances for batch in batches])
 
 
-def compare(title, index, codes, queries, singly=False):
+def compare(title, indexes, codes, queries, singly=False):
+    """Time an index with cells and one without against the peers, and return faiss's time."""
     batches = np.split(queries, len(queries)) if singly else [queries]
-    searches = [lambda batch: index.search(batch, K)[0], *flat_searches(codes)]
-    runs = [lambda search=search: np.vstack([search(batch) for batch in batches]) for search in searches]
-    answers = [run() for run in runs]
-    assert all((answer == answers[0]).all() for answer in answers), "the distances differ from a peer's"
-    ours, heap, counting = median_times(*runs, repeats=3)
-    few = [batch[:32] for batch in batches[:8]]  # it is slow, so its time is scaled up from a few queries
+    searches = [lambda batch, index=index: index.search(batch, K)[0] for index in indexes] + flat_searches(codes)
+    answers = [None] * len(searches)
+
+    def run(number):
+        answers[number] = [searches[number](batch) for batch in batches]
+
+    ours, plain, *flat = median_times(*(partial(run, number) for number in range(len(searches))), repeats=3)
+    assert all(np.array_equal(answer, answers[0]) for answer in answers), "the distances differ from faiss's"
+    few = [batch[:16] for batch in batches[:8]]  # it is slow, so its time is scaled up from a few queries
     taken, found = timed(lambda: np.vstack([exact_usearch(codes, batch) for batch in few]))
-    assert (found == answers[0][: len(found)]).all(), "the distances differ from USearch's"
-    other = times(taken * len(queries) / len(found) / ours)
-    ratios[title] = min(heap, counting) / ours
-    row(title, duration(ours / len(batches)), duration(min(heap, counting) / len(batches)), times(ratios[title]), other)
-    return min(heap, counting)
+    assert (found == np.vstack(answers[0])[: len(found)]).all(), "the distances differ from USearch's"
+    peer, other = min(flat), taken * len(queries) / len(found)
+    ratios[title] = peer / ours
+    durations = (duration(one / len(batches)) for one in (ours, peer))
+    tables["Exact search"].append((title, *durations, times(peer / ours), times(peer / plain), times(other / ours)))
+    return peer
 
 
-def approximate_peers(title, index, codes, queries):
-    """Recall is the share of the k results that are no farther than the true k-th neighbour."""
-    n_bits, radius = codes.shape[1] * 64, index.search(queries, K)[0][:, -1:]
-    (ours,) = median_times(lambda: index.search(queries, K))
-    peers = {
-        "MultiHash": faiss.IndexBinaryMultiHash(n_bits, n_bits // 32, 32),
-        "HNSW": faiss.IndexBinaryHNSW(n_bits, 16),
-    }
-    for name, peer in peers.items():
-        build, _ = timed(peer.add, codes.view(np.uint8))
-        for effort in (0, 1) if name == "MultiHash" else (32, 256):
-            setattr(*((peer, "nflip") if name == "MultiHash" else (peer.hnsw, "efSearch")), effort)
-            search = partial(peer.search, queries.view(np.uint8), K)
-            (distances, ids), (taken, _) = search(), timed(search)
-            recall = ((distances <= radius) & (ids >= 0)).mean()
-            setting = f"{name}, {'nflip' if name == 'MultiHash' else 'efSearch'} {effort}"
-            yield title, setting, duration(build), duration(taken), f"{recall:.1%}", times(taken / ours)
+def built(title, codes, folder):
+    """Return an index after `compact` and one after `add` alone, both reopened, and the time to build the first."""
+    n_bits, store = 64 * codes.shape[1], Path(tempfile.mkdtemp(dir=folder))
+    adding, _ = timed(sh.HammingIndex.create(n_bits, store).add, codes)
+    plain = sh.HammingIndex.open(store)
+    compacting, _ = timed(sh.HammingIndex.open(store).compact)
+    index = sh.HammingIndex.open(store)
+    first, _ = timed(index.search, codes[:1], K)
+    peer, _ = timed(faiss.IndexBinaryFlat(n_bits).add, codes.view(np.uint8))
+    tables["Building"].append((title, *map(duration, (adding, compacting, first, peer))))
+    return (index, plain), adding + compacting
+
+
+def random_codes(folder):
+    random = np.random.default_rng(0)
+    for n_bits in (64, 256):
+        codes, queries = (random.integers(0, 2**64, (n, n_bits // 64), np.uint64) for n in (N, 256))
+        indexes, _ = built(f"4M random, {n_bits} bits", codes, folder)
+        compare(f"4M random, {n_bits} bits, 256 queries", indexes, codes, queries)
+        compare(f"4M random, {n_bits} bits, 1 query", indexes, codes, queries[:32], singly=True)
+    codes, queries = (random.integers(0, 2**64, (n, 1), np.uint64) for n in (10_000, 1000))
+    indexes, _ = built("10,000 random, 64 bits", codes, folder)
+    compare("10,000 random, 64 bits, 1 query", indexes, codes, queries, singly=True)
+
+
+def learned_codes(folder, title, model, codes, rows, recall):
+    """`model` was fitted on the rows that have these codes, and the other `rows` are the queries."""
+    queries = model.transform(rows)
+    (_, plain), build = built(title, codes, folder)
+    peer = compare(f"{title}, 1000 queries", (model.index_, plain), codes, queries[:1000])
+    (ours,) = median_times(partial(model.set_params(n_neighbors=K).predict, rows[:1000]))
+    tables["Exact search"].append(("the same, `predict`", duration(ours), duration(peer), times(peer / ours), "", ""))
+    true = model.index_.search(queries, max(approximate.KS))[0]
+    tables["The recall that is reached"].append((title, *approximate.recalls_reached(model.index_, queries, true)))
+    if recall:
+        tables["To a recall"] += approximate.against_peers(title, model.index_, build, codes, queries, true, recall)
+
+
+def predictions(title, model, rows, labels):
+    exact = sh.metrics.kl_divergence(labels, model.predict(rows))
+    for recall in (1.0, 0.98, 0.9, 0.8):
+        taken, predicted = timed(model.set_params(recall=recall).predict, rows)
+        loss = sh.metrics.kl_divergence(labels, predicted)
+        tables["Predictions to a recall"].append(
+            (title, recall, f"{loss:.4f}", f"{loss / exact - 1:+.1%}", duration(taken))
+        )
+
+
+def fitted(model, X, y, folder):
+    """Return the store of a fitted model, and the codes of its rows."""
+    store = tempfile.mkdtemp(dir=folder)
+    return store, model.fit(X, y, store=store).transform(X)
 
 
 def main(folder):
-    random, builds, others = np.random.default_rng(0), [], []
-    heading("Exact search", "Work", "streamhash", "faiss flat", "Speed-up", "Speed-up on USearch")
+    random_codes(folder)
+    for n_labels, n_bits, recall in ((6, 64, None), (20, 128, 0.98)):
+        store, codes = fitted(sh.BCLDL(n_bits=n_bits), *learnable(N, n_labels=n_labels), folder)
+        rows = learnable(10_000, n_labels=n_labels, seed=1)[0]
+        learned_codes(folder, f"4M synthetic, {n_labels} labels, {n_bits} bits", sh.load(store), codes, rows, recall)
+    (_, X, y), n = words.load(), words.N_TEST
+    for model, recall in ((sh.BCLDL(), 0.98), (sh.NeuralHashLDL(), 0.9)):
+        store, codes = fitted(model, X[:-n], y[:-n], folder)
+        title = f"The words, `{type(model).__name__}()`"
+        learned_codes(folder, title, sh.load(store), codes, X[-n:][:10_000], recall)
+    predictions(title, sh.load(store), X[-n:], y[-n:])
 
-    def reopened(title, codes, n_bits):
-        store = folder / f"index{len(builds)}"
-        build, _ = timed(sh.HammingIndex.create(n_bits, store).add, codes)
-        index = sh.HammingIndex.open(store)
-        first, _ = timed(index.search, codes[:1], K)
-        peer, _ = timed(faiss.IndexBinaryFlat(n_bits).add, codes.view(np.uint8))
-        builds.append((title, duration(build), duration(first), duration(peer)))
-        return index
 
-    warm = sh.BCLDL().fit(*learnable(10_000))
-    warm.kneighbors(learnable(9)[0])
-    for n_bits in (64, 128, 256):
-        codes, queries = (random.integers(0, 2**64, (n, n_bits // 64), np.uint64) for n in (N, 256))
-        index = reopened(f"4M random, {n_bits} bits", codes, n_bits)
-        compare(f"4M random, {n_bits} bits, 256 queries", index, codes, queries)
-        compare(f"4M random, {n_bits} bits, 1 query", index, codes, queries[:32], singly=True)
-    codes, queries = (random.integers(0, 2**64, (n, 1), np.uint64) for n in (10_000, 256))
-    compare("10,000 random, 64 bits, 1 query", reopened("10,000 random, 64 bits", codes, 64), codes, queries, True)
-
-    def learned(title, X, y, rows, n_bits):
-        store = folder / f"model{len(builds)}"
-        sh.BCLDL(n_bits=n_bits, n_neighbors=K).fit(X, y, store=store)
-        model = sh.load(store)
-        codes, queries = model.transform(X), model.transform(rows)
-        reopened(title, codes, n_bits)
-        peer = compare(f"{title}, 1000 queries", model.index_, codes, queries)
-        (ours,) = median_times(lambda: model.predict(rows))
-        ratios[f"{title}, predict"] = peer / ours
-        row("the same, `predict`", duration(ours), duration(peer), times(peer / ours), "")
-        others.extend(approximate_peers(title, model.index_, codes, queries))
-
-    for n_labels, n_bits in ((6, 64), (20, 128)):
-        rows = learnable(1000, n_labels=n_labels, seed=1)[0]
-        learned(f"4M learned, {n_labels} labels, {n_bits} bits", *learnable(N, n_labels=n_labels), rows, n_bits)
-    if DATA.is_dir():
-        X, y = reference_set("sentiment_votes")
-        order = random.permutation(len(X))
-        learned("sentiment_votes, 64 bits", X[order[1000:]], y[order[1000:]], X[order[:1000]], 64)
-
-    heading("Building", "Codes", "Add to a store on disk", "First query after opening", "faiss flat add, in memory")
-    for cells in builds:
-        row(*cells)
-    heading("Approximate indexes of faiss", "Codes", "Index", "Build", "1000 queries", "Recall", "Our speed-up")
-    for cells in others:
-        row(*cells)
+def show():
+    for title, rows in tables.items():
+        heading(title, *COLUMNS[title])
+        for cells in rows:
+            row(*cells)
 
 
 def draw():
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(list(ratios), list(ratios.values()), color=["C0" if r >= 1 else "C3" for r in ratios.values()])
-    axes.bar_label(bars, map(times, ratios.values()), padding=3)
+    titles, colours = [title.replace("`", "") for title in ratios], ["C0" if r >= 1 else "C3" for r in ratios.values()]
+    axes.bar_label(axes.barh(titles, list(ratios.values()), color=colours), map(times, ratios.values()), padding=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(0.1, 3 * max(ratios.values())), xlabel="speed relative to faiss IndexBinaryFlat")
+    axes.set(xscale="log", xlim=(0.1, 3 * max(ratios.values())), xlabel="exact search, relative to faiss flat")
     axes.invert_yaxis()
     figure.savefig(FIGURES / "search.png", dpi=100)
 
 
 if __name__ == "__main__":
+    sh.warm_up()
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+        main(temporary)
+    show()
     draw()

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from streamhash.miml.mimlh import MIMLH as MIMLH
     from streamhash.miml.wta_hasher import WTAHasher as WTAHasher
     from streamhash.registry import methods as methods
+    from streamhash.warming import warm_up as warm_up
 
 __version__ = "0.1.0"
 
@@ -65,6 +66,7 @@ _HOMES = {
     "plot_neighbors": "evaluation.plots",
     "read": "datasets.reading",
     "sweep": "evaluation.validation",
+    "warm_up": "warming",
     "write": "datasets.writing",
 }
 __all__ = list(_HOMES)

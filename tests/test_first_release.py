@@ -79,7 +79,7 @@ def test_both_releases_share_stores(first_release, tmp_path, monkeypatch):
     assert len(old.index_) == rows + 499
     models = {
         "old": old,
-        "ridge": sh.RidgeHashLDL().fit(X[:300], y[:300], store="ridge"),
+        "ridge": sh.RidgeHashLDL(recall=0.9).fit(X[:300], y[:300], store="ridge"),
         "kernel": sh.RidgeHashLDL(kernel="rbf", n_landmarks=20).fit(X[:300], y[:300], store="kernel"),
         "large": sh.BCLDL(n_bits=8).fit(X, y, store="large"),  # its labels have a table of pieces
     }
@@ -98,6 +98,7 @@ def test_both_releases_share_stores(first_release, tmp_path, monkeypatch):
     environment = os.environ | {"PYTHONPATH": str(first_release)}
     subprocess.run([sys.executable, "-c", SCRIPT, str(first_release)], env=environment, check=True)
 
+    assert (sh.load("old").recall, sh.load("ridge").recall) == (1.0, 0.9)
     assert type(sh.load("subclass")) is sh.BCTable
     for name, first in (("copied", 0), ("large", 6)):
         with dask.config.set({"streamhash.memory": "1MB"}):  # so that both are read in pieces

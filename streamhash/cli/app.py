@@ -27,6 +27,7 @@ COMMANDS: dict[Callable[..., None], str] = {
     upkeep.verify: "verify model.zarr",
     upkeep.compact: "compact model.zarr",
     upkeep.vacuum: "vacuum model.zarr --older-than 2d",
+    upkeep.warm_up: "warm-up",
 }
 for command, example in COMMANDS.items():
     app.command(epilog=f"\b\nExample:\n  streamhash {example}")(with_shared_options(command))

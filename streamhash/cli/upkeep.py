@@ -27,7 +27,7 @@ def verify(store: Store, running: Running, json: Json = False) -> None:
 
 
 def compact(store: Store, running: Running, json: Json = False) -> None:
-    """Merge small segments and drop deleted rows."""
+    """Merge small segments, drop deleted rows and build cells."""
     with session(running):
         handle = sh.StoreHandle(store)
         before = handle.info().get("segments", 0)
@@ -44,3 +44,9 @@ def vacuum(
     """Remove files that no recent commit needs."""
     with session(running):
         print_report({"bytes_freed": sh.StoreHandle(store).vacuum(older_than)}, json)
+
+
+def warm_up(running: Running) -> None:
+    """Compile every kernel now, as when building an image."""
+    with session(running):
+        sh.warm_up()

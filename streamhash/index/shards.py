@@ -77,9 +77,8 @@ class Shards:
                 [plan] if plan.nbytes <= budget.shard else self._ranges(plan.segment, budget) for plan in whole
             ]
             self.nbytes = sum(self._loaded_size(plan) for plans in self._plans for plan in plans)
-        self.cost = sum(self._structure.cost(one) + _SEGMENT_COST for one in segments) * n_words(
-            snapshot.manifest.n_bits
-        )
+        compared = sum(self._structure.cost(segment) + _SEGMENT_COST for segment in segments)
+        self.cost = compared * n_words(snapshot.manifest.n_bits)
 
     @classmethod
     def of(cls, snapshot: Snapshot, votes: bool, budget: Budget) -> "Shards":

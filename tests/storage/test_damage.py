@@ -5,9 +5,10 @@ import os
 import pickle
 import re
 
+import dask
 import numpy as np
 import pytest
-from oracles import assert_same, make_data
+from oracles import assert_same, make_codes, make_data
 
 import streamhash as sh
 from streamhash.storage import codec
@@ -63,6 +64,41 @@ def test_harm_to_any_file_is_named_and_changes_no_answer(tmp_path, harm):
                     assert str(path) in str(error)  # noqa: PT017
             assert refused or path.name == "zarr.json"
         path.write_bytes(content)
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_harm_to_any_file_of_the_cells_is_named_and_changes_no_answer(tmp_path, small_cells, harm):
+    model = sh.BCLDL(n_bits=20).fit(X[:2000], y[:2000], store=tmp_path)
+    expected = [query(model) for query in QUERIES[:2]]
+    files = [path for path in (tmp_path / "cells").rglob("*") if path.is_file()]
+    assert {"pages", "label_sums", "table", "recalls"} <= {path.parent.name for path in files}
+    for path in files:
+        content, refusals = path.read_bytes(), []
+        HARMS[harm](path)
+        with pytest.raises(sh.StoreError, match=re.escape(str(path))):
+            model.verify()
+        for query, answer in zip(QUERIES, expected, strict=False):
+            try:
+                assert_same(query(sh.load(tmp_path)), answer)
+            except sh.StoreError as error:
+                refusals.append(str(error))
+        assert all(str(path) in refusal for refusal in refusals)
+        # A search reads no metadata, and not the checksum that Zarr keeps after the pages.
+        assert refusals or path.name == "zarr.json" or (path.parent.name, harm) == ("pages", "cut")
+        path.write_bytes(content)
+
+
+def test_a_damaged_page_fails_only_the_queries_that_read_it(tmp_path, small_cells):
+    codes, index = make_codes(20_000, 64), sh.HammingIndex.create(64, tmp_path)
+    index.add(codes)
+    index.compact()
+    path = next(tmp_path.glob("cells/*/pages/c.0.0.0"))
+    flip(path)
+    index = sh.HammingIndex.open(tmp_path)
+    with dask.config.set({"streamhash.memory": "1MB"}):
+        assert index.range_search(codes[:5], 0)[2].tolist() == [0, 1, 2, 3, 4]
+        with pytest.raises(sh.StoreError, match=re.escape(f"{path} is damaged")):
+            index.range_search(codes, 0)
 
 
 def test_swapped_chunks_are_noticed(tmp_path):
@@ -129,6 +165,24 @@ def test_a_full_disk(tmp_path, monkeypatch, change):
         monkeypatch.setattr(os, "fsync", fill_up)
 
     fail_each_step(change, {"store": tmp_path}, arm)
+
+
+def test_a_full_disk_while_cells_are_built(tmp_path, monkeypatch, small_cells):
+    index, codes, calls = sh.HammingIndex.create(64, tmp_path), make_codes(200, 64), []
+    index.add(codes)
+
+    def fill_up(descriptor):
+        calls.append(descriptor)
+        if len(calls) > room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fill_up)
+    for room in range(0, 40, 6):  # noqa: B007
+        calls.clear()
+        with pytest.raises(OSError, match="No space"):
+            index.compact()
+        assert not list(tmp_path.glob("cells/*-*"))
+        assert len(sh.HammingIndex.open(tmp_path)) == 200
 
 
 @pytest.mark.slow

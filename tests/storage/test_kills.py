@@ -11,6 +11,7 @@ import pytest
 from oracles import make_data
 
 import streamhash as sh
+from streamhash.index.cells import building
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,8 @@ IDS = np.arange(3000)
 
 
 def fit(store, rows, **options):
-    return sh.BCLDL(n_bits=4).fit(X[rows], y[rows], ids=IDS[rows], store=store, **options)
+    """The codes are long enough for cells."""
+    return sh.BCLDL(n_bits=20).fit(X[rows], y[rows], ids=IDS[rows], store=store, **options)
 
 
 # Each change, and the ids in the store after it.
@@ -43,7 +45,9 @@ def prepare(store, change):
         model.delete(range(10))
 
 
-def victim(store, change, pipe):
+def victim(store, change, pipe, with_cells):
+    if with_cells:
+        building.MIN_ROWS, building.N_QUERIES = 50, 16
     with dask.config.set({"streamhash.memory": "1MB"}):
         fit(None, slice(50))
         prepare(store, change)
@@ -54,12 +58,12 @@ def victim(store, change, pipe):
         time.sleep(60)
 
 
-def run(store, change, delay):
+def run(store, change, with_cells, delay):
     """Kill a change after a delay, or once it is done. Returns its duration if it was acknowledged."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["streamhash.ldl.bcldl", "streamhash.loading", "pytest"])
     ours, theirs = context.Pipe()
-    process = context.Process(target=victim, args=(store, change, theirs))
+    process = context.Process(target=victim, args=(store, change, theirs, with_cells))
     process.start()
     assert ours.poll(120)
     ours.recv()
@@ -80,14 +84,19 @@ def stored_ids(store):
     return ids.tolist()
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_killed_change_is_whole_or_absent(tmp_path, change):
+@pytest.mark.parametrize(
+    ("change", "with_cells"), [(change, False) for change in CHANGES] + [("fit", True), ("compact", True)]
+)
+def test_a_killed_change_is_whole_or_absent(tmp_path, request, change, with_cells):
+    if with_cells:
+        request.getfixturevalue("small_cells")
     redo, after = CHANGES[change]
-    duration, moments = run(tmp_path / "timed", change, None), random.Random(0)
+    duration, moments = run(tmp_path / "timed", change, with_cells, None), random.Random(0)
     for trial in range(-(-KILLS // len(CHANGES))):
         store = tmp_path / str(trial)
-        acknowledged = run(store, change, moments.uniform(0, 1.1 * duration))
+        acknowledged = run(store, change, with_cells, moments.uniform(0, 1.1 * duration))
         assert stored_ids(store) in ([after] if acknowledged else [after, None if change == "fit" else START])
         redo(store)
         sh.load(store).vacuum(older_than=0)
         assert stored_ids(store) == after
+        assert bool(sh.StoreHandle(store).info()["cells"]) == with_cells

@@ -8,10 +8,11 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from oracles import make_codes, make_data
+from oracles import assert_same, make_codes, make_data, make_smooth_codes, nearest
 
 import streamhash as sh
 from streamhash.index import writing
+from streamhash.index.cells import sorting
 from streamhash.storage import log
 from streamhash.storage.files import LocalFiles
 
@@ -129,6 +130,54 @@ def test_changes_follow_rows_into_a_compacted_segment(place, before_commit):
     assert all_ids(index) == [0, 2, 3, 5, 7]
 
 
+def with_cells(place):
+    """Two handles on 200 rows in four segments, of which cells cover the first."""
+    codes, index = make_smooth_codes(300, 64), sh.HammingIndex.create(64, **place)
+    index.add(codes[:140])
+    index.compact()
+    for start in (140, 160, 180):
+        index.add(codes[start : start + 20])
+    return codes, index, sh.HammingIndex.open(**place)
+
+
+RIVALS = {
+    "delete": (lambda rival, codes: rival.delete([1, 150]), np.delete(np.arange(200), [1, 150])),
+    "delete a segment": (lambda rival, codes: rival.delete(range(140)), np.arange(140, 200)),
+    "add and merge": (lambda rival, codes: list(map(rival.add, np.split(codes[200:], 5))), np.arange(300)),
+    "erase": (lambda rival, codes: (rival.delete([3]), rival.compact()), np.delete(np.arange(200), 3)),
+}
+
+
+@pytest.mark.parametrize("rival_change", RIVALS)
+def test_cells_built_during_a_change_lose_and_revive_nothing(tmp_path, before_commit, small_cells, rival_change):
+    place = {"store": tmp_path}
+    (codes, index, rival), (change, live) = with_cells(place), RIVALS[rival_change]
+    before_commit(lambda: change(rival, codes))
+    index.compact()
+    distances, places = nearest(codes[:9], codes[live], 300)
+    for same in (index, sh.HammingIndex.open(**place)):
+        same.verify()
+        assert_same(same.search(codes[:9], 300), (distances, live[places]))
+    if rival_change == "erase":  # the slower compaction's cells would bring the row's code back
+        assert sum(index._opened.snapshot.manifest.cells.segments.values()) == 199
+
+
+def test_an_addition_that_began_before_new_cells_is_found(place, before_commit, small_cells):
+    codes, index, rival = with_cells(place)
+    index.add(codes[200:220])
+    before_commit(rival.compact)
+    index.add(codes[220:])  # it also merges segments that the rival has merged and covered meanwhile
+    assert_same(index.search(codes[:9], 300), nearest(codes[:9], codes, 300))
+
+
+def test_a_building_of_cells_that_vacuum_outlived_fails(tmp_path, small_cells, monkeypatch):
+    (codes, index, rival), regrouped = with_cells({"store": tmp_path}), sorting._regrouped
+    monkeypatch.setattr(sorting, "_regrouped", lambda *args: rival.vacuum(older_than=0) and regrouped(*args))
+    with pytest.raises(sh.ConflictError, match="vacuum"):
+        index.compact()
+    assert_same(sh.HammingIndex.open(tmp_path).search(codes[:9], 5), nearest(codes[:9], codes[:200], 5))
+
+
 def test_one_key_in_two_writers_adds_once(place, before_commit):
     index, rival = two_handles(place)
     before_commit(lambda: rival.add(make_codes(1, 8), ids=[9], key="night"))
@@ -192,11 +241,12 @@ def test_refresh_during_queries_never_mixes_generations(tmp_path):
     assert [one.result() for one in queries] == [None, None]
 
 
-def test_threads_may_write_to_one_index_in_memory():
-    index = sh.HammingIndex.create(8)
+@pytest.mark.parametrize(("n_bits", "steps"), [(8, 200), (64, 60)], ids=["without cells", "with cells"])
+def test_threads_may_write_to_one_index_in_memory(small_cells, n_bits, steps):
+    index = sh.HammingIndex.create(n_bits)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda step: index.add(make_codes(5, 8)) if step % 4 else index.compact(), range(200)))
-    assert all_ids(index) == list(range(750))
+        list(pool.map(lambda step: index.add(make_codes(5, n_bits)) if step % 4 else index.compact(), range(steps)))
+    assert all_ids(index) == list(range(steps * 15 // 4))
 
 
 BATCHES, ROWS, DOOMED = 12, 10, 30

@@ -1,0 +1,86 @@
+"""Search to a recall against faiss's IVF and HNSW. It is a part of `search`.
+
+Recall is the share of the k results that are no farther than the true k-th neighbour.
+"""
+
+import hashlib
+import tempfile
+from bisect import bisect_left
+from functools import partial
+from pathlib import Path
+
+import faiss
+import numpy as np
+
+from benchmarks.common import duration, median_times, timed, times
+
+K, N_QUERIES, N_LISTS, N_LINKS = 30, 10_000, 4096, 16
+KS, RECALLS = (1, 2, 5, 10, 30, 100, 200), (0.8, 0.9, 0.95, 0.98, 0.99)
+EFFORTS = np.unique(np.geomspace(1, 512, 90).round()).astype(int).tolist()
+
+
+def ivf_of(codes):
+    n_bits = 64 * codes.shape[1]
+    index = faiss.IndexBinaryIVF(faiss.IndexBinaryFlat(n_bits), n_bits, N_LISTS)
+    index.train(codes[: 40 * N_LISTS].view(np.uint8))  # the rows are shuffled, and faiss asks for 39 to a list
+    index.add(codes.view(np.uint8))
+    return index
+
+
+def hnsw_of(codes):
+    """It takes minutes to build, so it is kept in the temporary folder."""
+    path = Path(tempfile.gettempdir(), f"streamhash-hnsw-{hashlib.sha256(codes).hexdigest()[:16]}")
+    if not path.exists():
+        index = faiss.IndexBinaryHNSW(64 * codes.shape[1], N_LINKS)
+        index.add(codes.view(np.uint8))
+        faiss.write_index_binary(index, str(path))
+    return faiss.read_index_binary(str(path))
+
+
+def search_ivf(index, queries, effort, use_heap=True):
+    index.nprobe, index.use_heap = effort, use_heap
+    return index.search(queries.view(np.uint8), K)
+
+
+def search_hnsw(index, queries, effort):
+    index.hnsw.efSearch = effort
+    return index.search(queries.view(np.uint8), K)
+
+
+def recall_of(found, radii):
+    distances, ids = found
+    return ((distances <= radii) & (ids >= 0)).mean()
+
+
+def least_effort(search, radii, recall):
+    """The peers are tuned on the very queries that they are timed on. If no effort is enough, this is the greatest."""
+    place = bisect_left(EFFORTS, True, hi=len(EFFORTS) - 1, key=lambda one: recall_of(search(one), radii) >= recall)
+    return EFFORTS[place]
+
+
+def against_peers(title, index, build, codes, queries, true, recall):
+    """Return the rows of a table. `build` is our time to build, and `true` has the exact distances."""
+    queries, radii = queries[:N_QUERIES], true[:N_QUERIES, K - 1 : K]
+    (ivf_build, ivf), hnsw = timed(ivf_of, codes), hnsw_of(codes)
+    n_probes = least_effort(partial(search_ivf, ivf, queries), radii, recall)
+    ef = least_effort(partial(search_hnsw, hnsw, queries), radii, recall)
+    runs = [
+        partial(index.search, queries, K, recall=recall),
+        partial(search_hnsw, hnsw, queries, ef),
+        *(partial(search_ivf, ivf, queries, n_probes, use_heap) for use_heap in (True, False)),
+    ]
+    reached = [f"{recall_of(run(), radii):.3f}" for run in runs[:3]]
+    ours, by_hnsw, *by_ivf = median_times(*runs, repeats=3)
+    by_ivf = min(by_ivf)
+    return [
+        (title, f"streamhash, `recall={recall}`", reached[0], duration(ours), "", duration(build)),
+        ("", f"IVF, nprobe {n_probes}", reached[2], duration(by_ivf), times(by_ivf / ours), duration(ivf_build)),
+        ("", f"HNSW, efSearch {ef}", reached[1], duration(by_hnsw), times(by_hnsw / ours), "minutes"),
+    ]
+
+
+def recalls_reached(index, queries, true):
+    """For each recall that is asked for, the least and the greatest that any of the ks reaches."""
+    for recall in RECALLS:
+        reached = [recall_of(index.search(queries, k, recall=recall), true[:, k - 1 : k]) for k in KS]
+        yield f"{min(reached):.3f} to {max(reached):.3f}"

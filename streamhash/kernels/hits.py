@@ -62,7 +62,7 @@ def visit_pages(
     while first < len(visits) and 2 * n_near + MAX_PAGE_GROUPS <= len(hits):
         page, stop = np.int64(visits[first, PAGE]), first
         n_groups = np.int64(table[page, N_GROUPS])
-        last = min(len(visits), first + min(_MAX_AT_ONCE, (len(hits) - n_hits) // n_groups))
+        last = min(len(visits), first + min(_MAX_AT_ONCE, int((len(hits) - n_hits) // n_groups)))
         while stop < last and visits[stop, PAGE] == page:
             scratch.staying[stop - first, 0] = visits[stop, QUERY]
             scratch.staying[stop - first, 1] = visits[stop, DISTANCE]

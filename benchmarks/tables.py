@@ -83,15 +83,14 @@ def text():
     row("GoEmotions", "average precision", f"{ours:.4f}", f"{by_hand:.4f}", f"{ours / by_hand:.3f}")
 
     texts, X, y = words.load()
-    held_out = len(texts) - words.N_TEST
-    for n in (350_000, held_out):
-        table = pd.DataFrame(y[:n]).add_prefix("label_").assign(word=texts[:n])
-        predictions = (
-            sh.fit_files(sh.NeuralHashLDL(), table, text="word").predict(pd.DataFrame({"word": texts[held_out:]})),
-            sh.NeuralHashLDL().fit(X[:n], y[:n]).predict(X[held_out:]),
-        )
-        ours, by_hand = (sh.metrics.kl_divergence(y[held_out:], one) for one in predictions)
-        row(f"{n:,} words", "KL", f"{ours:.4f}", f"{by_hand:.4f}", f"{ours / by_hand:.3f}")
+    n, held_out = 350_000, len(texts) - words.N_TEST
+    table = pd.DataFrame(y[:n]).add_prefix("label_").assign(word=texts[:n])
+    predictions = (
+        sh.fit_files(sh.NeuralHashLDL(), table, text="word").predict(pd.DataFrame({"word": texts[held_out:]})),
+        sh.NeuralHashLDL().fit(X[:n], y[:n]).predict(X[held_out:]),
+    )
+    ours, by_hand = (sh.metrics.kl_divergence(y[held_out:], one) for one in predictions)
+    row(f"{n:,} words", "KL", f"{ours:.4f}", f"{by_hand:.4f}", f"{ours / by_hand:.3f}")
 
 
 def write_votes(folder, n_items):

@@ -155,8 +155,8 @@ def test_reruns_count_each_vote_once(tmp_path, into):
 def test_an_interrupted_query_is_a_keyboard_interrupt_and_leaves_no_scratch(tmp_path):
     def wait_for_a_long_query():
         with dask.config.set({"temporary-directory": str(tmp_path)}), vote_join() as join:
-            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-            join._found("range(3000000000) AS numbers(id) WHERE hash(id) = 0 GROUP BY id")
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            join._found("range(600000000) AS numbers(id) WHERE hash(id) = 0 GROUP BY id")
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from streamhash.arrays.types import ArrayLike
 from streamhash.datasets import ingested
 from streamhash.datasets.checks import require_labels, require_suitable
 from streamhash.datasets.dataset import Added, Dataset, to_dataset
@@ -43,7 +44,7 @@ Model = TypeVar("Model", bound=StoredEstimator)
 
 def fit_files(
     estimator: Model | Callable[[Dataset], Model],
-    paths: Paths,
+    paths: Paths | ArrayLike,
     *,
     store: Location | None = None,
     overwrite: bool = False,
@@ -58,8 +59,8 @@ def fit_files(
     ----------
     estimator : estimator or callable
         The estimator to fit, or a function that is given the `Dataset` and returns one.
-    paths : path, URL, glob or list of them
-        Files, folders of files, or ingested data sets.
+    paths : path, URL, glob, list of them, or frame
+        Files, folders of files, ingested data sets, or a frame, which cannot be noted.
     store : path or URL, optional
         Where to keep the model. Without it, the model lives in memory.
     overwrite : bool, default=False

@@ -208,8 +208,9 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
 
         Parameters
         ----------
-        X : array of shape (n_rows, n_features)
-            If both its columns and the model's have names, they are matched by name.
+        X : array of shape (n_rows, n_features), frame or path
+            If both its columns and the model's have names, they are matched by name. The text, categories and gaps
+            of a frame or a file are treated as in the fit.
 
         Returns
         -------

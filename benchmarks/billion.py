@@ -35,8 +35,11 @@ def learned_codes(n_features, n_labels, n_bits):
     """A function that gives a block of codes for a seed. Their features are drawn straight from their distribution."""
     X, y = learnable(1_000_000, n_features, n_labels)
     model = sh.BCLDL(n_bits=n_bits).fit(X[:90_000], y[:90_000])
-    root = np.linalg.cholesky(np.cov(X.T)).T.astype(np.float32)
-    return lambda seed: model.transform(np.random.default_rng(seed).standard_normal((BLOCK, n_features), "f4") @ root)
+    return partial(drawn_codes, model, np.linalg.cholesky(np.cov(X.T)).T.astype(np.float32))
+
+
+def drawn_codes(model, root, seed):
+    return model.transform(np.random.default_rng(seed).standard_normal((BLOCK, len(root)), np.float32) @ root)
 
 
 def labelled_rows(seed):
@@ -48,8 +51,8 @@ def under(budget, function, *args):
         return function(*args)
 
 
-def add(store, kind, n_rows):
-    return timed(sh.HammingIndex.create(kind[2], store).add, lazy(learned_codes(*kind), n_rows))[0]
+def add(store, n_bits, codes, n_rows):
+    return timed(sh.HammingIndex.create(n_bits, store).add, lazy(codes, n_rows))[0]
 
 
 def compact(store):
@@ -155,8 +158,9 @@ def check_predict(store, query, answer):
 
 
 def searches(store, title, budget, kind, n_rows):
-    queries = learned_codes(*kind)(0)[:N_QUERIES]
-    build(f"{title}, {budget}: generate and `add`", budget, add, store, kind, n_rows)
+    codes = learned_codes(*kind)
+    queries = codes(0)[:N_QUERIES]
+    build(f"{title}, {budget}: generate and `add`", budget, add, store, kind[2], codes, n_rows)
     report("one search", budget, store, opened_search, queries[:3])
     build("`compact`", budget, compact, store)
     check_search(store, queries[:N_CHECKED], report("one search", budget, store, opened_search, queries))

@@ -60,3 +60,10 @@ def overlaps(offsets: np.ndarray, start: int, stop: int) -> list[tuple[int, int,
     return [
         (first + step, max(0, start - low), min(high, stop) - low) for step, (low, high) in enumerate(pairwise(edges))
     ]
+
+
+def split_among(numbers: np.ndarray, offsets: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Return each range that has any of some rising numbers, with those counted from its own start."""
+    edges = numbers.searchsorted(offsets)
+    owners = (edges[1:] != edges[:-1]).nonzero()[0].tolist()
+    return [(owner, numbers[edges[owner] : edges[owner + 1]] - offsets[owner]) for owner in owners]

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from streamhash.arrays.offsets import split_among
 from streamhash.index.codes import n_words
 from streamhash.index.ids import DEFAULT, IdSet
 from streamhash.index.segments import read_live, read_serials
 from streamhash.index.snapshot import Snapshot
+from streamhash.kernels.collect import LAST_RANK
 from streamhash.runtime.budget import current_budget
 from streamhash.storage.groups import TEXT
 from streamhash.storage.manifest import Segment
@@ -61,13 +63,13 @@ def values_of(snapshot: Snapshot, serials: np.ndarray, name: str) -> np.ndarray:
     segments = snapshot.manifest.segments
     order = np.argsort(serials, axis=None)
     rising, values = serials.reshape(-1)[order], _allocate(snapshot, name, serials.size)
-    edges = [*np.searchsorted(rising, [segment.first for segment in segments]), len(rising)]
-    for segment, start, stop in zip(segments, edges, edges[1:], strict=False):
-        if start < stop:
-            positions = rising[start:stop] - segment.first
-            if "serials" in segment.group.arrays:
-                positions = np.searchsorted(snapshot.array(segment.group, "serials"), positions)
-            values[order[start:stop]] = snapshot.values_at(segment.group, name, positions)
+    offsets = np.array([*(segment.first for segment in segments), LAST_RANK])
+    wanted = [
+        (segments[number].group, snapshot.positions_of(segments[number], own))
+        for number, own in split_among(rising, offsets)
+    ]
+    if wanted:
+        values[order] = snapshot.values_in(name, wanted)
     return values.reshape(serials.shape + values.shape[1:])
 
 
@@ -84,7 +86,7 @@ def get(snapshot: Snapshot, ids: np.ndarray, names: Sequence[str]) -> list[np.nd
         held = segment.first + positions if _counts_up(snapshot, segment) else segment_ids(snapshot, segment)[positions]
         places, newest = np.unique(np.searchsorted(distinct, held), return_index=True)
         for name, values in zip(names, found, strict=True):
-            values[places] = snapshot.values_at(segment.group, name, positions[newest])
+            values[places] = snapshot.values_in(name, [(segment.group, positions[newest])])
         missing[places] = False
     if missing.any():
         raise ValueError(f"No row of {snapshot.files.location} has the id {distinct[missing].tolist()[0]!r}.")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from streamhash.arrays.values import stack
 from streamhash.index.ids import STRING
 from streamhash.index.schema import RowSchema
 from streamhash.runtime import cache
@@ -20,6 +21,7 @@ from streamhash.storage.pieces import PieceReader
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Wanted = tuple[Group, np.ndarray]  # a group, and the positions of some of its rows
 
 _THREADED_READ = 256 << 10  # smaller reads from a disk are quicker on one thread
 _WORTH_CACHING = 4  # an array is read whole once queries have asked for a row for one in this many of its pieces
@@ -92,27 +94,51 @@ class Snapshot:
             return in_flight(read, items, at_once)
         return in_threads(read, items, at_once if read_bytes >= _THREADED_READ else 1)
 
-    def values_at(self, group: Group, name: str, positions: np.ndarray) -> np.ndarray:
-        """Return an array's entries for some rows.
+    def values_in(self, name: str, wanted: Sequence[Wanted]) -> np.ndarray:
+        """Return the entries of one array for some rows of each of some groups, one group after another.
 
-        Only their pieces are read, until queries have asked for so much of the array that it is worth caching whole.
+        Only their pieces are read, until queries have asked for so much of an array that it is worth caching whole.
         """
-        whole = cache.peek((self.owner.name, group.path, name))
-        if whole is None and self._worth_caching(group, name, len(positions)):
-            whole = self.array(group, name)
-        return self.read_rows(group, name, positions) if whole is None else whole.take(positions, axis=0)
+        wholes = [cache.peek((self.owner.name, group.path, name)) for group, _ in wanted]
+        unread = [one for one, whole in zip(wanted, wholes, strict=True) if whole is None]
+        largest = max((self._read_bytes(name, *one) for one in unread), default=0)
+        read = iter(self.each_read(lambda one: self._uncached(name, *one), unread, largest) if unread else ())
+        return stack(
+            [
+                next(read) if whole is None else whole.take(rows, 0)
+                for (_, rows), whole in zip(wanted, wholes, strict=True)
+            ]
+        )
 
-    def _worth_caching(self, group: Group, name: str, n_rows: int) -> bool:
+    def _uncached(self, name: str, group: Group, positions: np.ndarray) -> np.ndarray:
+        if self._worth_caching(name, group, len(positions)):
+            self._asked[group.path, name] = 0
+            return self.array(group, name).take(positions, axis=0)
+        self._asked[group.path, name] += len(positions)
+        return self.read_rows(group, name, positions)
+
+    def _read_bytes(self, name: str, group: Group, positions: np.ndarray) -> int:
+        array = group.arrays[name]
+        return array.nbytes if self._worth_caching(name, group, len(positions)) else min(array.nbytes, PIECE_BYTES)
+
+    def _worth_caching(self, name: str, group: Group, n_rows: int) -> bool:
         array, budget = group.arrays[name], current_budget()
         if not array.n_pieces:
             return True
-        self._asked[group.path, name] += n_rows
         fits = array.nbytes <= budget.shard and self.stored_bytes(name) <= budget.cache
-        return fits and self._asked[group.path, name] * _WORTH_CACHING >= array.n_pieces
+        return fits and (self._asked[group.path, name] + n_rows) * _WORTH_CACHING >= array.n_pieces
 
-    def votes_at(self, segment: Segment, positions: np.ndarray) -> np.ndarray:
-        """Return what some of a segment's rows bring to a vote."""
-        return self.schema.voting(partial(self.values_at, segment.group, positions=positions))("labels")
+    def positions_of(self, segment: Segment, offsets: np.ndarray) -> np.ndarray:
+        """Return where a segment has some rows, given their serial numbers less its first."""
+        group = segment.group
+        if "serials" not in group.arrays:
+            return offsets
+        whole, n_pieces = cache.peek((self.owner.name, group.path, "serials")), group.arrays["serials"].n_pieces
+        n_reads = len(offsets) * n_pieces.bit_length()
+        if whole is None and n_reads < n_pieces and not self._worth_caching("serials", group, n_reads):
+            self._asked[group.path, "serials"] += n_reads
+            return np.array([self.pieces(group, "serials").find(offset) for offset in offsets])
+        return (self.array(group, "serials") if whole is None else whole).searchsorted(offsets)
 
     def read_rows(self, group: Group, name: str, positions: np.ndarray) -> np.ndarray:
         """Read an array's entries for some rows from their pieces, past the cache."""

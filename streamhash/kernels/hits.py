@@ -27,6 +27,7 @@ from streamhash.kernels.visits import DISTANCE, PAGE, QUERY
 # A hit has the three columns of a visit, but with the distance of the group, and then these.
 GROUP, N_ROWS = 3, 4
 HIT_COLUMNS = 5
+ROW = 0  # in a list of rows, the row takes the place of the page
 MIN_HITS = 4 * MAX_PAGE_GROUPS  # the least room that a list of hits must have
 
 _MAX_AT_ONCE = 128  # visits to one page
@@ -246,11 +247,11 @@ def list_rows(
         page, before = np.int64(hits[hit, PAGE]), count
         start, stop, place = find_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
         if len(first_sums) and hits[hit, N_ROWS] == stop - start > 1:
-            listed[count, 0] = ~(first_sums[page] + place)
+            listed[count, ROW] = ~(first_sums[page] + place)
             count += 1
         else:
             for row in pages.uint32[start:stop]:
-                listed[count, 0] = row
+                listed[count, ROW] = row
                 count += not _is_hidden(hidden, row)
         for entry in range(before, count):
             listed[entry, QUERY], listed[entry, DISTANCE] = hits[hit, QUERY], hits[hit, DISTANCE]

@@ -71,6 +71,16 @@ class PieceReader:
         first = int(positions[0])
         return self.read(first, int(positions[-1]) + 1).take(positions - first, axis=0)
 
+    def find(self, value: int) -> int:
+        """Return the position of a value in a rising 1-D array that has it, by a binary search over the pieces."""
+        step, low, high = PIECE_BYTES // np.dtype(self._array.dtype).itemsize, 0, self._array.n_pieces - 1
+        while True:
+            middle = (low + high) // 2
+            values = self.read(middle * step, (middle + 1) * step)
+            if low >= high or values[0] <= value <= values[-1]:
+                return middle * step + int(values.searchsorted(value))
+            low, high = (low, middle - 1) if value < values[0] else (middle + 1, high)
+
     def _read_pieces(self, first: int, last: int) -> np.ndarray:
         path, start, stop = self._group.chunk_path(self._name), first * PIECE_BYTES, last * PIECE_BYTES
         with required(self._files, path):

@@ -161,3 +161,16 @@ def test_ids_from_dask_are_checked():
     assert sorted(index.search(codes[:1], 3)[1][0]) == [7, 8, 9]
     with pytest.raises(ValueError, match="ids row 1"):
         index.add(codes, ids=da.ma.masked_equal(da.arange(3), 1))
+
+
+def test_the_ids_of_a_few_rows_are_found_in_a_few_pieces(tmp_path, bytes_read):
+    codes, ids = make_codes(600_000, 64), np.arange(600_000) * 3
+    index = sh.HammingIndex.create(64, tmp_path)
+    index.add(codes, ids=ids)
+    index.delete(ids[1::7])
+    index.compact()  # which leaves gaps in the serial numbers
+    with budget("8MB"):
+        for row in (0, 8190, 300_001, 599_999):
+            bytes_read.clear()
+            assert sh.HammingIndex.open(tmp_path).range_search(codes[row : row + 1], 0)[2] == ids[row]
+            assert sum(bytes_read) < ids.nbytes / 5

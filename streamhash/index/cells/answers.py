@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.offsets import filled
+from streamhash.arrays.offsets import filled, split_among
 from streamhash.arrays.values import stack
-from streamhash.index.cells.coverage import Coverage, shares
+from streamhash.index.cells.coverage import Coverage
 from streamhash.index.cells.directory import Directory
 from streamhash.index.cells.search import Effort, Search, run
 from streamhash.index.ids import IdSet
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.collect import LAST_RANK, SERIAL_BITS, SERIAL_MASK
-from streamhash.kernels.hits import Candidates, keep_nearest, list_rows
+from streamhash.kernels.hits import ROW, Candidates, keep_nearest, list_rows
 from streamhash.kernels.pages import Pages
 from streamhash.kernels.visits import DISTANCE, QUERY
 from streamhash.runtime.budget import batches
@@ -109,23 +109,21 @@ class _Voters(_Listing):
         return listed.compress(listed[:, DISTANCE] <= self.state.limits[listed[:, QUERY]], axis=0)
 
     def finish(self) -> None:
-        snapshot, cells, directory, coverage, _, _ = self._opened
         listed = self._near()
         self._lists, self._n_listed = [listed[:0]], 0
-        listed = listed.take(np.argsort(listed[:, 0]), axis=0)
-        n_sums = int(np.searchsorted(listed[:, 0], 0))
-        summed, single = listed[:n_sums][::-1], listed[n_sums:]
-        places = ~summed[:, 0]
-        for part, own in shares(places, directory.part_sums):
-            read = partial(snapshot.values_at, cells.parts[part], "label_sums")
-            self._vote(summed[own], places[own] - directory.part_sums[part], read)
-        for number, own in shares(single[:, 0], coverage.offsets):
-            read = partial(snapshot.votes_at, coverage.segment(number))
-            self._vote(single[own], single[own, 0] - coverage.offsets[number], read)
+        listed = listed.take(np.argsort(listed[:, ROW]), axis=0)
+        n_sums = int(listed[:, ROW].searchsorted(0))
+        for some, read in ((listed[:n_sums][::-1], self._sums), (listed[n_sums:], self._votes)):
+            for batch in batches(len(some), self._opened.snapshot.schema.n_votes) if len(some) else ():
+                self._add_votes(self._first_query + some[batch, QUERY], some[batch, DISTANCE], read(some[batch, ROW]))
 
-    def _vote(self, listed: np.ndarray, positions: np.ndarray, read: Callable[[np.ndarray], np.ndarray]) -> None:
-        for batch in batches(len(listed), self._opened.snapshot.schema.n_votes):
-            self._add_votes(self._first_query + listed[batch, QUERY], listed[batch, DISTANCE], read(positions[batch]))
+    def _sums(self, complements: np.ndarray) -> np.ndarray:
+        parts, wanted = self._opened.cells.parts, split_among(~complements, self.directory.part_sums)
+        return self._opened.snapshot.values_in("label_sums", [(parts[number], places) for number, places in wanted])
+
+    def _votes(self, rows: np.ndarray) -> np.ndarray:
+        snapshot = self._opened.snapshot
+        return snapshot.schema.voting(partial(snapshot.values_in, wanted=self._opened.coverage.locate(rows)))("labels")
 
 
 class CellSearch(NamedTuple):

@@ -6,22 +6,21 @@ from functools import partial
 
 import numpy as np
 
-from streamhash.arrays.offsets import offsets_of
+from streamhash.arrays.offsets import offsets_of, split_among
 from streamhash.errors import StoreError
 from streamhash.index.cells.calibration import N_QUERIES, calibrate
 from streamhash.index.cells.centres import learn_centres, sample_size
-from streamhash.index.cells.coverage import shares
 from streamhash.index.cells.sorting import write_pages
 from streamhash.index.codes import n_words
 from streamhash.index.schema import RowSchema
-from streamhash.index.snapshot import Snapshot
+from streamhash.index.snapshot import Snapshot, Wanted
 from streamhash.index.tree import COLLAPSE, CollapsingTree, Tree, n_codes
 from streamhash.runtime import cache, progress
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.executors import Executor
 from streamhash.storage import log
 from streamhash.storage.files import Files
-from streamhash.storage.groups import Group, GroupWriter
+from streamhash.storage.groups import GroupWriter
 from streamhash.storage.manifest import Cells, Manifest
 
 logger = logging.getLogger(__name__)
@@ -95,11 +94,11 @@ def _sample(executor: Executor, snapshot: Snapshot, size: int) -> np.ndarray:
     random, segments = np.random.default_rng(0), snapshot.manifest.segments
     edges, offsets = np.arange(size + 1) * snapshot.size // size, offsets_of([one.size for one in segments])
     picks = random.integers(edges[:-1], edges[1:])
-    wanted = [(segments[number].group, picks[own] - offsets[number]) for number, own in shares(picks, offsets)]
+    wanted = [(segments[number].group, positions) for number, positions in split_among(picks, offsets)]
     codes = executor.map("sample", partial(_codes_at, snapshot.with_segments(())), wanted, 2 * current_budget().block)
     return np.concatenate(codes).take(random.permutation(size), axis=0)
 
 
-def _codes_at(snapshot: Snapshot, wanted: tuple[Group, np.ndarray]) -> np.ndarray:
+def _codes_at(snapshot: Snapshot, wanted: Wanted) -> np.ndarray:
     group, positions = wanted
     return snapshot.read_rows(group, "codes", positions)

@@ -5,6 +5,7 @@ number of cells, for every k at once.
 """
 
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,9 @@ from streamhash.index.cells.centres import Centres
 from streamhash.index.cells.directory import Directory
 from streamhash.index.cells.search import NONE_HIDDEN, Effort, Search, run
 from streamhash.index.snapshot import Snapshot
-from streamhash.kernels.centres import rank_centres
 from streamhash.kernels.hits import N_ROWS
-from streamhash.kernels.pages import CELL, Pages
+from streamhash.kernels.pages import Pages
+from streamhash.kernels.recalls import count_found
 from streamhash.kernels.visits import DISTANCE, PAGE, QUERY
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.executors import Executor
@@ -28,6 +29,8 @@ _KS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384
 _PROBES_STEP = 1.04  # each number of cells that is tried is this many times the one before
 _MARGIN = 3  # standard errors, which are taken off a measured recall
 _N_PAIRED = 512  # the queries that are paired with each other to estimate what an exact search compares
+_HIT_BYTES = 200  # for each neighbour, a query holds several hits in a few copies
+_MIN_BATCH = 16
 _MAX_TASKS = 8  # on a cluster, each task reads most of the pages
 
 
@@ -75,7 +78,7 @@ class Calibration(NamedTuple):
 def calibrate(executor: Executor, snapshot: Snapshot, centres: Centres, queries: np.ndarray) -> Calibration:
     """Calibrate the cells of a snapshot on the codes of some of its rows, which the centres were not learned from."""
     n_cells = len(centres.codes)
-    probes = np.unique(np.ceil(np.geomspace(1, n_cells, int(np.log(n_cells) / np.log(_PROBES_STEP))))).astype(np.int64)
+    probes = np.unique(np.geomspace(1, n_cells, int(np.log(n_cells) / np.log(_PROBES_STEP))).round().astype(np.int64))
     measure = partial(_measure, snapshot, probes)
     if executor.remote:
         measured = executor.map("calibrate", measure, np.array_split(queries, min(executor.slots, _MAX_TASKS)), 0)
@@ -90,19 +93,31 @@ def calibrate(executor: Executor, snapshot: Snapshot, centres: Centres, queries:
     return Calibration(_KS, probes, recalls, np.median(limits, axis=0).astype(np.int64), limits.max(axis=0), shares)
 
 
-class _Hits(Search):
-    """Keeps the hits themselves."""
+class _Recalls(Search):
+    """Keeps the hits, and then counts in which cells they lie."""
 
-    def __init__(self, directory: Directory, effort: Effort, codes: np.ndarray, queries: slice) -> None:
-        super().__init__(directory, effort, NONE_HIDDEN, codes[queries])
-        self.taken: list[np.ndarray] = []
+    def __init__(self, directory: Directory, effort: Effort, probes: np.ndarray, codes: np.ndarray, own: slice) -> None:
+        super().__init__(directory, effort, NONE_HIDDEN, codes[own])
+        self._steps = probes.searchsorted(np.arange(directory.n_cells), "right")
+        self._taken: list[np.ndarray] = []
+        self.limits: list[np.ndarray] = []
+        self.sums = np.zeros((2, len(_KS), len(probes)), np.int64)
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
         # A code that very many rows share is hit many times in one page. Those hits become one.
-        firsts = np.flatnonzero(np.r_[True, (hits[1:, : DISTANCE + 1] != hits[:-1, : DISTANCE + 1]).any(axis=1)])
-        joined = hits[firsts]
+        differs = [hits[1:, column] != hits[:-1, column] for column in (PAGE, QUERY, DISTANCE)]
+        firsts = np.flatnonzero(np.r_[True, np.logical_or.reduce(differs)])
+        joined = hits.take(firsts, axis=0)
         joined[:, N_ROWS] = np.add.reduceat(hits[:, N_ROWS], firsts)
-        self.taken.append(joined)
+        self._taken.append(joined)
+
+    def finish(self) -> None:
+        queries, hits = self.state.queries, np.concatenate(self._taken)
+        hits = hits.compress(hits[:, DISTANCE] <= self.state.limits[hits[:, QUERY]], axis=0)
+        order, starts = sorted_by(hits[:, QUERY], len(queries))
+        for number, (start, stop) in enumerate(pairwise(starts)):
+            query, own = queries[number : number + 1], hits.take(order[start:stop], axis=0)
+            self.limits.append(count_found(self.directory.map, query, own, self._steps, _KS, self.sums))
 
 
 def _measure(snapshot: Snapshot, probes: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,34 +125,13 @@ def _measure(snapshot: Snapshot, probes: np.ndarray, queries: np.ndarray) -> tup
     assert snapshot.manifest.cells
     directory, n_bits = Directory.of(snapshot, snapshot.manifest.cells), snapshot.manifest.n_bits
     effort = Effort.exact(int(_KS[-1]) + 1, n_bits)
-    step = max(1, current_budget().search_state // (2 * effort.row_bytes(n_bits) + 8 * 20 * effort.k))
-    limits, found = [], np.zeros((2, len(_KS), len(probes)), np.int64)
+    step = max(_MIN_BATCH, current_budget().search_state // (effort.row_bytes(n_bits) + _HIT_BYTES * effort.k))
+    limits, sums = [], np.zeros((2, len(_KS), len(probes)), np.int64)
     for batch in np.split(queries, range(step, len(queries), step)):
-        for search in run(snapshot, directory, len(batch), partial(_Hits, directory, effort, batch)):
-            hits = np.concatenate(search.taken)
-            hits = hits.compress(hits[:, DISTANCE] <= search.state.limits[hits[:, QUERY]], axis=0)
-            order, starts = sorted_by(hits[:, QUERY], len(search.state.queries))
-            for query, own in zip(search.state.queries, np.split(order, starts[1:-1]), strict=True):
-                own_limits, counts = _found(directory, probes, query, hits.take(own, axis=0))
-                limits.append(own_limits)
-                found += [counts, counts**2]
-    return np.array(limits), found / np.array([_KS, _KS**2])[:, :, None]
-
-
-def _found(
-    directory: Directory, probes: np.ndarray, query: np.ndarray, hits: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return a query's limit for each k, and how many rows within it each number of cells finds, up to k."""
-    ranks = np.empty(directory.n_cells, np.int64)
-    ranks[rank_centres(directory.map.centres, query[None], directory.n_cells)[0, :, 0]] = np.arange(len(ranks))
-    steps = np.searchsorted(probes, ranks[directory.map.table[hits[:, PAGE], CELL]], "right")
-    distances, rows = np.unique(hits[:, DISTANCE], return_inverse=True)
-    counts = np.zeros((len(distances), len(probes) + 1), np.int64)
-    np.add.at(counts, (rows, steps), hits[:, N_ROWS].astype(np.int64))
-    counts[0, counts[0].argmax()] -= 1  # the row itself, which shares its cell with all rows at distance 0
-    counts = counts.cumsum(axis=0).cumsum(axis=1)
-    places = np.minimum(np.searchsorted(counts[:, -1], _KS), len(distances) - 1)
-    return distances[places], np.minimum(counts[places, :-1], _KS[:, None])
+        for search in run(snapshot, directory, len(batch), partial(_Recalls, directory, effort, probes, batch)):
+            limits += search.limits
+            sums += search.sums
+    return np.array(limits), sums / np.array([_KS, _KS**2])[:, :, None]
 
 
 def _compared_shares(centres: Centres, codes: np.ndarray, n_bits: int) -> np.ndarray:

@@ -1,26 +1,18 @@
 """Which rows of the cells a commit still has, and where their segments keep them."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from streamhash.arrays.offsets import ceil_div, offsets_of
+from streamhash.arrays.offsets import ceil_div, offsets_of, split_among
 from streamhash.index.cells.search import NONE_HIDDEN
 from streamhash.index.ids import IdSet
 from streamhash.index.lookup import locate
 from streamhash.index.segments import read_live
-from streamhash.index.snapshot import Snapshot
+from streamhash.index.snapshot import Snapshot, Wanted
 from streamhash.kernels.jit import frozen
 from streamhash.runtime import cache
 from streamhash.storage.manifest import Cells, Segment
-
-
-def shares(numbers: np.ndarray, offsets: np.ndarray) -> Iterator[tuple[int, slice]]:
-    """Yield each range that has any of some rising numbers, with the slice of those. `offsets` bound the ranges."""
-    edges = np.searchsorted(numbers, offsets)
-    for owner in np.flatnonzero(edges[1:] - edges[:-1]).tolist():
-        yield owner, slice(int(edges[owner]), int(edges[owner + 1]))
 
 
 class Coverage:
@@ -44,8 +36,10 @@ class Coverage:
         self.offsets = offsets_of(list(cells.segments.values()))
         self.size, self.live = int(self.offsets[-1]), sum(segment.live for segment in self.segments if segment)
         self.uncovered = snapshot.with_segments(snapshot.manifest.uncovered())
-        self._shifts = np.array([segment.first if segment else 0 for segment in self.segments]) - self.offsets[:-1]
-        self._has_gaps = any(segment and "serials" in segment.group.arrays for segment in self.segments)
+        self._groups = {number: segment.group for number, segment in enumerate(self.segments) if segment}
+        self._firsts = np.array([segment.first if segment else 0 for segment in self.segments])
+        self._has_gaps = np.array([bool(one and "serials" in one.group.arrays) for one in self.segments])
+        self._any_gaps = bool(self._has_gaps.any())
         # Within one set of cells, rows only ever go. So their number says which have gone.
         self._key = (snapshot.owner.name, cells.directory.path, "hidden", self.live)
 
@@ -79,21 +73,15 @@ class Coverage:
             bits[start // 8 : ceil_div(stop, 8)] |= np.packbits(padded, bitorder="little")
         return frozen(bits)
 
-    def segment(self, number: int) -> Segment:
-        """Return a covered segment that a search has found a row of."""
-        segment = self.segments[number]
-        assert segment
-        return segment
+    def locate(self, rows: np.ndarray) -> list[Wanted]:
+        """Return the groups of the segments that have some rising live rows of the cells, with their positions."""
+        return [(self._groups[number], positions) for number, positions in split_among(rows, self.offsets)]
 
     def serials(self, snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
         """Return the serial numbers of some live rows of the cells."""
-        if not self._has_gaps:
-            return rows + self._shifts[self.offsets.searchsorted(rows, "right") - 1]
-        order = np.argsort(rows)
-        rising, serials = rows[order], np.empty_like(rows)
-        for number, own in shares(rising, self.offsets):
-            segment, positions = self.segment(number), rising[own] - self.offsets[number]
-            if "serials" in segment.group.arrays:
-                positions = snapshot.values_at(segment.group, "serials", positions)
-            serials[order[own]] = segment.first + positions
-        return serials
+        owners = self.offsets.searchsorted(rows, "right") - 1
+        positions = rows - self.offsets[owners]
+        if self._any_gaps and len(in_gapped := np.flatnonzero(self._has_gaps[owners])):
+            in_gapped = in_gapped[np.argsort(rows[in_gapped])]
+            positions[in_gapped] = snapshot.values_in("serials", self.locate(rows[in_gapped]))
+        return self._firsts[owners] + positions

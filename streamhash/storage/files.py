@@ -124,9 +124,16 @@ class LocalFiles(Files):
             return np.fromfile(file, np.uint8, count, offset=start)
 
     def read_into(self, path: str, start: int, buffer: np.ndarray) -> int:
-        with self._finding(path) as name, open(name, "rb") as file:
-            file.seek(start)
-            return file.readinto(buffer.data)
+        try:  # a query makes a thousand of these reads, and `_finding` and `open` would double their time
+            descriptor, count = os.open(self.name_of(path), os.O_RDONLY), 0
+            try:
+                while count < len(buffer) and (more := os.preadv(descriptor, [buffer[count:].data], start + count)):
+                    count += more
+            finally:
+                os.close(descriptor)
+        except (NotADirectoryError, IsADirectoryError):
+            raise FileNotFoundError(self.name_of(path)) from None
+        return count
 
     def write(self, contents: Mapping[str, Content]) -> None:
         changed_folders: set[Path] = set()

@@ -183,16 +183,21 @@ def damaged(files: Files, path: str) -> StoreError:
     )
 
 
+def missing(files: Files, path: str) -> StoreError:
+    """Return the error for a missing file that a commit needs."""
+    return StoreError(
+        f"{files.name_of(path)} is missing. If vacuum has run since this commit was opened, refresh. "
+        "Otherwise restore the file from a backup, or rebuild the store."
+    )
+
+
 @contextmanager
 def required(files: Files, path: str) -> Iterator[None]:
     """Explain a missing file that a commit needs."""
     try:
         yield
     except FileNotFoundError:
-        raise StoreError(
-            f"{files.name_of(path)} is missing. If vacuum has run since this commit was opened, refresh. "
-            "Otherwise restore the file from a backup, or rebuild the store."
-        ) from None
+        raise missing(files, path) from None
 
 
 def read_required(files: Files, path: str) -> np.ndarray:

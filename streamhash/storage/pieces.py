@@ -17,6 +17,7 @@ from streamhash.storage.groups import (
     Group,
     checksum,
     damaged,
+    missing,
     read_array,
     required,
     running_checksums,
@@ -27,8 +28,10 @@ _PIECES_AT_ONCE = 64  # 4 MiB, when a whole file has to be gone through
 
 def read_checked(files: Files, path: str, start: int, buffer: np.ndarray, before: int, after: int) -> None:
     """Fill a buffer of bytes from a file, given the running checksums before and after those bytes."""
-    with required(files, path):
+    try:
         count = files.read_into(path, start, buffer)
+    except FileNotFoundError:
+        raise missing(files, path) from None
     if count != len(buffer) or checksum(buffer, before) != after:
         raise damaged(files, path)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
@@ -46,6 +45,7 @@ class Directory:
         self.map = CellMap(frozen(to_tiles(centres)), reaches, starts, np.argsort(owners, kind="stable"), frozen(table))
         self.n_cells, self._n_words = centres.shape
         self._cells, self._tile_bytes = cells, 8 * self._n_words * LANES
+        self._paths = [part.chunk_path("pages") for part in cells.parts]
         self._first_tiles, self.first_sums = offsets_of(table[:, N_TILES]), offsets_of(table[:, N_SUMS])
         part_tiles = offsets_of([part.arrays["pages"].shape[0] for part in cells.parts])
         self._part_pages = np.searchsorted(self._first_tiles, part_tiles)
@@ -95,18 +95,19 @@ class Directory:
         offsets = (self._first_tiles[wanted] - self._first_tiles[first_pages]) * self._tile_bytes
         befores = np.where(wanted == first_pages, 0, table[wanted - 1, CHECKSUM])
         breaks = (np.diff(wanted) > 1) | (np.diff(parts) > 0) | (np.diff(offsets // _MAX_READ) > 0)
+        firsts, lasts = np.flatnonzero(np.r_[True, breaks]), np.flatnonzero(np.r_[breaks, True])
+        content, places_in_content = tiles.reshape(-1), places * self._tile_bytes
 
-        def read(run: tuple[int, int]) -> None:
-            first, stop = run
-            path, buffer = self._cells.parts[parts[first]].chunk_path("pages"), tiles[places[first] : places[stop]]
-            checksums = int(befores[first]), int(table[wanted[stop - 1], CHECKSUM])
-            read_checked(snapshot.files, path, int(offsets[first]), buffer.reshape(-1), *checksums)
+        def read(run: list[int]) -> None:
+            part, offset, start, stop, before, after = run
+            read_checked(snapshot.files, self._paths[part], offset, content[start:stop], before, after)
 
-        runs = list(pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(wanted)]))
-        snapshot.each_read(read, runs, int(places[-1]) * self._tile_bytes // len(runs))
-        starts = np.empty(len(table), np.int64)
-        starts[wanted] = places[:-1]
-        return views_of(tiles, starts)
+        starts, stops, afters = places_in_content[firsts], places_in_content[lasts + 1], table[wanted[lasts], CHECKSUM]
+        runs = np.column_stack([parts[firsts], offsets[firsts], starts, stops, befores[firsts], afters]).tolist()
+        snapshot.each_read(read, runs, int(stops[-1]) // len(runs))
+        first_tiles = np.empty(len(table), np.int64)
+        first_tiles[wanted] = places[:-1]
+        return views_of(tiles, first_tiles)
 
 
 def pages_bytes(cells: Cells) -> int:

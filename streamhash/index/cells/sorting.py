@@ -8,7 +8,7 @@ tasks and buckets are so many that each pair would pass only a few rows, the dea
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_PARCELS = 1 << 18  # bounds the lists that the client holds, and the number of reads in a round
 _MIN_FAN_OUT = 16
+_OUTER_GROUPS = 512  # on 100 million codes, a query then reads a quarter of what whole cells would take
 _SLACK = 1.25  # a bucket's size is estimated from a sample, so it may turn out this much larger before it is split
 
 
@@ -221,6 +222,14 @@ def _regrouped(dealt: list[dict[int, _Parcel]], max_rows: int) -> list[_Parcels]
     ]
 
 
+def _page_starts(start: int, stop: int) -> Iterator[int]:
+    """Cut a cell's groups into pages. Most visits need only the outermost groups, so the first page is small."""
+    size = _OUTER_GROUPS
+    while start < stop:
+        yield start
+        start, size = start + size, min(4 * size, layout.MAX_PAGE_GROUPS)
+
+
 def _write_part(job: _Job, source: _Parcels) -> Part:
     groups = source.read(job)
     keys = (groups.cells.astype(np.int64) * (MAX_BITS + 1) + (MAX_BITS - groups.radii)) << 32
@@ -229,7 +238,7 @@ def _write_part(job: _Job, source: _Parcels) -> Part:
     groups = groups.reordered(keys & 0xFFFFFFFF)
     del keys
     ends = pairwise([0, *(np.flatnonzero(np.diff(groups.cells)) + 1).tolist(), len(groups.cells)])
-    starts = [first for start, stop in ends for first in range(start, stop, layout.MAX_PAGE_GROUPS)]
+    starts = [first for start, stop in ends for first in _page_starts(start, stop)]
     firsts = np.array([*starts, len(groups.cells)], np.int64)
 
     table = np.empty((len(starts), layout.TABLE_COLUMNS), np.uint32)

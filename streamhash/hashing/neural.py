@@ -19,7 +19,8 @@ from streamhash.hashing.encoder import ENCODERS, Encoder, Spec
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.layers import multiply, pack_above, to_panels
 from streamhash.learning.network.ensemble import Ensemble
-from streamhash.learning.network.inputs import Content, Inputs
+from streamhash.learning.network.fitting import Fit
+from streamhash.learning.network.inputs import Inputs, Prepared
 
 T = TypeVar("T")
 
@@ -79,7 +80,7 @@ class NeuralHash(Encoder):
 
     def encode_as_if(self, block: Matrix, predictions: np.ndarray) -> np.ndarray:
         """Return the codes that a few rows would have if these were their predictions."""
-        return self._codes(predictions, self.inputs.prepare_with_content(block)[1])
+        return self._codes(predictions, self.inputs.prepare(block))
 
     def _in_batches(self, block: Matrix, function: Callable[[Matrix], T]) -> list[T]:
         step = max(16, _BATCH_VALUES // (self.inputs.n_dense + len(self._thresholds) + len(self._label_directions)))
@@ -89,38 +90,36 @@ class NeuralHash(Encoder):
         return [function(block[start : start + step]) for start in range(0, block.shape[0], step)]
 
     def _encode_and_predict(self, block: Matrix) -> tuple[np.ndarray, np.ndarray]:
-        prepared, content = self.inputs.prepare_with_content(block)
-        predictions = self.ensemble.predict(prepared)
-        return self._codes(predictions, content), predictions
+        rows = self.inputs.prepare(block)
+        predictions = self.ensemble.predict(rows)
+        return self._codes(predictions, rows), predictions
 
     @cached_property
     def _label_panels(self) -> np.ndarray:
         return to_panels(self._label_directions)
 
-    def _projections(self, predictions: np.ndarray, content: Content) -> np.ndarray:
+    def _projections(self, predictions: np.ndarray, rows: Prepared) -> np.ndarray:
         roots = (np.sqrt(predictions) - np.sqrt(self.ensemble.mean_labels)).astype(np.float32)
         of_labels = multiply(frozen(roots), self._label_panels, self._label_directions.shape[1])
-        return np.concatenate([of_labels, self._content.project(content)], axis=1)
+        return np.concatenate([of_labels, self._content.project(rows)], axis=1)
 
-    def _codes(self, predictions: np.ndarray, content: Content) -> np.ndarray:
-        return pack_above(self._projections(predictions, content), self._thresholds)
+    def _codes(self, predictions: np.ndarray, rows: Prepared) -> np.ndarray:
+        return pack_above(self._projections(predictions, rows), self._thresholds)
 
 
-def learn_hash(inputs: Inputs, ensemble: Ensemble, rows: Matrix, n_bits: int, seed: int) -> NeuralHash:
-    """Choose the directions of the bits, and place their cuts on a few thousand rows."""
-    random, n_label_bits = np.random.default_rng(seed), max(1, round(_LABEL_SHARE * n_bits))
-    n_labels = len(ensemble.mean_labels)
+def learn_hash(fit: Fit, n_bits: int) -> NeuralHash:
+    """Choose the directions of the bits, and place their cuts on the first rows of a fit."""
+    inputs, ensemble, random = fit.problem.inputs, fit.ensemble, np.random.default_rng(fit.problem.seed)
+    n_labels, n_label_bits = len(ensemble.mean_labels), max(1, round(_LABEL_SHARE * n_bits))
     label_directions = orthogonal_directions(n_labels, n_label_bits, random).astype(np.float32)
-    prepared, content = inputs.prepare_with_content(rows)
-    projection, spread = learn_projection(content, n_bits - n_label_bits, random)
+    rows = inputs.prepare(fit.first.features)
+    projection, spread = learn_projection(fit, rows, n_bits - n_label_bits, random)
     label_quantiles = spread_quantiles(n_label_bits, spread_for(n_labels), random)
     quantiles = np.concatenate([label_quantiles, spread_quantiles(n_bits - n_label_bits, spread, random)])
 
     uncut = NeuralHash(inputs, ensemble, label_directions, projection, np.zeros(n_bits))
-    step = max(1, len(prepared.dense) * n_bits // _CUT_VALUES)
-    if step > 1:
-        prepared, content = inputs.prepare_with_content(rows[::step])
-    thresholds = cut_between(uncut._projections(ensemble.predict(prepared), content), quantiles)
+    rows = rows.rows(0, _CUT_VALUES // max(n_bits, n_labels))
+    thresholds = cut_between(uncut._projections(ensemble.predict(rows), rows), quantiles)
     return NeuralHash(inputs, ensemble, label_directions, projection, thresholds)
 
 

@@ -34,33 +34,49 @@ def fill_ramps(columns: np.ndarray, middles: np.ndarray, slopes: np.ndarray, out
 @kernel
 def split_rows(
     values: np.ndarray, columns: np.ndarray, starts: np.ndarray, slot_of: np.ndarray, numeric: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Take the numeric columns out of CSR rows, and find the slots of the others.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the numeric columns of CSR rows as a dense array, and the slot of each entry.
 
-    Returns the numeric columns as a dense array, and for each entry its slot and its value once the other columns
-    have been scaled to length 1. That value is 0 in a numeric column. Last comes each row's length before scaling.
     `slot_of` has a power of two of entries, and larger column numbers wrap around.
     """
-    n_rows, mask = len(starts) - 1, len(slot_of) - 1
-    numbers, lengths = np.zeros((n_rows, len(numeric))), np.zeros(n_rows)
-    slots, units = np.empty(len(values), np.int32), np.zeros(len(values), np.float32)
-    for row in range(n_rows):
-        entries, largest, squares = range(starts[row], starts[row + 1]), 0.0, 0.0
-        for entry in entries:
-            slot = slot_of[columns[entry] & mask]
+    numbers, slots = np.zeros((len(starts) - 1, len(numeric))), np.empty(len(values), np.int32)
+    for row in range(len(numbers)):
+        for entry in range(starts[row], starts[row + 1]):
+            slot = slot_of[columns[entry] & (len(slot_of) - 1)]
             if slot < UNKNOWN and numeric[-2 - slot] == columns[entry]:
                 numbers[row, -2 - slot] = values[entry]
-                slots[entry] = slot
             else:
-                slots[entry] = max(slot, UNKNOWN)
-                largest = max(largest, abs(values[entry]))
-        if largest == 0:
-            continue
-        for entry in entries:  # dividing by the largest value first keeps the squares finite
+                slot = max(slot, UNKNOWN)
+            slots[entry] = slot
+    return numbers, slots
+
+
+@kernel
+def scale_entries(
+    values: np.ndarray, slots: np.ndarray, starts: np.ndarray, gain: float, max_length: float
+) -> np.ndarray:
+    """Return the values of CSR rows times a gain, but in no row longer than `max_length`. Numeric columns get 0."""
+    scaled = np.zeros(len(values), np.float32)
+    for row in range(len(starts) - 1):
+        squares = 0.0
+        for entry in range(starts[row], starts[row + 1]):
             if slots[entry] >= UNKNOWN:
-                squares += (values[entry] / largest) ** 2
-        for entry in entries:
-            if slots[entry] >= UNKNOWN:
-                units[entry] = values[entry] / largest / np.sqrt(squares)
-        lengths[row] = min(largest * np.sqrt(squares), 1e300)
-    return numbers, slots, units, lengths
+                scaled[entry] = min(max(values[entry] * gain, -_FAR), _FAR)
+                squares += np.float64(scaled[entry]) ** 2
+        if squares > max_length**2:
+            scaled[starts[row] : starts[row + 1]] *= np.float32(max_length / np.sqrt(squares))
+    return scaled
+
+
+@kernel
+def weigh_entries(values: np.ndarray, slots: np.ndarray, starts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the values of CSR rows times their slots' weights, at length 1. The last weight is for no slot."""
+    weighed = np.empty(len(values), np.float32)
+    for row in range(len(starts) - 1):
+        squares = 0.0
+        for entry in range(starts[row], starts[row + 1]):
+            weighed[entry] = values[entry] * weights[max(slots[entry], UNKNOWN)]
+            squares += np.float64(weighed[entry]) ** 2
+        for entry in range(starts[row], starts[row + 1]):
+            weighed[entry] /= max(np.sqrt(squares), 1e-300)
+    return weighed

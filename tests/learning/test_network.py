@@ -30,7 +30,11 @@ def make_network(shape, n_rows, random, dtype):
     matrix = sparse.random_array((n_rows, shape.n_slots + 1), density=0.4, format="csr", dtype=np.float32, rng=random)
     slots = frozen(matrix.indices.astype(np.int32) - 1)  # the first column has no weights
     dense = random.normal(size=(n_rows, shape.n_dense)).astype(dtype)
-    return network, Prepared(dense, frozen(matrix.data), slots, matrix.indptr.astype(np.int64)), matrix.toarray()[:, 1:]
+    return (
+        network,
+        Prepared(dense, frozen(matrix.data), slots, matrix.indptr.astype(np.int64), slots),
+        matrix.toarray()[:, 1:],
+    )
 
 
 def textbook_scores(network, dense, sparse_columns, factors=None):
@@ -108,7 +112,7 @@ def test_adagrad_takes_the_textbooks_steps():
     network, rows, columns = make_network(Shape(0, 6, (4,), 3), 9, random, np.float32)
     gradients, squares = random.normal(size=(9, 7)).astype(np.float32), np.full((6, 2), 0.1, np.float32)
     expected, sums = network.table.astype(float), squares.astype(float)
-    adagrad(*rows[1:], gradients, network.table, squares, 4, (0.2, 0.5))
+    adagrad(*rows[1:4], gradients, network.table, squares, 4, (0.2, 0.5))
     for row, gradient in zip(columns, gradients, strict=True):
         for part, (own, rate) in enumerate([(slice(4), 0.2), (slice(4, None), 0.5)]):
             of_table = np.outer(row, gradient[own])

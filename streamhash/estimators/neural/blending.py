@@ -25,7 +25,7 @@ NOVELTY_NEIGHBOURS = 5  # a row's novelty follows from its mean distance to this
 
 # The decays that are tried, as the fall of the logarithm of a weight over the whole length of a code.
 _DECAYS = np.array([0, 5, 10, 14, 19, 25, 32, 40, 50, 64, 80, 100, 128])
-_MAX_LOG_WEIGHT = 9.0  # a stored row with a query's very code outweighs the network no more than about 8000 times
+_MAX_LOG_WEIGHT = 10.0  # a stored row with a query's very code outweighs the network at most about 20,000 times
 _CAUTION = 0.5  # each unit of that logarithm has to save the loss of this many rows, as a large one is a risk
 _ROUNDING = 1e-6  # of labels that have been float32
 _MIN_VOTE = 0.005  # the least mean weight of all neighbours together that is tried

@@ -55,7 +55,7 @@ class Learning:
             with Rows(self.columns, executor=executor) as rows:
                 shuffled = shuffle(rows, min(rows.n, self.max_samples), self.seed)
             fit = fit_network(shuffled, self.hidden, self.epochs, self.seed)
-            encoder = learn_hash(fit.problem.inputs, fit.ensemble, fit.first.features, self.n_bits, self.seed)
+            encoder = learn_hash(fit, self.n_bits)
             chosen = {
                 "hidden": list(fit.problem.shape.hidden),
                 **fit.selected.settings._asdict(),

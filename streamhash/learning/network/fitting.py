@@ -31,11 +31,14 @@ class Fit(NamedTuple):
     ----------
     first
         The first few thousand shuffled rows.
+    slot_shares
+        For each slot of the table, the share of all rows that have its column.
     """
 
     problem: Problem
     selected: Selected
     first: Page
+    slot_shares: np.ndarray
 
     @property
     def ensemble(self) -> Ensemble:
@@ -72,7 +75,14 @@ def fit_network(shuffled: Shuffled, hidden: tuple[int, ...] | None, epochs: int 
         batch_rows = 64 if pages.n_rows < 20_000 else 128 if pages.n_rows < _MANY_ROWS else 256
         problem = Problem(Folds(pages, first, inputs, seed), inputs, shape, loss, *_means(pages), batch_rows, seed)
         entries_per_row = shuffled.values_per_row if shape.n_slots else 0
-        return Fit(problem, select(problem, epochs, entries_per_row), first)
+        return Fit(problem, select(problem, epochs, entries_per_row), first, _slot_shares(inputs, shuffled))
+
+
+def _slot_shares(inputs: Inputs, shuffled: Shuffled) -> np.ndarray:
+    shares, columns = np.zeros(inputs.n_slots), np.flatnonzero(inputs.slot_of >= 0)
+    if shuffled.column_counts is not None:
+        shares[inputs.slot_of[columns]] = shuffled.column_counts[columns] / shuffled.pages.n_rows
+    return shares
 
 
 def _hidden(inputs: Inputs, n_rows: int) -> tuple[int, ...]:

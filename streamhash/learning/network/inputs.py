@@ -13,7 +13,7 @@ import numpy as np
 from streamhash.arrays.types import Arrays, Block, Matrix, is_sparse
 from streamhash.arrays.values import as_dense, canonical, csr_parts, require_finite, sparse_columns
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.scaling import UNKNOWN, fill_ramps, scale_columns, split_rows
+from streamhash.kernels.scaling import UNKNOWN, fill_ramps, scale_columns, scale_entries, split_rows
 
 _MAX_NUMERIC = 2048  # sparse rows that have no more columns than this are taken as dense
 _DENSE_SHARE = 0.1  # and so are those in which this share of the values is not zero
@@ -37,25 +37,19 @@ class Prepared(NamedTuple):
         The scaled numeric columns, and then the ramps.
     values, slots, starts
         The other columns as CSR rows over the table's slots. An entry with a negative slot has no weights.
+    columns
+        The column that each of those entries came from.
     """
 
     dense: np.ndarray
     values: np.ndarray
     slots: np.ndarray
     starts: np.ndarray
+    columns: np.ndarray
 
     def rows(self, start: int, stop: int) -> "Prepared":
         """Return some consecutive rows, with no copy."""
-        return Prepared(self.dense[start:stop], self.values, self.slots, self.starts[start : stop + 1])
-
-
-class Content(NamedTuple):
-    """What rows are compared by: their scaled numeric columns, and their other columns as CSR rows of length 1."""
-
-    numbers: np.ndarray
-    values: np.ndarray
-    columns: np.ndarray
-    starts: np.ndarray
+        return Prepared(self.dense[start:stop], self.values, self.slots, self.starts[start : stop + 1], self.columns)
 
 
 @dataclass(frozen=True)
@@ -108,41 +102,35 @@ class Inputs:
 
     def prepare(self, block: Matrix) -> Prepared:
         """Return rows as the network takes them. This may raise `BadRow`."""
-        return self.prepare_with_content(block)[0]
-
-    def are_extreme(self, block: Matrix) -> np.ndarray:
-        """Say which rows lie far out in many of their numeric columns."""
-        numbers = self.prepare_with_content(block)[1].numbers
-        return np.square(numbers).sum(axis=1) > _EXTREME_SQUARE * numbers.shape[1]
-
-    def prepare_with_content(self, block: Matrix) -> tuple[Prepared, Content]:
-        """Return that, and what the rows are compared by."""
         if len(self.slot_of):
-            require_finite(block)
-            numbers, slots, units, lengths, columns, starts = _split(block, self.slot_of, self.numeric)
-            lengths = np.minimum(lengths * self.gains[1], _MAX_LENGTH).astype(np.float32)
-            values = units * np.repeat(lengths, np.diff(starts))
+            values, columns, starts = _entries(block)
+            numbers, slots = split_rows(values, columns, starts, self.slot_of, self.numeric)
+            values, slots = frozen(scale_entries(values, slots, starts, self.gains[1], _MAX_LENGTH)), frozen(slots)
         else:
             numbers, starts = as_dense(block), np.zeros(block.shape[0] + 1, np.int64)
-            values, units, slots, columns = _NO_VALUES, _NO_VALUES, _NO_SLOTS, _NO_SLOTS
+            values, slots, columns = _NO_VALUES, _NO_SLOTS, _NO_SLOTS
         dense = np.empty((block.shape[0], self.n_dense), np.float32)
         if not scale_columns(frozen(numbers), self.centres, self.factors, self.gains[0], dense):
             require_finite(block)
         if len(self.ramp_columns):
             fill_ramps(self.ramp_columns, self.ramp_middles, self.ramp_slopes, dense)
-        prepared = Prepared(dense, frozen(values), frozen(slots), starts)
-        return prepared, Content(dense[:, : len(self.numeric)], frozen(units), columns, starts)
+        return Prepared(dense, values, slots, starts, columns)
+
+    def are_extreme(self, block: Matrix) -> np.ndarray:
+        """Say which rows lie far out in many of their numeric columns."""
+        numbers = self.prepare(block).dense[:, : len(self.numeric)]
+        return np.square(numbers).sum(axis=1) > _EXTREME_SQUARE * len(self.numeric)
 
 
-def _split(block: Matrix, slot_of: np.ndarray, numeric: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return what `split_rows` finds, and then the column of each entry and the first entry of each row."""
+def _entries(block: Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the checked parts of a block as CSR rows."""
+    require_finite(block)
     if not is_sparse(block):
         from scipy import sparse
 
         block = sparse.csr_array(block)
     values, columns, starts = csr_parts(canonical(block))
-    starts = starts.astype(np.int64)
-    return *split_rows(values, columns, starts, frozen(slot_of), frozen(numeric)), columns, starts
+    return values, columns, starts.astype(np.int64)
 
 
 def learn_inputs(rows: Block, column_counts: np.ndarray | None, n_rows: int, max_slots: int) -> Inputs:
@@ -153,10 +141,7 @@ def learn_inputs(rows: Block, column_counts: np.ndarray | None, n_rows: int, max
     else:
         numeric = _numeric_columns(rows)
         slot_of = _slots(column_counts, numeric, max_slots)
-        lengths = _split(rows, slot_of, numeric)[3]
-        if lengths.any():
-            sparse_gain = 1 / max(float(np.median(lengths[lengths > 0])), 1e-300)
-        rows = sparse_columns(rows, numeric)
+        sparse_gain, rows = 1 / _usual_length(rows, numeric), sparse_columns(rows, numeric)
 
     n_bins = min(_MAX_BINS, _MAX_RAMPS // max(1, len(numeric)), n_rows // _ROWS_PER_BIN)
     centres, factors, variances = np.zeros(len(numeric)), np.zeros(len(numeric)), np.zeros(len(numeric))
@@ -183,6 +168,14 @@ def _numeric_columns(rows: Block) -> np.ndarray:
     found = np.flatnonzero((counts >= _FILLED_SHARE * rows.shape[0]) | (is_odd & (counts >= _MIN_COUNT)))
     most_filled = found[np.argsort(-counts[found], kind="stable")[:_MAX_NUMERIC]]
     return np.sort(columns[most_filled]).astype(np.int64)
+
+
+def _usual_length(rows: Block, numeric: np.ndarray) -> float:
+    """Return the median length of sparse rows without their numeric columns."""
+    values = np.where(np.isin(rows.indices, numeric), 0, rows.data).astype(np.float64)
+    with np.errstate(over="ignore"):
+        squares = np.bincount(np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr)), values**2)
+    return float(np.sqrt(min(np.median(squares[squares > 0]), 1e300))) if squares.any() else 1.0
 
 
 def _slots(column_counts: np.ndarray, numeric: np.ndarray, max_slots: int) -> np.ndarray:

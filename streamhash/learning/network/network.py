@@ -136,5 +136,5 @@ class Scorer:
 
     def add_to(self, scores: np.ndarray, rows: Prepared) -> np.ndarray:
         """Add the rows' scores to a float64 array, and return that."""
-        add_scores(*rows, *self._laid_out, scores)
+        add_scores(rows.dense, rows.values, rows.slots, rows.starts, *self._laid_out, scores)
         return scores

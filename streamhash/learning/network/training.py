@@ -108,7 +108,8 @@ class _Descent:
             adamw(*arrays, self._steps, pace * rate, decay)
         if network.shape.n_slots:
             rates = pace * _HIDDEN_RATE, pace * self._linear_rate
-            adagrad(*rows[1:], first, network.table, self._table_squares, network.shape.first_hidden, rates)
+            entries = rows.values, rows.slots, rows.starts
+            adagrad(*entries, first, network.table, self._table_squares, network.shape.first_hidden, rates)
 
 
 def training_bytes(shape: Shape) -> int:

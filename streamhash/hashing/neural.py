@@ -44,6 +44,7 @@ class NeuralHash(Encoder):
     ) -> None:
         self.inputs, self.ensemble, self._content = inputs, ensemble, content
         self._label_directions, self._thresholds = label_directions, frozen(thresholds)
+        self._mean_roots = np.sqrt(ensemble.mean_labels)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return NeuralHash, (self.inputs, self.ensemble, self._label_directions, self._content, self._thresholds)
@@ -99,7 +100,7 @@ class NeuralHash(Encoder):
         return to_panels(self._label_directions)
 
     def _projections(self, predictions: np.ndarray, rows: Prepared) -> np.ndarray:
-        roots = (np.sqrt(predictions) - np.sqrt(self.ensemble.mean_labels)).astype(np.float32)
+        roots = (np.sqrt(predictions) - self._mean_roots).astype(np.float32)
         of_labels = multiply(frozen(roots), self._label_panels, self._label_directions.shape[1])
         return np.concatenate([of_labels, self._content.project(rows)], axis=1)
 

@@ -13,54 +13,79 @@ from numba.core import cgutils, types
 from streamhash.kernels.jit import address, call_llvm, frozen, intrinsic, kernel, load_vector, splat, unpack_arrays
 
 PANEL = 16  # the outputs that are summed together
-_ROWS = 4  # rows × 16 sums fill half of AVX2's registers
+_STEP = 4  # the rows, or for a single row the panels, whose sums fill half of AVX2's registers
 _TILE = 32  # rows whose activations stay in the cache from one layer to the next
 _I64 = ir.IntType(64)
 _SUMS = ir.VectorType(ir.FloatType(), PANEL)
 
 
-def to_panels(weights: np.ndarray) -> np.ndarray:
-    """Lay (inputs, outputs) weights out flat, as (panels, inputs, 16). Spare outputs get zero weights."""
+def to_panels(*matrices: np.ndarray) -> np.ndarray:
+    """Lay matrices of (inputs, outputs) out one after another, each flat as (panels, inputs, 16).
+
+    The result starts at a line of the cache, so that no panel's weights for one input lie on two.
+    """
+    parts = [_panels_of(matrix) for matrix in matrices]
+    size = sum(map(len, parts))
+    room = np.empty(size + PANEL, np.float32)
+    start = -room.ctypes.data // room.itemsize % PANEL
+    return frozen(np.concatenate(parts, out=room[start : start + size]))
+
+
+def _panels_of(weights: np.ndarray) -> np.ndarray:
     padded = np.pad(weights.astype(np.float32), ((0, 0), (0, -weights.shape[1] % PANEL)))
-    return frozen(padded.reshape(len(weights), padded.shape[1] // PANEL, PANEL).transpose(1, 0, 2).ravel())
+    return padded.reshape(len(weights), padded.shape[1] // PANEL, PANEL).transpose(1, 0, 2).ravel()
 
 
-@intrinsic
-def _add_panel(typing_context: Any, rows: Any, n_inputs: Any, panel: Any, out: Any, first_output: Any) -> Any:
-    """Add the products of the first 4 rows with a panel to 16 columns of the first 4 rows of `out`."""
+def _product(n_rows: int, n_panels: int) -> Any:
+    """Make an intrinsic that adds the products of the first rows with the first panels to those rows of `out`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rows, n_inputs, panel, out, first_output = unpack_arrays(context, builder, signature, args)
+        rows, n_inputs, panels, out, first_output = unpack_arrays(context, builder, signature, args)
         row_width, out_width = builder.extract_value(rows.shape, 1), builder.extract_value(out.shape, 1)
-        places = [address(builder, out.data, builder.mul(out_width, _I64(row)), first_output) for row in range(_ROWS)]
-        sums = [cgutils.alloca_once_value(builder, load_vector(builder, place, _SUMS)) for place in places]
+        places = {
+            (row, panel): address(builder, out.data, builder.mul(out_width, _I64(row)), first_output, PANEL * panel)
+            for row in range(n_rows)
+            for panel in range(n_panels)
+        }
+        sums = {key: cgutils.alloca_once_value(builder, load_vector(builder, at, _SUMS)) for key, at in places.items()}
         with cgutils.for_range(builder, n_inputs) as column:
-            weights = load_vector(builder, address(builder, panel.data, builder.mul(column.index, _I64(PANEL))), _SUMS)
-            for row, total in enumerate(sums):
+            for (row, panel), total in sums.items():
                 value = builder.load(address(builder, rows.data, builder.mul(row_width, _I64(row)), column.index))
+                line = builder.add(builder.mul(n_inputs, _I64(panel)), column.index)
+                weights = load_vector(builder, address(builder, panels.data, builder.mul(line, _I64(PANEL))), _SUMS)
                 terms = splat(builder, value, PANEL), weights, builder.load(total)
                 builder.store(call_llvm(builder, "llvm.fmuladd.v16f32", *terms), total)
-        for place, total in zip(places, sums, strict=True):
-            builder.store(builder.load(total), builder.bitcast(place, _SUMS.as_pointer()), align=1)
+        for key, place in places.items():
+            builder.store(builder.load(sums[key]), builder.bitcast(place, _SUMS.as_pointer()), align=1)
 
-    return types.none(rows, n_inputs, panel, out, first_output), emit
+    def typed(typing_context: Any, rows: Any, n_inputs: Any, panels: Any, out: Any, first_output: Any) -> Any:
+        return types.none(rows, n_inputs, panels, out, first_output), emit
+
+    return intrinsic(typed)
+
+
+_add_rows_by_panel, _add_row_by_panels = _product(_STEP, 1), _product(1, _STEP)
 
 
 @kernel
 def _add_layer(tile: np.ndarray, count: int, n_inputs: int, panels: np.ndarray, n_outputs: int, out: np.ndarray) -> int:
     """Add the products of a tile's first `count` rows to `out`. Returns how many weights the panels had."""
-    used = 0
-    for first_output in range(0, n_outputs, PANEL):
-        for row in range(0, count, _ROWS):
-            _add_panel(tile[row:], n_inputs, panels[used:], out[row:], first_output)
-        used += PANEL * n_inputs
-    return used
+    done = 0
+    while done < n_outputs:
+        if count == 1 and done + _STEP * PANEL <= n_outputs:  # the same sums, with no work on spare rows
+            _add_row_by_panels(tile, n_inputs, panels[done * n_inputs :], out, done)
+            done += _STEP * PANEL
+        else:
+            for row in range(0, count, _STEP):
+                _add_rows_by_panel(tile[row:], n_inputs, panels[done * n_inputs :], out[row:], done)
+            done += PANEL
+    return done * n_inputs
 
 
 @kernel
 def _new_tile(n_rows: int, width: int) -> np.ndarray:
-    """Return zeros with room for whole steps of `_add_panel`."""
-    return np.zeros((min(_TILE, n_rows + -n_rows % _ROWS), width + -width % PANEL), np.float32)
+    """Return zeros with room for whole steps and whole panels."""
+    return np.zeros((min(_TILE, n_rows + -n_rows % _STEP), width + -width % PANEL), np.float32)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Make a network's predictions as sure as its held-out rows bear out."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,10 +25,10 @@ class Calibration(NamedTuple):
     sharpness: float = 1.0
     shrinkage: float = _SHRINKAGES[0]
 
-    def predict(self, loss: Loss, scores: np.ndarray, mean_labels: np.ndarray) -> np.ndarray:
-        """Return the predictions for some scores."""
-        predictions = loss.predict(self.sharpness * scores + (1 - self.sharpness) * loss.scores_of(mean_labels))
-        return (1 - self.shrinkage) * predictions + self.shrinkage * mean_labels
+    def predictor(self, loss: Loss, mean_labels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """Return the function from scores to predictions."""
+        offsets, least = (1 - self.sharpness) * loss.scores_of(mean_labels), self.shrinkage * mean_labels
+        return lambda scores: (1 - self.shrinkage) * loss.predict(self.sharpness * scores + offsets) + least
 
 
 def calibrate(
@@ -36,7 +37,7 @@ def calibrate(
     """Return the calibration with the least loss on held-out rows, and that loss."""
 
     def loss_of(calibration: Calibration) -> float:
-        return loss.mean(labels, calibration.predict(loss, scores, mean_labels), weights)
+        return loss.mean(labels, calibration.predictor(loss, mean_labels)(scores), weights)
 
     best = min((Calibration(sharpness) for sharpness in _SHARPNESSES), key=loss_of)
     best = min((best._replace(shrinkage=shrinkage) for shrinkage in _SHRINKAGES), key=loss_of)

@@ -20,6 +20,7 @@ class Ensemble:
     ) -> None:
         self.networks, self.loss, self.calibration, self.mean_labels = networks, loss, calibration, mean_labels
         self._scorers = [Scorer(network) for network in networks]
+        self._predictor = calibration.predictor(loss, mean_labels)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Ensemble, (self.networks, self.loss, self.calibration, self.mean_labels)
@@ -30,7 +31,7 @@ class Ensemble:
         for scorer in self._scorers:
             scorer.add_to(scores, rows)
         scores /= len(self._scorers)
-        return self.calibration.predict(self.loss, scores, self.mean_labels)
+        return self._predictor(scores)
 
     def arrays(self) -> Arrays:
         """Return the weights."""

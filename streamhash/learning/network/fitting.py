@@ -49,7 +49,7 @@ class Fit(NamedTuple):
         """Yield pages of rows, each with the predictions of a network that has not seen them."""
         problem = self.problem
         for fold, trial in enumerate(self.selected.trials):
-            predictions = self.selected.calibration.predict(problem.loss, trial.scores, problem.mean_labels)
+            predictions = self.selected.calibration.predictor(problem.loss, problem.mean_labels)(trial.scores)
             for page in problem.folds.held_out(fold).pages:
                 yield page, predictions[: page.size]
                 predictions = predictions[page.size :]

@@ -130,7 +130,7 @@ class Scorer:
     @cached_property
     def _laid_out(self) -> tuple[np.ndarray, ...]:
         network, shape = self._network, self._network.shape
-        panels = np.concatenate([to_panels(matrix) for matrix in network.matrices])
+        panels = to_panels(*network.matrices)
         widths = np.array([*shape.hidden, shape.n_labels], np.int64)
         return frozen(network.table), panels, frozen(network.parameters[shape.n_weights :]), widths
 

@@ -27,6 +27,7 @@ _ROWS_SEEN = 5_000_000  # large dense data starts with as many epochs as show th
 _TRIAL_FOLDS = 2  # on which each setting is tried
 _WHOLE_NETWORKS = 2  # are learned from all rows at the end, beside those that were judged
 _MAX_NETWORKS = _TRIAL_FOLDS + _WHOLE_NETWORKS
+_FEW_ROWS = 30_000  # with more, those that were judged add too little to be worth their time in every prediction
 _MANY_FOLDS = 25  # with this many, a fold is too few rows to learn a network again for
 _MAX_SEARCH_EPOCHS = 280  # of all settings together, which keeps a fit on a few rows quick
 _MIN_GAIN = 0.001  # the share of the loss that another setting must save
@@ -74,7 +75,8 @@ def select(problem: Problem, epochs: int | None, entries_per_row: float) -> Sele
     if start.epochs > allowed:
         return _Trainer(problem, start.epochs).judge(start, 1)
 
-    n_folds, n_networks = min(max_networks(shape), _TRIAL_FOLDS), max_networks(shape)
+    n_networks = min(max_networks(shape), _MAX_NETWORKS if folds.pages.n_rows < _FEW_ROWS else _WHOLE_NETWORKS)
+    n_folds = min(n_networks, _TRIAL_FOLDS)
     searched = min(allowed, max(_MAX_SEARCH_EPOCHS, 3 * start.epochs))
     trainer = _Trainer(problem, (n_folds + 1) * min(searched, 12 * start.epochs))
     best = _climb(trainer, start, n_folds, searched, 1 if epochs else 2 if shape.n_slots else 3)

@@ -51,7 +51,7 @@ class ContentProjection:
     def project(self, rows: Prepared) -> np.ndarray:
         """Return a float32 for each row and bit."""
         n_numeric, n_bits = self._directions.shape
-        projections = multiply(frozen(rows.dense[:, :n_numeric]), self._panels, n_bits)
+        projections = multiply(rows.dense, n_numeric, self._panels, n_bits)
         if len(self._pool):
             values = frozen(weigh_entries(rows.values, rows.slots, rows.starts, self._rarities))
             add_random_projections(values, rows.columns, rows.starts, self._pool, projections)

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _CUT_VALUES = 1 << 20  # the projections that the cuts are placed on
 _LABEL_SHARE = 0.25  # of the bits
-_BATCH_VALUES = 1 << 18  # in each temporary array, so that a batch stays in the processor's cache
+_BATCH_VALUES, _MIN_BATCH_ROWS = 1 << 18, 16  # in each temporary array, so that a batch stays in the processor's cache
 
 
 class NeuralHash(Encoder):
@@ -73,10 +73,9 @@ class NeuralHash(Encoder):
         return np.concatenate(self._in_batches(block, lambda rows: self.ensemble.predict(self.inputs.prepare(rows))))
 
     def encode_and_predict(self, block: Matrix) -> tuple[np.ndarray, np.ndarray]:
-        results = self._in_batches(block, self._encode_and_predict)
-        if len(results) == 1:
-            return results[0]
-        codes, predictions = zip(*results, strict=True)
+        if block.shape[0] <= _MIN_BATCH_ROWS:
+            return self._encode_and_predict(block)
+        codes, predictions = zip(*self._in_batches(block, self._encode_and_predict), strict=True)
         return np.concatenate(codes), np.concatenate(predictions)
 
     def encode_as_if(self, block: Matrix, predictions: np.ndarray) -> np.ndarray:
@@ -84,7 +83,10 @@ class NeuralHash(Encoder):
         return self._codes(predictions, self.inputs.prepare(block))
 
     def _in_batches(self, block: Matrix, function: Callable[[Matrix], T]) -> list[T]:
-        step = max(16, _BATCH_VALUES // (self.inputs.n_dense + len(self._thresholds) + len(self._label_directions)))
+        step = max(
+            _MIN_BATCH_ROWS,
+            _BATCH_VALUES // (self.inputs.n_dense + len(self._thresholds) + len(self._label_directions)),
+        )
         if block.shape[0] <= step:
             return [function(block)]
         require_finite(block)  # a batch would place a bad row within itself
@@ -101,7 +103,7 @@ class NeuralHash(Encoder):
 
     def _projections(self, predictions: np.ndarray, rows: Prepared) -> np.ndarray:
         roots = (np.sqrt(predictions) - self._mean_roots).astype(np.float32)
-        of_labels = multiply(frozen(roots), self._label_panels, self._label_directions.shape[1])
+        of_labels = multiply(roots, len(self._mean_roots), self._label_panels, self._label_directions.shape[1])
         return np.concatenate([of_labels, self._content.project(rows)], axis=1)
 
     def _codes(self, predictions: np.ndarray, rows: Prepared) -> np.ndarray:

@@ -96,9 +96,9 @@ def _copy_rows(rows: np.ndarray, out: np.ndarray, width: int) -> None:
 
 
 @kernel
-def multiply(rows: np.ndarray, panels: np.ndarray, n_outputs: int) -> np.ndarray:
-    """Return the products of rows with weights that `to_panels` has laid out."""
-    n_rows, n_inputs = rows.shape
+def multiply(rows: np.ndarray, n_inputs: int, panels: np.ndarray, n_outputs: int) -> np.ndarray:
+    """Return the products of the rows' first `n_inputs` columns with weights that `to_panels` has laid out."""
+    n_rows = len(rows)
     products = np.empty((n_rows, n_outputs), np.float32)
     tile, sums = _new_tile(n_rows, n_inputs), _new_tile(n_rows, n_outputs)
     for start in range(0, n_rows, _TILE):
@@ -163,6 +163,16 @@ def add_scores(
                 for column in range(widths[layer]):
                     sums[row, column] = max(sums[row, column], np.float32(0))
             tile, sums, spare, n_inputs = sums, spare, sums, widths[layer]
+
+
+@kernel
+def affine(rows: np.ndarray, factor: float, offsets: np.ndarray) -> np.ndarray:
+    """Return the rows times a factor, plus an offset for each column. For one row, NumPy takes far longer."""
+    result = np.empty_like(rows)
+    for row in range(len(rows)):
+        for column in range(len(offsets)):
+            result[row, column] = rows[row, column] * factor + offsets[column]
+    return result
 
 
 @kernel

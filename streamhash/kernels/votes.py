@@ -39,3 +39,13 @@ def add_rows(votes: np.ndarray, targets: np.ndarray, weights: np.ndarray, sums: 
     for row in range(len(votes)):
         for column in range(votes.shape[1]):
             sums[targets[row], 1 + column] += votes[row, column] * weights[row]
+
+
+@kernel
+def blended(predictions: np.ndarray, votes: np.ndarray) -> np.ndarray:
+    """Return (p + Σ wᵢyᵢ) / (1 + Σ wᵢ) for each prediction p. A row of `votes` has those sums, in that order."""
+    answers = np.empty(predictions.shape)
+    for row in range(len(answers)):
+        for label in range(answers.shape[1]):
+            answers[row, label] = (predictions[row, label] + votes[row, label]) / (1 + votes[row, -1])
+    return answers

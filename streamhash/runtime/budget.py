@@ -25,6 +25,7 @@ _MIN_BATCH, _MAX_BATCH = 1 << 19, 16 << 20  # smaller batches starve BLAS, and l
 # Work that cannot be cut up may take this much under any budget. Refusing it would save less memory than the
 # libraries take, which the budget does not cover either.
 _ALWAYS_ALLOWED = 32_000_000
+_SMALL_WEIGHTS = 4 << 20  # accounting for these would only slow down a query of one row
 
 COPIES_OF_BLOCK = 4  # a task holds a block as it was read, as it was prepared, and twice more in temporaries
 
@@ -156,7 +157,7 @@ def hold(needs: Mapping[str, float], advice: str) -> Iterator[None]:
 
 def hold_weights(size: int) -> AbstractContextManager[None]:
     """Let the cache give way to a model's weights during a query. They are loaded already, so nothing is refused."""
-    if size <= _MIN_BATCH:
+    if size <= _SMALL_WEIGHTS:
         return nullcontext()
     return hold({"the weights": min(size, current_budget().cache)}, "Use a smaller model")
 

@@ -93,7 +93,7 @@ def test_scores_are_the_textbooks_whatever_rows_come_along(hidden, n_dense, n_sl
 def test_products(n_rows, n_inputs, n_outputs):
     random = np.random.default_rng(0)
     rows, weights = random.normal(size=(n_rows, n_inputs)).astype(np.float32), random.normal(size=(n_inputs, n_outputs))
-    np.testing.assert_allclose(multiply(frozen(rows), to_panels(weights), n_outputs), rows @ weights, atol=1e-4)
+    np.testing.assert_allclose(multiply(rows, n_inputs, to_panels(weights), n_outputs), rows @ weights, atol=1e-4)
 
 
 def test_adamw_takes_the_textbooks_steps():

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.arrays.readers import ArrayReader
-from streamhash.estimators.neural.heads import Blend, blended
+from streamhash.estimators.neural.heads import Blend
 from streamhash.estimators.neural.sample import Sample
 from streamhash.index.schema import weighted_labels
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.votes import Encoded, totals_query
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.votes import share_places
+from streamhash.kernels.votes import blended, share_places
 from streamhash.learning.network.losses import Loss
 from streamhash.runtime import queries
 from streamhash.runtime.blocks import Column
@@ -99,7 +99,7 @@ def choose_blend(sample: Sample, votes: np.ndarray, loss: Loss, n_bits: int) -> 
     log_scale = np.log(np.average(sample.weights, weights=sample.shares))
 
     def loss_of(decay: int, log_weight: float) -> float:
-        answers = blended(sample.predictions, votes[decay] * np.exp(log_weight - log_scale))
+        answers = blended(frozen(sample.predictions), frozen(votes[decay] * np.exp(log_weight - log_scale)))
         return float(f"{loss.mean(sample.labels, answers, importance):.9g}")
 
     def cost_of(decay: int, log_weight: float) -> float:

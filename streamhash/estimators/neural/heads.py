@@ -12,6 +12,9 @@ import numpy as np
 from streamhash.arrays.types import Block
 from streamhash.arrays.values import BadRow, as_distributions, as_label_sets
 from streamhash.estimators.heads import HEADS, Head
+from streamhash.index.codes import MAX_BITS
+from streamhash.kernels.jit import frozen
+from streamhash.kernels.votes import blended
 
 
 class Blend(NamedTuple):
@@ -22,13 +25,9 @@ class Blend(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _curve(blend: Blend, n_distances: int) -> np.ndarray:
-    return np.exp(blend.log_weight - blend.decay * np.arange(n_distances))
-
-
-def blended(predictions: np.ndarray, votes: np.ndarray) -> np.ndarray:
-    """Return the formula's answers. `votes` has each row's weighted sums of labels, and then its sum of weights."""
-    return (predictions + votes[:, :-1]) / (1 + votes[:, -1:])
+def _curve(blend: Blend, k: int) -> np.ndarray:
+    """Return the factor at each distance that turns a row's share of k places into its weight."""
+    return k * np.exp(blend.log_weight - blend.decay * np.arange(MAX_BITS + 1))
 
 
 class BlendedHead(Head):
@@ -38,11 +37,11 @@ class BlendedHead(Head):
         self.blend = blend
 
     def weights(self, counts: np.ndarray, k: int) -> np.ndarray:
-        return super().weights(counts, k) * (k * _curve(self.blend, counts.shape[1]))
+        return super().weights(counts, k) * _curve(self.blend, k)[: counts.shape[1]]
 
     def answer(self, sums: np.ndarray, total_weights: np.ndarray, prediction: np.ndarray | None) -> np.ndarray:
         assert prediction is not None
-        return blended(prediction, sums)
+        return blended(frozen(prediction), frozen(sums))
 
     def spec(self) -> dict[str, Any]:
         return super().spec() | self.blend._asdict()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamhash.kernels.layers import affine
 from streamhash.learning.network.losses import Loss
 
 _SHARPNESSES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2, 1.35, 1.5, 2.0)
@@ -25,10 +26,11 @@ class Calibration(NamedTuple):
     sharpness: float = 1.0
     shrinkage: float = _SHRINKAGES[0]
 
-    def predictor(self, loss: Loss, mean_labels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """Return the function from scores to predictions."""
+    def predictor(self, loss: Loss, mean_labels: np.ndarray, n_networks: int = 1) -> Callable[[np.ndarray], np.ndarray]:
+        """Return the function from the summed scores of some networks to predictions."""
+        factor = self.sharpness / n_networks
         offsets, least = (1 - self.sharpness) * loss.scores_of(mean_labels), self.shrinkage * mean_labels
-        return lambda scores: (1 - self.shrinkage) * loss.predict(self.sharpness * scores + offsets) + least
+        return lambda scores: affine(loss.predict(affine(scores, factor, offsets)), 1 - self.shrinkage, least)
 
 
 def calibrate(

@@ -20,7 +20,7 @@ class Ensemble:
     ) -> None:
         self.networks, self.loss, self.calibration, self.mean_labels = networks, loss, calibration, mean_labels
         self._scorers = [Scorer(network) for network in networks]
-        self._predictor = calibration.predictor(loss, mean_labels)
+        self._predictor = calibration.predictor(loss, mean_labels, len(networks))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Ensemble, (self.networks, self.loss, self.calibration, self.mean_labels)
@@ -30,7 +30,6 @@ class Ensemble:
         scores = np.zeros((len(rows.dense), len(self.mean_labels)))
         for scorer in self._scorers:
             scorer.add_to(scores, rows)
-        scores /= len(self._scorers)
         return self._predictor(scores)
 
     def arrays(self) -> Arrays:

@@ -6,6 +6,7 @@ rows, such as hashed words, each have a slot in a table of weights, of which a r
 """
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -90,7 +91,7 @@ class Inputs:
         """Return the fields by their names."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    @property
+    @cached_property
     def n_dense(self) -> int:
         """The width of the dense part of a prepared row."""
         return len(self.numeric) + len(self.ramp_columns)

@@ -1,6 +1,6 @@
 """Which shuffled rows each network learns from, and which it is judged on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,10 @@ class Folds:
             return np.full(page.size, fold == 0)
         lots = (page.prints * self._salt) >> np.uint64(32) if self._by_features else page.positions
         return lots % self.n_folds == fold
+
+    def mean_of(self, values: Callable[[Page], np.ndarray]) -> float:
+        """Return the mean over all rows of something that is worked out for each row of a page."""
+        return sum(values(page).sum() for page in self.pages) / self.pages.n_rows
 
     def training_rows(self, page: Page, fold: int) -> np.ndarray:
         """Return the numbers of a page's rows that a fold's network learns from."""

@@ -5,6 +5,7 @@ worked out from sizes and never timed, so the same rows give the same model on a
 """
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -30,11 +31,13 @@ _MAX_NETWORKS = _TRIAL_FOLDS + _WHOLE_NETWORKS
 _FEW_ROWS = 30_000  # with more, those that were judged add too little to be worth their time in every prediction
 _MANY_FOLDS = 25  # with this many, a fold is too few rows to learn a network again for
 _MAX_SEARCH_EPOCHS = 280  # of all settings together, which keeps a fit on a few rows quick
+_UNEVEN, _MIN_WEIGHT_POWER = 4, 0.25  # weights whose mean square is this many squared means may be tempered so far
+_MIN_TABLE_RATE = 1 / 16
 _MIN_GAIN = 0.001  # the share of the loss that another setting must save
 
 # Work is counted in multiplications of the matrix products. A core does about 25 billion in a second.
 _ALLOWANCE = 2.5e11  # for the search on one fold
-_STEP_WORK, _PARAMETER_WORK, _TABLE_WORK = 1.5e6, 20, 50  # of each step, parameter in it, and table entry in it
+_STEP_WORK, _PARAMETER_WORK, _TABLE_WORK = 1.5e6, 20, 25  # of each step, parameter in it, and table entry in it
 _MAX_BYTES = 40 << 20  # of all networks together, unless one alone is larger
 
 
@@ -79,7 +82,8 @@ def select(problem: Problem, epochs: int | None, entries_per_row: float) -> Sele
     n_folds = min(n_networks, _TRIAL_FOLDS)
     searched = min(allowed, max(_MAX_SEARCH_EPOCHS, 3 * start.epochs))
     trainer = _Trainer(problem, (n_folds + 1) * min(searched, 12 * start.epochs))
-    best = _climb(trainer, start, n_folds, searched, 1 if epochs else 2 if shape.n_slots else 3)
+    uneven = folds.mean_of(lambda page: (page.weights / problem.mean_weight) ** 2) > _UNEVEN
+    best = _climb(trainer, start, n_folds, searched, 1 if epochs else 2 if shape.n_slots else 3, uneven)
     if n_networks == n_folds and folds.n_folds >= _MANY_FOLDS:
         return best
     n_whole = min(n_networks, _WHOLE_NETWORKS)
@@ -124,15 +128,15 @@ class _Trainer:
         progress.advance(steps, note if np.isnan(loss) else f"{note}, held-out loss {loss:.4f}")
 
 
-def _climb(trainer: _Trainer, start: Settings, n_folds: int, allowed: float, factor: int) -> Selected:
-    """Multiply or divide the epochs by a factor while that helps, and then change the dropout while that helps."""
+def _climb(trainer: _Trainer, start: Settings, n_folds: int, allowed: float, factor: int, uneven: bool) -> Selected:
+    """Change one setting after another for as long as that helps. The epochs change by a factor."""
     best, tried = trainer.judge(start, n_folds), [start]
 
-    def follow(factor: float, steps: int) -> bool:
+    def follow(move: Callable[[Settings], Settings]) -> bool:
         """Repeat a move for as long as it helps and the allowed epochs last. Returns whether it helped at all."""
         nonlocal best
         origin = best.settings
-        while (settings := _moved(best.settings, factor, steps)) not in tried:
+        while (settings := move(best.settings)) not in tried:
             if sum(one.epochs for one in (*tried, settings)) > allowed:
                 break
             tried.append(settings)
@@ -142,18 +146,36 @@ def _climb(trainer: _Trainer, start: Settings, n_folds: int, allowed: float, fac
             del trial  # so that its networks are freed before the next are made
         return best.settings != origin
 
-    wants_more = follow(factor, 0)
+    if uneven:
+        follow(_evener)
+    if best.networks[0].shape.n_slots and best.calibration.sharpness < 1:  # the network is too sure of itself
+        follow(_slower_table)
+    wants_more = follow(partial(_longer, factor))
     if not wants_more:
-        follow(1 / factor, 0)
+        follow(partial(_longer, 1 / factor))
     first_guess = -1 if wants_more else 1  # a network that gains from more epochs is not overfitting
-    if not follow(1, first_guess):
-        follow(1, -first_guess)
+    if not follow(partial(_stronger, first_guess)):
+        follow(partial(_stronger, -first_guess))
     if best.settings.dropout > start.dropout:  # more dropout may need more epochs
-        follow(factor, 0)
+        follow(partial(_longer, factor))
     return best
 
 
-def _moved(settings: Settings, factor: float, steps: int) -> Settings:
-    epochs = settings.epochs if factor == 1 else int(np.clip(round(settings.epochs * factor), 1, _MAX_EPOCHS))
+def _longer(factor: float, settings: Settings) -> Settings:
+    if factor == 1:
+        return settings
+    return settings._replace(epochs=int(np.clip(round(settings.epochs * factor), 1, _MAX_EPOCHS)))
+
+
+def _stronger(steps: int, settings: Settings) -> Settings:
     strength = _DROPOUTS.index((settings.dropout, settings.input_dropout)) + steps
-    return Settings(epochs, *_DROPOUTS[int(np.clip(strength, 0, len(_DROPOUTS) - 1))])
+    dropout, input_dropout = _DROPOUTS[int(np.clip(strength, 0, len(_DROPOUTS) - 1))]
+    return settings._replace(dropout=dropout, input_dropout=input_dropout)
+
+
+def _slower_table(settings: Settings) -> Settings:
+    return settings._replace(table_rate=max(_MIN_TABLE_RATE, settings.table_rate / 4))
+
+
+def _evener(settings: Settings) -> Settings:
+    return settings._replace(weight_power=max(_MIN_WEIGHT_POWER, settings.weight_power / 2))

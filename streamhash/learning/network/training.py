@@ -27,11 +27,23 @@ _CHECKS = 8  # how often the held-out loss is taken
 
 
 class Settings(NamedTuple):
-    """What is chosen on held-out rows: the epochs, and the shares of hidden units and of inputs that are dropped."""
+    """What is chosen on held-out rows.
+
+    Attributes
+    ----------
+    dropout, input_dropout
+        The shares of hidden units and of inputs that are dropped.
+    table_rate
+        A factor on the rates of the table. It is small where the sparse columns are mostly noise.
+    weight_power
+        The rows' weights count to this power in the steps. Below 1, a few heavy rows no longer drown all others.
+    """
 
     epochs: int
     dropout: float
     input_dropout: float
+    table_rate: float = 1.0
+    weight_power: float = 1.0
 
 
 class Problem(NamedTuple):
@@ -93,7 +105,8 @@ class _Descent:
         ]
         self._parts.append(([array[shape.n_weights :] for array in flat], RATE, 0.0))  # the biases
         self._table_squares = np.tile(np.array(_FIRST_SQUARES, np.float32), (shape.n_slots, 1))
-        self._linear_rate = min(_MAX_LINEAR_RATE, _LINEAR_RATE / shape.n_labels**0.5)
+        linear_rate = min(_MAX_LINEAR_RATE, _LINEAR_RATE / shape.n_labels**0.5)
+        self._table_rates = settings.table_rate * _HIDDEN_RATE, settings.table_rate * linear_rate
         self._dropout, self._steps = _Dropout(settings.dropout, random), 0
 
     def step(self, rows: Prepared, labels: np.ndarray, weights: np.ndarray, pace: float) -> None:
@@ -107,7 +120,7 @@ class _Descent:
         for arrays, rate, decay in self._parts:
             adamw(*arrays, self._steps, pace * rate, decay)
         if network.shape.n_slots:
-            rates = pace * _HIDDEN_RATE, pace * self._linear_rate
+            rates = pace * self._table_rates[0], pace * self._table_rates[1]
             entries = rows.values, rows.slots, rows.starts
             adagrad(*entries, first, network.table, self._table_squares, network.shape.first_hidden, rates)
 
@@ -151,6 +164,8 @@ def _batches(
 ) -> Iterator[tuple[Prepared, np.ndarray, np.ndarray]]:
     """Yield the rows, labels and weights of each step. Each epoch shuffles the pages, and the rows of each page."""
     pages, dropout = problem.folds.pages, _Dropout(settings.input_dropout, random)
+    power = settings.weight_power
+    scale = 1.0 if power == 1 else problem.folds.mean_of(lambda page: (page.weights / problem.mean_weight) ** power)
     for _ in range(settings.epochs):
         for number in random.permutation(len(pages)):
             page = pages[number]
@@ -158,7 +173,7 @@ def _batches(
             if not page.size:
                 continue
             rows, weights = problem.inputs.prepare(page.features), page.weights / problem.mean_weight
-            weights = weights.astype(np.float32)[:, None]
+            weights = (weights**power / scale).astype(np.float32)[:, None]
             n_batches = max(1, round(page.size / problem.batch_rows))
             if settings.input_dropout:
                 rows = rows._replace(values=frozen(rows.values * dropout(len(rows.values))))

@@ -170,7 +170,7 @@ def test_the_ids_of_a_few_rows_are_found_in_a_few_pieces(tmp_path, bytes_read):
     index.delete(ids[1::7])
     index.compact()  # which leaves gaps in the serial numbers
     with budget("8MB"):
-        for row in (0, 8190, 300_001, 599_999):
+        for row in (0, 8190, 300_001, 599_998):
             bytes_read.clear()
             assert sh.HammingIndex.open(tmp_path).range_search(codes[row : row + 1], 0)[2] == ids[row]
             assert sum(bytes_read) < ids.nbytes / 5

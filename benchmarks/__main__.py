@@ -12,7 +12,7 @@ import psutil
 GROUPS = {
     "speed": ["search", "training", "memory", "billion", "startup", "release"],
     "production": ["cluster", "additions", "ingestion", "tables"],
-    "distributions": ["accuracy", "one_pass"],
+    "distributions": ["network", "accuracy", "one_pass"],
     "miml": ["bags", "bag_speed"],
 }
 NAMES = [name for names in GROUPS.values() for name in names]

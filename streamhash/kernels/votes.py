@@ -46,6 +46,6 @@ def blended(predictions: np.ndarray, votes: np.ndarray) -> np.ndarray:
     """Return (p + Σ wᵢyᵢ) / (1 + Σ wᵢ) for each prediction p. A row of `votes` has those sums, in that order."""
     answers = np.empty(predictions.shape)
     for row in range(len(answers)):
-        for label in range(answers.shape[1]):
+        for label in range(predictions.shape[1]):
             answers[row, label] = (predictions[row, label] + votes[row, label]) / (1 + votes[row, -1])
     return answers

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -178,13 +179,17 @@ def label_sets():
         row(title, f"{sh.metrics.average_precision(labels, scores):.4f}")
 
 
+def predict_each(model, X):
+    for one in X[:, None]:
+        model.predict(one)
+
+
 def one_row():
     heading("One row at a time, 50,000 stored", "Features", "`NeuralHashLDL()`", "`RidgeHashLDL()`", "Ratio")
     for n_features in (64, 384):
         X, y = learnable(51_000, n_features)
         models = [model.fit(X[:50_000], y[:50_000]) for model in (sh.NeuralHashLDL(), sh.RidgeHashLDL())]
-        queries = X[50_000:, None]
-        ours, theirs = median_times(*(lambda model=model: list(map(model.predict, queries)) for model in models))
+        ours, theirs = median_times(*(partial(predict_each, model, X[50_000:]) for model in models))
         row(n_features, duration(ours / 1000), duration(theirs / 1000), times(ours / theirs))
 
 

@@ -107,8 +107,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         self._check_params()
         self._recall()
         head = self._head_class.for_labels(y)
-        features, labels = as_matrix(X, "features"), head.column(y)
-        columns = {"features": Column(features, as_features), "labels": labels}
+        features, labels = self._features(X), head.column(y)
+        columns = {"features": features, "labels": labels}
         further = self._row_columns(row_arrays, labels)
         columns, id_kind = with_ids(columns | further, ids)
         needed = [feature for kind in further for feature in ROW_ARRAYS.features(kind)]
@@ -116,7 +116,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             n_bits=int(self.n_bits),
             n_labels=labels.reader.shape[1],
             id_kind=id_kind,
-            keys={key: ["fit", 0] for key in features.file_keys},  # so that these files are not added
+            keys={key: ["fit", 0] for key in features.reader.file_keys},  # so that these files are not added
             features=(*needed, *STRUCTURES.features(self._structure_class.kind)),
         )
         with rows_to_store(columns, RowSchema.of(manifest)) as rows:
@@ -188,12 +188,20 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
     ) -> int:
         store = self._opened
         snapshot = store.snapshot
-        features = fitted_features(snapshot, X, "the new rows")
+        features = self._fitted_features(snapshot, X, "the new rows")
         labels = self._head(snapshot).column(fitted_labels(snapshot, y), snapshot.manifest.description["label_names"])
         require_labels(snapshot, labels.reader, "the new rows")
         columns = {"features": features, "labels": labels} | self._row_columns(row_arrays, labels)
         encode = self._encoder(snapshot).encode
         return changes.add(store, snapshot, columns, encode, ids, keys, replace, self._amendment(snapshot))
+
+    def _features(self, X: ArrayLike) -> Column:
+        """Return the column of the features of a fit."""
+        return Column(as_matrix(X, "features"), as_features)
+
+    def _fitted_features(self, snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
+        """Return the column of queries or of new rows, which errors call `name`."""
+        return fitted_features(snapshot, X, name)
 
     def _row_columns(self, row_arrays: RowArrays, labels: Column) -> dict[str, Column]:
         """Return the columns of the further arrays that are stored for the rows with these labels."""
@@ -219,7 +227,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         """
         snapshot = self._opened.snapshot
         with hold_weights(weight_bytes(snapshot)):
-            return self._predict(snapshot, fitted_features(snapshot, X, "the queries"))
+            return self._predict(snapshot, self._fitted_features(snapshot, X, "the queries"))
 
     def _predict(self, snapshot: Snapshot, features: Column) -> Result:
         column, query = self._prediction_query(snapshot, features)
@@ -246,7 +254,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             A Dask array if X is lazy, and else a NumPy array.
         """
         snapshot = self._opened.snapshot
-        features, encoder = fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
+        features, encoder = self._fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
         output = Output(n_words(snapshot.manifest.n_bits), np.uint64)
         return queries.map_rows(features, encoder.encode, output, "Encoding", encoder.row_bytes)
 
@@ -274,7 +282,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         """
         snapshot = self._opened.snapshot
         k = self._neighbours(snapshot) if n_neighbors is None else whole_number("n_neighbors", n_neighbors, 1)
-        features, encoder = fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
+        features, encoder = self._fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
         column = features.then(encoder.encode, _code_bytes(snapshot, encoder))
         with hold_weights(weight_bytes(snapshot)):
             query = nearest_query(snapshot, k, allowed_ids(allowed, snapshot.manifest.id_kind), self._recall())

@@ -12,7 +12,7 @@ from streamhash.arrays.readers import Ones
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.errors import warn
 from streamhash.estimators.base import Learned, weight_bytes
-from streamhash.estimators.columns import fitted_classes, fitted_features, require_labels
+from streamhash.estimators.columns import fitted_classes, require_labels
 from streamhash.estimators.neural.base import NeuralEstimator
 from streamhash.estimators.neural.classes import BlendedClasses, class_reader
 from streamhash.index.schema import Weights
@@ -105,7 +105,7 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
         snapshot = self._opened.snapshot
         classes, description = self._classes(snapshot), snapshot.manifest.description
         with hold_weights(weight_bytes(snapshot)):
-            column, query = self._prediction_query(snapshot, fitted_features(snapshot, X, "the queries"))
+            column, query = self._prediction_query(snapshot, self._fitted_features(snapshot, X, "the queries"))
             if classes is not None:
                 query = query.then(partial(_most_probable, classes), Output(1, classes.dtype))
                 return queries.run(column, query, "Predicting")[0][:, 0]

@@ -11,7 +11,6 @@ from streamhash.arrays.readers import Ones
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.errors import warn, whole_number
 from streamhash.estimators.base import Learned, Seed, generator, weight_bytes
-from streamhash.estimators.columns import fitted_features
 from streamhash.estimators.heads import Head
 from streamhash.estimators.indexed import IndexedEstimator, RowArrays
 from streamhash.estimators.neural.blending import NOVELTY_NEIGHBOURS
@@ -220,7 +219,7 @@ class NeuralEstimator(IndexedEstimator):
         snapshot = self._opened.snapshot
         require_rows(snapshot)
         network, usual = self._network(snapshot), np.array(snapshot.manifest.description["novelty"])
-        column = fitted_features(snapshot, X, "the queries").then(network.encode, network.row_bytes)
+        column = self._fitted_features(snapshot, X, "the queries").then(network.encode, network.row_bytes)
         query = nearest_query(snapshot, NOVELTY_NEIGHBOURS).then(partial(_novelty, usual), Output(1, np.float64))
         with hold_weights(weight_bytes(snapshot)):
             return queries.run(column, query, "Searching")[0][:, 0]
@@ -245,7 +244,7 @@ class NeuralEstimator(IndexedEstimator):
         from streamhash.estimators.neural.explaining import explanation  # pandas would slow the start of every query
 
         snapshot, n_listed = self._opened.snapshot, whole_number("n_neighbors", n_neighbors, 0)
-        features, network = fitted_features(snapshot, X, "the queries"), self._network(snapshot)
+        features, network = self._fitted_features(snapshot, X, "the queries"), self._network(snapshot)
         with hold_weights(weight_bytes(snapshot)):
             rows = Encoded.stacked(queries.each_block(features, partial(_encoded, network), "Encoding"))
             return explanation(snapshot, self._head(snapshot), self._voters(), self._recall(), n_listed, rows)

@@ -93,3 +93,5 @@ def _search() -> None:
         model.kneighbors(X[:20])
         model.index_.range_search(model.transform(X[:20]), 1)
         model.delete([0, MIN_ROWS])
+    with dask.config.set({"streamhash.memory": "1MB"}):  # with so little room, a prediction takes two passes
+        model.predict(X[:20])

@@ -14,13 +14,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from streamhash.arrays.offsets import filled
 from streamhash.index.cells.route import Route, nearest_route
 from streamhash.index.scan import scan
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.structures import SearchStructure
 from streamhash.kernels.collect import EVERY_ROW, VOTES, Found, Shard, share_votes
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.votes import add_rows, add_weighted, share_places
+from streamhash.kernels.votes import add_to_sums, add_to_totals, add_weighted, share_places
 from streamhash.runtime.budget import batches, current_budget
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import Query
@@ -164,15 +165,10 @@ class _Tally:
 def _totals(route: Route, k: int, n_votes: int, rows: Encoded, share: slice) -> _Totals:
     """Add up the totals of a batch. With `n_votes` at 0 they are just counts, and no label is read."""
     scanned, n_bits = route.scanned, route.scanned.manifest.n_bits
-    totals, limits = np.zeros((len(rows.codes), n_bits + 1, 1 + n_votes)), np.full(len(rows.codes), n_bits)
+    totals, limits = np.zeros((len(rows.codes), n_bits + 1, 1 + n_votes)), filled(len(rows.codes), n_bits)
     if route.cells is None:
         return _Totals(totals, _scan_totals(scanned, k, rows.codes, limits, totals, share), rows.prediction)
-
-    def add(queries: np.ndarray, distances: np.ndarray, votes: np.ndarray) -> None:
-        targets = queries * (n_bits + 1) + distances
-        add_rows(frozen(votes), targets, np.ones(len(targets)), totals.reshape(-1, 1 + n_votes))
-
-    counts, limits = route.cells.votes(rows.codes, add if n_votes else None)
+    counts, limits = route.cells.votes(rows.codes, partial(add_to_totals, totals) if n_votes else None)
     reach = _scan_totals(scanned, k, rows.codes, limits, totals, share) if scanned.size else limits.max(initial=0)
     totals[:, : reach + 1, 0] += counts[:, : reach + 1]  # only now, as the scan keeps its limits by its own counts
     return _Totals(totals, reach, rows.prediction)
@@ -230,13 +226,8 @@ def _answer_in_two_passes(route: Route, head: Voting, k: int, rows: Encoded, sha
     teams = scan(scanned, share, len(weights), partial(_WeightedSums, scanned, rows.codes, weights), votes=True)
     sums = np.concatenate([sum(member.sums for member in team) for team in teams])
     if route.cells:
-        every_weight = np.pad(weights, ((0, 0), (0, scanned.manifest.n_bits + 1 - weights.shape[1])))
-
-        def add(queries: np.ndarray, distances: np.ndarray, votes: np.ndarray) -> None:
-            add_rows(frozen(votes), queries, every_weight[queries, distances], sums)
-
-        counts, _ = route.cells.votes(rows.codes, add)
-        sums[:, 0] += (counts * every_weight).sum(axis=1)
+        counts, _ = route.cells.votes(rows.codes, partial(add_to_sums, sums, weights))
+        sums[:, 0] += (counts[:, : weights.shape[1]] * weights).sum(axis=1)
     return head.answer(sums[:, 1:], sums[:, 0], rows.prediction)
 
 

@@ -239,15 +239,15 @@ def list_rows(
 ) -> tuple[np.ndarray, int]:
     """List (row, query, distance) for the rows of the hits, until there are more than `room`.
 
-    Returns the list and the number of hits that it covers. If `first_sums` has the place of each page's label sums,
-    a group that has such sums and no hidden row is listed once, with the complement of their place for a row.
+    Returns the list and the number of hits that it covers. If `first_sums` numbers each page's label sums, a
+    group that has such sums and no hidden row is listed once, with their number in the place of a row.
     """
     listed, count, hit = np.empty((room + MAX_GROUP_ROWS, 3), np.int64), 0, 0
     while hit < len(hits) and count <= room:
         page, before = np.int64(hits[hit, PAGE]), count
         start, stop, place = find_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
         if len(first_sums) and hits[hit, N_ROWS] == stop - start > 1:
-            listed[count, ROW] = ~(first_sums[page] + place)
+            listed[count, ROW] = first_sums[page] + place
             count += 1
         else:
             for row in pages.uint32[start:stop]:
@@ -257,3 +257,25 @@ def list_rows(
             listed[entry, QUERY], listed[entry, DISTANCE] = hits[hit, QUERY], hits[hit, DISTANCE]
         hit += 1
     return listed[:count].copy(), hit
+
+
+@kernel
+def by_holder(listed: np.ndarray, limits: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sort the listed rows that are within the limits by the range of `offsets` that holds them.
+
+    Returns the list's columns as rows, with the numbers counted from the start of their range, and where each starts.
+    """
+    holders, starts = np.searchsorted(offsets, listed[:, ROW], "right"), np.zeros(len(offsets) + 1, np.int64)
+    for entry in range(len(listed)):
+        if listed[entry, DISTANCE] <= limits[listed[entry, QUERY]]:
+            starts[holders[entry] + 1] += 1
+    for holder in range(len(offsets)):
+        starts[holder + 1] += starts[holder]
+    columns = np.empty((3, starts[-1]), np.int64)
+    for entry in range(len(listed)):
+        if listed[entry, DISTANCE] <= limits[listed[entry, QUERY]]:
+            place = starts[holders[entry]]
+            starts[holders[entry]] += 1
+            columns[ROW, place] = listed[entry, ROW] - offsets[holders[entry] - 1]
+            columns[QUERY, place], columns[DISTANCE, place] = listed[entry, QUERY], listed[entry, DISTANCE]
+    return columns, starts[:-1]

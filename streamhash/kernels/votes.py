@@ -34,11 +34,23 @@ def add_weighted(weights: np.ndarray, totals: np.ndarray, sums: np.ndarray) -> N
 
 
 @kernel
-def add_rows(votes: np.ndarray, targets: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
-    """Add each row of votes, times its weight, to the row of sums that is its target. Their first column is left."""
+def add_to_totals(totals: np.ndarray, queries: np.ndarray, distances: np.ndarray, votes: np.ndarray) -> None:
+    """Add each row of votes to its query's totals at its distance. The counts of rows are left as they are."""
     for row in range(len(votes)):
+        own = totals[queries[row], distances[row]]
         for column in range(votes.shape[1]):
-            sums[targets[row], 1 + column] += votes[row, column] * weights[row]
+            own[1 + column] += votes[row, column]
+
+
+@kernel
+def add_to_sums(
+    sums: np.ndarray, weights: np.ndarray, queries: np.ndarray, distances: np.ndarray, votes: np.ndarray
+) -> None:
+    """Add each row of votes to its query's sums, by the weight of its distance. Beyond the weights, that is 0."""
+    for row in range(len(votes)):
+        if distances[row] < weights.shape[1]:
+            for column in range(votes.shape[1]):
+                sums[queries[row], 1 + column] += votes[row, column] * weights[queries[row], distances[row]]
 
 
 @kernel

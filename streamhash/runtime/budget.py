@@ -162,9 +162,14 @@ def hold_weights(size: int) -> AbstractContextManager[None]:
     return hold({"the weights": min(size, current_budget().cache)}, "Use a smaller model")
 
 
+def batch_rows(width: int) -> int:
+    """Return the number of rows with which a float64 temporary of this width stays small."""
+    return max(1, current_budget().batch // (8 * max(1, width)))
+
+
 def batches(n_rows: int, width: int) -> Iterator[slice]:
-    """Cut rows into batches whose float64 temporaries of this width stay small. No rows give one empty batch."""
-    step = max(1, current_budget().batch // (8 * max(1, width)))
+    """Cut rows into batches of that size. No rows give one empty batch."""
+    step = batch_rows(width)
     return (slice(start, min(start + step, n_rows)) for start in range(0, max(1, n_rows), step))
 
 

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.offsets import filled, split_among
+from streamhash.arrays.offsets import filled
 from streamhash.arrays.values import stack
 from streamhash.index.cells.coverage import Coverage
 from streamhash.index.cells.directory import Directory
 from streamhash.index.cells.search import Effort, Search, run
 from streamhash.index.ids import IdSet
-from streamhash.index.snapshot import Snapshot
+from streamhash.index.snapshot import Snapshot, Wanted
 from streamhash.kernels.collect import LAST_RANK, SERIAL_BITS, SERIAL_MASK
-from streamhash.kernels.hits import ROW, Candidates, keep_nearest, list_rows
+from streamhash.kernels.hits import Candidates, by_holder, keep_nearest, list_rows
+from streamhash.kernels.jit import frozen
 from streamhash.kernels.pages import Pages
 from streamhash.kernels.visits import DISTANCE, QUERY
-from streamhash.runtime.budget import batches
-from streamhash.storage.manifest import Cells
+from streamhash.runtime.budget import batch_rows
 
 _NO_SUMS = np.empty(0, np.int64)
 _TIES = 32  # a query has room for twice its k nearest rows, and for this many more
@@ -31,7 +31,6 @@ class _Opened(NamedTuple):
     """What the threads of one search share."""
 
     snapshot: Snapshot
-    cells: Cells
     directory: Directory
     coverage: Coverage
     effort: Effort
@@ -69,7 +68,8 @@ class _Listing(Search):
     def __init__(self, opened: _Opened, codes: np.ndarray, queries: slice) -> None:
         super().__init__(opened.directory, opened.effort, opened.hidden, codes[queries])
         self._opened, self._first_query, self._room = opened, queries.start, _LISTED * len(self.state.queries)
-        self._first_sums, self._lists = _NO_SUMS, [np.empty((0, 3), np.int64)]
+        self._first_sums = _NO_SUMS
+        self._lists: list[np.ndarray] = []
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
         table, hidden = self.directory.map.table, self.state.hidden
@@ -83,7 +83,7 @@ class _Listing(Search):
 
     def pairs(self) -> np.ndarray:
         """Return the number in the batch of the query, and the rank, of each listed row."""
-        rows, queries, distances = np.concatenate(self._lists).T
+        rows, queries, distances = np.concatenate([np.empty((0, 3), np.int64), *self._lists]).T
         ranks = _with_serials(self._opened, (distances << SERIAL_BITS) + rows)
         return np.column_stack([self._first_query + queries, ranks])
 
@@ -99,31 +99,36 @@ class _Voters(_Listing):
         self._lists.append(listed)
         self._n_listed += len(listed)
         if self._n_listed > self._room:
-            self._lists = [self._near()]
+            listed = np.concatenate(self._lists)
+            self._lists = [listed.compress(listed[:, DISTANCE] <= self.state.limits[listed[:, QUERY]], axis=0)]
             self._n_listed = len(self._lists[0])
             if 2 * self._n_listed > self._room:
                 self.finish()
 
-    def _near(self) -> np.ndarray:
-        listed = np.concatenate(self._lists)
-        return listed.compress(listed[:, DISTANCE] <= self.state.limits[listed[:, QUERY]], axis=0)
-
     def finish(self) -> None:
-        listed = self._near()
-        self._lists, self._n_listed = [listed[:0]], 0
-        listed = listed.take(np.argsort(listed[:, ROW]), axis=0)
-        n_sums = int(listed[:, ROW].searchsorted(0))
-        for some, read in ((listed[:n_sums][::-1], self._sums), (listed[n_sums:], self._votes)):
-            for batch in batches(len(some), self._opened.snapshot.schema.n_votes) if len(some) else ():
-                self._add_votes(self._first_query + some[batch, QUERY], some[batch, DISTANCE], read(some[batch, ROW]))
+        if not self._lists:
+            return
+        (positions, queries, distances), starts = by_holder(
+            stack(self._lists), self.state.limits, self.directory.offsets
+        )
+        self._lists, self._n_listed = [], 0
+        queries += self._first_query
+        snapshot, holders = self._opened.snapshot, self._opened.coverage.holders
+        n_rows, step = int(starts[len(self._opened.coverage.segments)]), batch_rows(snapshot.schema.n_votes)
+        for low, high, read in ((0, n_rows, self._votes), (n_rows, len(positions), self._sums)):
+            for start in range(low, high, step):
+                stop = min(start + step, high)
+                edges = np.minimum(np.maximum(starts, start), stop)
+                own = (edges[1:] != edges[:-1]).nonzero()[0].tolist()
+                wanted = [(holders[number], positions[edges[number] : edges[number + 1]]) for number in own]
+                self._add_votes(queries[start:stop], distances[start:stop], read(wanted))
 
-    def _sums(self, complements: np.ndarray) -> np.ndarray:
-        parts, wanted = self._opened.cells.parts, split_among(~complements, self.directory.part_sums)
-        return self._opened.snapshot.values_in("label_sums", [(parts[number], places) for number, places in wanted])
-
-    def _votes(self, rows: np.ndarray) -> np.ndarray:
+    def _votes(self, wanted: list[Wanted]) -> np.ndarray:
         snapshot = self._opened.snapshot
-        return snapshot.schema.voting(partial(snapshot.values_in, wanted=self._opened.coverage.locate(rows)))("labels")
+        return frozen(snapshot.schema.voting(partial(snapshot.values_in, wanted=wanted))("labels"))
+
+    def _sums(self, wanted: list[Wanted]) -> np.ndarray:
+        return frozen(self._opened.snapshot.values_in("label_sums", wanted))
 
 
 class CellSearch(NamedTuple):
@@ -143,7 +148,7 @@ class CellSearch(NamedTuple):
         assert cells
         coverage = Coverage.of(snapshot, cells)
         hidden = coverage.hidden(snapshot, self.allowed)
-        return _Opened(snapshot, cells, Directory.of(snapshot, cells), coverage, self.effort, hidden)
+        return _Opened(snapshot, Directory.of(snapshot, cells), coverage, self.effort, hidden)
 
     def nearest(self, codes: np.ndarray) -> np.ndarray:
         """Return the rising ranks of each code's k nearest rows, with LAST_RANK for those that the cells lack."""
@@ -170,4 +175,4 @@ class CellSearch(NamedTuple):
             return _Voters(opened, codes, add, queries)
 
         states = [search.state for search in run(self.snapshot, opened.directory, len(codes), new_search)]
-        return np.concatenate([state.counts for state in states]), np.concatenate([state.limits for state in states])
+        return stack([state.counts for state in states]), stack([state.limits for state in states])

@@ -13,13 +13,13 @@ from streamhash.kernels.tiles import LANES, to_tiles
 from streamhash.kernels.tree import find_groups
 from streamhash.runtime.threads import in_threads, thread_count
 
-# On real and on synthetic codes, half or twice as many cells were slower, and more rounds or codes gained under 3%.
-_CELLS_PER_ROOT = 4  # times the square root of the number of rows
+# More cells have fewer rows to compare, but take longer to rank and to build.
+_CELLS_PER_ROOT = 4  # times the square root of the number of distinct codes
 _ROUNDS = 5
 _CODES_PER_CENTRE, _MIN_CODES_PER_CENTRE = 24, 8
 _MAX_SAMPLE_BYTES = 16 << 20
 
-# With these multiples of the square root of the number of cells, searches were as quick as with every centre tried.
+# Multiples of the square root of the number of cells. Trying every centre would spare a search under 2% of its rows.
 _HUBS_PER_ROOT, _SHORTLIST_PER_ROOT = 2, 8
 
 
@@ -27,8 +27,8 @@ def _whole_tiles(count: float) -> int:
     return LANES * max(1, round(count / LANES))
 
 
-def _n_cells(n_rows: int) -> int:
-    return _whole_tiles(_CELLS_PER_ROOT * math.sqrt(n_rows))
+def _n_cells(n_codes: float) -> int:
+    return _whole_tiles(_CELLS_PER_ROOT * math.sqrt(n_codes))
 
 
 def sample_size(n_rows: int, n_words: int) -> int:
@@ -72,7 +72,9 @@ class Centres(NamedTuple):
 def learn_centres(sample: np.ndarray, n_rows: int) -> Centres:
     """Learn the centres for `n_rows` rows from a shuffled sample of their codes."""
     distinct = sample[find_groups(frozen(sample))[1]]
-    count = min(_n_cells(n_rows), _whole_tiles(len(distinct) / _MIN_CODES_PER_CENTRE))
+    # Where codes repeat, the store has far fewer of them than rows. The sample shows only some of those repeats.
+    n_codes = n_rows * (len(distinct) / len(sample)) ** 2
+    count = min(_n_cells(n_codes), _whole_tiles(len(distinct) / _MIN_CODES_PER_CENTRE))
     hubs = np.resize(distinct, (_whole_tiles(_HUBS_PER_ROOT * math.sqrt(count)), sample.shape[1]))
     for_hubs = distinct[: 2 * _CODES_PER_CENTRE * len(hubs)]
     for _ in range(_ROUNDS):

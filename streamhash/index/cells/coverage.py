@@ -9,7 +9,7 @@ from streamhash.index.cells.search import NONE_HIDDEN
 from streamhash.index.ids import IdSet
 from streamhash.index.lookup import locate
 from streamhash.index.segments import read_live
-from streamhash.index.snapshot import Snapshot, Wanted
+from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.jit import frozen
 from streamhash.runtime import cache
 from streamhash.storage.manifest import Cells, Segment
@@ -26,6 +26,8 @@ class Coverage:
         The number in the cells of each one's first row, and last the number of rows in the cells.
     live
         How many of those rows the commit still has.
+    holders
+        The groups that have the votes, by their numbers: first those of the segments, and then the parts of the cells.
     uncovered
         A snapshot of the commit's other segments.
     """
@@ -36,7 +38,8 @@ class Coverage:
         self.offsets = offsets_of(list(cells.segments.values()))
         self.size, self.live = int(self.offsets[-1]), sum(segment.live for segment in self.segments if segment)
         self.uncovered = snapshot.with_segments(snapshot.manifest.uncovered())
-        self._groups = {number: segment.group for number, segment in enumerate(self.segments) if segment}
+        groups = [*(segment and segment.group for segment in self.segments), *cells.parts]
+        self.holders = {number: group for number, group in enumerate(groups) if group}
         self._firsts = np.array([segment.first if segment else 0 for segment in self.segments])
         self._has_gaps = np.array([bool(one and "serials" in one.group.arrays) for one in self.segments])
         self._any_gaps = bool(self._has_gaps.any())
@@ -73,15 +76,12 @@ class Coverage:
             bits[start // 8 : ceil_div(stop, 8)] |= np.packbits(padded, bitorder="little")
         return frozen(bits)
 
-    def locate(self, rows: np.ndarray) -> list[Wanted]:
-        """Return the groups of the segments that have some rising live rows of the cells, with their positions."""
-        return [(self._groups[number], positions) for number, positions in split_among(rows, self.offsets)]
-
     def serials(self, snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
         """Return the serial numbers of some live rows of the cells."""
         owners = self.offsets.searchsorted(rows, "right") - 1
         positions = rows - self.offsets[owners]
         if self._any_gaps and len(in_gapped := np.flatnonzero(self._has_gaps[owners])):
             in_gapped = in_gapped[np.argsort(rows[in_gapped])]
-            positions[in_gapped] = snapshot.values_in("serials", self.locate(rows[in_gapped]))
+            wanted = [(self.holders[number], own) for number, own in split_among(rows[in_gapped], self.offsets)]
+            positions[in_gapped] = snapshot.values_in("serials", wanted)
         return self._firsts[owners] + positions

@@ -29,9 +29,9 @@ class Directory:
     Attributes
     ----------
     first_sums
-        Where each page's label sums start, counted through all parts.
-    part_sums
-        The same for each part.
+        The number of each page's first label sums. These numbers carry on from those of the rows.
+    offsets
+        The first number of each covered segment's rows, then of each part's label sums, and then the end.
     pages_bytes
         The size of all pages.
     """
@@ -46,10 +46,14 @@ class Directory:
         self.n_cells, self._n_words = centres.shape
         self._cells, self._tile_bytes = cells, 8 * self._n_words * LANES
         self._paths = [part.chunk_path("pages") for part in cells.parts]
-        self._first_tiles, self.first_sums = offsets_of(table[:, N_TILES]), offsets_of(table[:, N_SUMS])
+        first_rows = offsets_of(list(cells.segments.values()))
+        self._first_tiles, self.first_sums = (
+            offsets_of(table[:, N_TILES]),
+            first_rows[-1] + offsets_of(table[:, N_SUMS]),
+        )
         part_tiles = offsets_of([part.arrays["pages"].shape[0] for part in cells.parts])
         self._part_pages = np.searchsorted(self._first_tiles, part_tiles)
-        self.part_sums = self.first_sums[self._part_pages]
+        self.offsets = np.concatenate([first_rows[:-1], self.first_sums[self._part_pages]])
         self.pages_bytes = pages_bytes(cells)
         self.nbytes = size_of([*self.map, self._first_tiles, self.first_sums])
         self._asked, self._loading = 0, ProcessLock()

@@ -56,9 +56,9 @@ class StoreHandle:
         fields["commit"] = manifest.number
         if manifest.n_bits or manifest.kind == DATASET:
             fields |= {"rows": manifest.size, "segments": len(manifest.segments)}
+            fields["deleted_rows"] = sum(segment.size - segment.live for segment in manifest.segments)
         if manifest.n_bits:
-            deleted = sum(segment.size - segment.live for segment in manifest.segments)
-            fields |= {"deleted_rows": deleted, "n_bits": manifest.n_bits, "ids": manifest.id_kind}
+            fields |= {"n_bits": manifest.n_bits, "ids": manifest.id_kind}
             fields["cells"] = manifest.cells.directory.arrays["centres"].shape[0] if manifest.cells else 0
             fields["uncovered_rows"] = sum(segment.live for segment in manifest.uncovered())
             fields["advice"] = _ADVICE if needs_compacting(manifest) else None
@@ -78,9 +78,14 @@ class StoreHandle:
         self._upkeep.verify()
 
     def compact(self) -> None:
-        """Merge small segments, drop deleted rows and build cells. A store that has no index is left as it is."""
+        """Merge small segments, drop deleted rows and build cells. A model that keeps no rows is left as it is."""
         if self._manifest.n_bits:
             self._upkeep.compact()
+        elif self._manifest.kind == DATASET:
+            from streamhash.datasets import ingested, upkeep  # the parsers would slow the start of the other commands
+
+            upkeep.compact(ingested.Ingested(self._upkeep._opened.files, self._manifest))
+            self._upkeep.refresh()
 
     def vacuum(self, older_than: Age = "7d") -> int:
         """Remove the files that no recent commit needs.

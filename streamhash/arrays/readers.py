@@ -38,7 +38,7 @@ class Reader:
     chunk_bytes
         What even the smallest read decodes at once, or 0 if a read costs only its own rows.
     file_keys
-        The keys of the files that the rows came from, if they are a whole ingested data set.
+        The keys of the files that the rows came from, if they are a whole ingested data set, and its position.
     treatment
         How the columns of a raw table became these features, if they had to be treated.
     class_name

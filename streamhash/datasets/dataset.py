@@ -1,13 +1,21 @@
 """What `read` and `ingest` return."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from streamhash.arrays.bags import BagReader
 from streamhash.arrays.types import ArrayLike
 from streamhash.datasets.bags import Bags
 from streamhash.formats.contents import Contents
-from streamhash.formats.request import Expected
+from streamhash.datasets import upkeep
+from streamhash.datasets.ingested import Ingested
+from streamhash.datasets.selection import select_stored
+from streamhash.formats.request import Expected, Request
+from streamhash.index.store import Store
+from streamhash.index.upkeep import Upkeep
+from streamhash.storage.vacuum import Age, microseconds, vacuum
 from streamhash.runtime.planner import to_dask
 
 
@@ -23,16 +31,22 @@ class Added:
         The number of files that they came from.
     skipped : int
         The number of files that were in already.
+    replaced : int
+        How many of the rows that `ingest` added took the place of stored ones, as a correction or with more votes.
     """
 
     rows: int
     files: int
     skipped: int
+    replaced: int = field(default=0, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
 class Dataset:
     """Lazy arrays with one row for each example. Whatever the data lacks is None.
+
+    The methods are for an ingested data set, as `ingest` returns it or as `read` opens it. The arrays show one commit,
+    and move on with each change that is made through this object.
 
     Attributes
     ----------
@@ -60,6 +74,90 @@ class Dataset:
     weights: ArrayLike = field(default=None, kw_only=True)
     column_options: dict[str, Any] | None = field(default=None, kw_only=True)
     added: Added | None = field(default=None, kw_only=True, repr=False, compare=False)
+    _stored: "_Stored | None" = field(default=None, init=False, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the arrays alone."""
+        return {name: value for name, value in vars(self).items() if name != "_stored"}
+
+    def _ingested(self) -> "_Stored":
+        if self._stored is None:
+            raise ValueError(
+                "This Dataset is not one ingested data set. Ingest its files, and use what ingest returns, or read "
+                "the store by its path."
+            )
+        return self._stored
+
+    def _move_to(self, commit: Ingested) -> None:
+        stored = self._ingested()._replace(commit=commit)
+        vars(self).update(vars(to_dataset(stored.select(commit.contents()), self.added)), _stored=stored)
+
+    def delete(self, ids: ArrayLike) -> int:
+        """Delete every row that has one of the ids, in one commit. Ingesting its file again does not bring it back.
+
+        The row stays on disk until `compact` and then `vacuum`, and in a model until that model's `sync`.
+
+        Parameters
+        ----------
+        ids : array of integers or strings
+            Ids that no row has are ignored.
+
+        Returns
+        -------
+        int
+            The number of rows that were deleted.
+
+        Examples
+        --------
+        >>> data = sh.ingest("exports", "fewer-films.zarr", labels="stars_*", ids="film")
+        >>> data.delete(["film-7"]), data.features.shape
+        (1, (2999, 16))
+        """
+        n_deleted, commit = upkeep.delete(self._ingested().commit, ids)
+        self._move_to(commit)
+        return n_deleted
+
+    def compact(self) -> None:
+        """Merge small segments, and drop the rows that have been deleted or replaced. The others keep their order."""
+        self._move_to(upkeep.compact(self._ingested().commit))
+
+    def vacuum(self, older_than: Age = "7d") -> int:
+        """Remove the files that no recent commit needs.
+
+        Parameters
+        ----------
+        older_than : str, number of seconds or timedelta, default="7d"
+            Files that were needed this recently are spared. Choose a time longer than any reader or writer runs.
+
+        Returns
+        -------
+        int
+            The bytes that were freed.
+        """
+        files, opened = self._ingested().commit
+        freed, newest = vacuum(files, microseconds(older_than)), Ingested.newest(files)
+        if newest.manifest.generation == opened.generation:
+            self._move_to(newest)
+        return freed
+
+    def verify(self) -> None:
+        """Read every file of the opened commit, and raise `StoreError` naming one that is missing or damaged."""
+        checker = Upkeep()
+        checker._store = Store(*self._ingested().commit)
+        checker.verify()
+
+
+class _Stored(NamedTuple):
+    """The commit that a `Dataset` shows, and what picks the columns that it was read with."""
+
+    commit: Ingested
+    select: Callable[[Contents], Contents]
+
+
+def attached(dataset: Dataset, commit: Ingested, request: Request) -> Dataset:
+    """Tell a `Dataset` which ingested data set it shows, and with which request it was read."""
+    vars(dataset)["_stored"] = _Stored(commit, partial(select_stored, request=request, where=commit.files.location))
+    return dataset
 
 
 def to_dataset(contents: Contents, added: Added | None = None) -> Dataset:

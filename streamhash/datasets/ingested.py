@@ -1,60 +1,106 @@
 """An ingested data set: a store whose segments hold rows, and whose keys name the files that they came from."""
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.bags import BagBlock, BagReader
-from streamhash.arrays.offsets import offsets_of
-from streamhash.arrays.readers import Reader
+from streamhash.arrays.bags import BagBlock
 from streamhash.arrays.treatment import column_entries
 from streamhash.arrays.types import Arrays, is_sparse
-from streamhash.arrays.views import concatenated
-from streamhash.datasets.ledger import MOVED, Origin, origins_in
+from streamhash.datasets.history import numbered, position_of
 from streamhash.datasets.segment_readers import SegmentReaders
-from streamhash.formats.contents import Contents, outline, require_outline, require_weights_alike
+from streamhash.formats.contents import Contents, join_contents, outline, require_outline, require_weights_alike
 from streamhash.formats.request import Expected
 from streamhash.formats.tables import Table, TableBlock
+from streamhash.index.buckets import Bucket, Ids
+from streamhash.index.ids import DEFAULT, INT64, STRING
+from streamhash.index.segments import read_live, read_serials
 from streamhash.runtime import cache
+from streamhash.settings import option
+from streamhash.storage import log
 from streamhash.storage.files import Files
 from streamhash.storage.groups import read_array
-from streamhash.storage.manifest import DATASET, Description, Keys, Manifest, Segment
+from streamhash.storage.manifest import DATASET, Description, Manifest, Segment
 
 
-class Delivery(NamedTuple):
-    """Files that came in together, and the segments with their rows. Files that have only moved have no segments."""
+class Ingested(NamedTuple):
+    """One commit of a data set. Its manifest has the serial numbers."""
 
-    origins: list[Origin]
-    segments: Sequence[Segment]
+    files: Files
+    manifest: Manifest
+
+    @classmethod
+    def newest(cls, files: Files) -> "Ingested":
+        """Open the newest commit."""
+        manifest = log.require_latest(files)
+        if manifest.kind != DATASET:
+            raise ValueError(f"{files.location} holds a model or an index, not data.")
+        if not manifest.segments:
+            raise ValueError(f"{files.location} has no rows yet.")
+        return cls(files, numbered(manifest))
 
     @property
-    def n_rows(self) -> int:
-        return sum(segment.size for segment in self.segments)
+    def id_kind(self) -> str:
+        """The kind of ids, as a model's manifest has it."""
+        return {"no ids": DEFAULT, "integer ids": INT64, "text ids": STRING}[self.manifest.description["outline"][-1]]
 
-    def to_keys(self) -> Keys:
-        """Return a key for each file. The first counts the rows of all."""
-        keys: Keys = {origin.key: ["ingest" if self.segments else MOVED, 0] for origin in self.origins}
-        keys[self.origins[0].key][1] = self.n_rows
-        return keys
+    def require_ids(self, verb: str) -> None:
+        """Refuse to find rows that have no ids."""
+        if self.id_kind == DEFAULT:
+            raise ValueError(
+                f"{self.files.location} has no ids, so there is no telling which rows to {verb}. Ingest its files "
+                f"again with {option('ids')} and {option('overwrite', True)}."
+            )
 
+    def contents(self) -> Contents:
+        """Return all live rows. They know which files they came from, and that they are the whole of this commit."""
+        contents, mark = self.rows_of(self.manifest.segments), position_of(self.files, self.manifest).key
+        for reader in filter(None, contents):
+            reader.file_keys = [mark]
+        contents.features.file_keys = [*self.manifest.keys, mark]
+        return contents
 
-def deliveries_in(files: Files, manifest: Manifest) -> list[Delivery]:
-    """Return what has brought rows to a data set, in order."""
-    _require_data(files, manifest)
-    deliveries: list[Delivery] = []
-    remaining = iter(manifest.segments)
-    for origin in origins_in(manifest.keys):
-        kind, n_rows = manifest.keys[origin.key]
-        segments = []
-        while n_rows > 0:
-            segments.append(next(remaining))
-            n_rows -= segments[-1].size
-        if segments:
-            deliveries.append(Delivery([], segments))
-        if kind != MOVED:
-            deliveries[-1].origins.append(origin)
-    return deliveries
+    def rows_of(self, segments: Sequence[Segment], ranges: Sequence[range] | None = None) -> Contents:
+        """Return the live rows of one or more segments, or those with serial numbers in some rising ranges."""
+        readers = SegmentReaders(self.files, self.manifest.description["n_features"], cache.Owner())
+        if ranges is None:
+            runs = [(segment, range(segment.size)) for segment in segments]
+        else:
+            runs = [run for serials in ranges for run in self._runs(segments, serials)]
+        parts = [readers.live_rows(segment, positions) for segment, positions in runs or [(segments[0], range(0))]]
+        parts = [part for part in parts if part.features.shape[0]] or parts[:1]
+        return join_contents(parts).named(expected_of(self.manifest.description))
+
+    def _runs(self, segments: Sequence[Segment], serials: range) -> Iterator[tuple[Segment, range]]:
+        """Yield the segments that may have these serial numbers, each with the positions of those rows."""
+        first = max(0, bisect_right(segments, serials.start, key=attrgetter("first")) - 1)
+        for segment in segments[first : bisect_left(segments, serials.stop, key=attrgetter("first"))]:
+            ends = np.array([serials.start, serials.stop]) - segment.first
+            if "serials" in segment.group.arrays:
+                ends = read_array(self.files, segment.group, "serials").searchsorted(ends)
+            if positions := range(*ends.clip(0, segment.size).tolist()):
+                yield segment, positions
+
+    def n_live(self, serials: range) -> int:
+        """Count the live rows with serial numbers in a range."""
+        return sum(
+            int(np.count_nonzero(read_live(self.files, segment)[positions.start : positions.stop]))
+            for segment, positions in self._runs(self.manifest.segments, serials)
+        )
+
+    def live_ids(self, segments: Sequence[Segment] | None = None) -> Bucket:
+        """Return the ids and the serial numbers of the live rows of some segments, or of all."""
+        chosen = [segment for segment in (self.manifest.segments if segments is None else segments) if segment.live]
+
+        def blocks() -> Iterator[Ids]:
+            for segment in chosen:
+                live = read_live(self.files, segment)
+                yield Ids(read_array(self.files, segment.group, "ids")[live], read_serials(self.files, segment)[live])
+
+        return Bucket(sum(segment.live for segment in chosen), blocks)
 
 
 def to_arrays(block: TableBlock) -> Arrays:
@@ -74,32 +120,6 @@ def to_arrays(block: TableBlock) -> Arrays:
     if block.weights is not None:
         arrays["weights"] = block.weights.astype(np.float64, copy=False)
     return arrays
-
-
-def contents_of(files: Files, manifest: Manifest) -> Contents:
-    """Return all rows of a data set. The features know which files they came from."""
-    _require_data(files, manifest)
-    contents = contents_of_segments(files, manifest, manifest.segments)
-    contents.features.file_keys = list(manifest.keys)
-    return contents
-
-
-def contents_of_segments(files: Files, manifest: Manifest, segments: Sequence[Segment]) -> Contents:
-    """Return the rows of one or more segments of a data set."""
-    description, groups = manifest.description, [segment.group for segment in segments]
-    readers = SegmentReaders(files, description["n_features"], cache.Owner())
-
-    stored = groups[0].arrays
-
-    def column(name: str) -> Reader:
-        return concatenated([readers.reader(group, name) for group in groups])
-
-    features = column("features")
-    if "bag_sizes" in stored:
-        sizes = np.concatenate([read_array(files, group, "bag_sizes") for group in groups])
-        features = BagReader(features, offsets_of(sizes))
-    others = (column(name) if name in stored else None for name in ("labels", "ids", "weights"))
-    return Contents(features, *others).named(expected_of(description))
 
 
 def expected_of(description: Description) -> Expected:
@@ -125,8 +145,3 @@ def require_alike(found: Description, where: str, settled: Description, location
     require_weights_alike("weight_name" in found, where, "weight_name" in settled, location)
 
 
-def _require_data(files: Files, manifest: Manifest) -> None:
-    if manifest.kind != DATASET:
-        raise ValueError(f"{files.location} holds a model or an index, not data.")
-    if not manifest.segments:
-        raise ValueError(f"{files.location} has no rows yet.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamhash.arrays.bags import BagReader
 from streamhash.arrays.values import as_dense, as_features
-from streamhash.datasets import ingested
+from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.selection import only_roles, select_stored, with_gaps_filled
 from streamhash.errors import warnings_held_back
 from streamhash.formats.bad_rows import BadRowLog, CheckedBlock, RowRules, find_problems, split_off
@@ -27,7 +27,7 @@ def open_raw(unit: Unit, request: Request, stream: bool = False) -> Contents | T
     source = unit[0]
     if source.format == "store":
         files = open_files(source.location, source.options)
-        return select_stored(ingested.contents_of(files, log.require_latest(files)), request, str(source))
+        return select_stored(Ingested.newest(files).contents(), request, str(source))
     opened = parse_unit(unit, request, stream)
     if isinstance(opened, Table):
         return opened.in_order(request.expected)
@@ -95,17 +95,25 @@ def as_table(opened: Contents | Table, request: Request, where: str) -> Table:
     return Table(where, features.names, columns.label_names, False, blocks, *names)
 
 
-def blocks_of(contents: Contents) -> Iterator[tuple[range, TableBlock]]:
-    """Read arrays a block at a time, each with its rows. Bags come as blocks of whole bags."""
+def blocks_of(contents: Contents, only: np.ndarray | None = None) -> Iterator[tuple[range, TableBlock]]:
+    """Read arrays a block at a time, each with its rows. Bags come as blocks of whole bags.
+
+    Given `only` some rising row numbers, the other rows are left out of the blocks.
+    """
     features, labels, ids, weights = contents
     for start, stop in pairwise(cut([Column(reader, as_features) for reader in contents if reader])):
+        if only is not None:
+            wanted = only[only.searchsorted(start) : only.searchsorted(stop)]
+            if not len(wanted):
+                continue
+            start, stop = int(wanted[0]), int(wanted[-1]) + 1
         block = TableBlock(
             features.read(start, stop),
             as_dense(labels.read(start, stop)) if labels else None,
             ids.read(start, stop) if ids else None,
             weights=as_dense(weights.read(start, stop)).astype(np.float64) if weights else None,
         )
-        yield range(start, stop), block
+        yield range(start, stop), block if only is None else block.take(wanted - start)
 
 
 def _checked_blocks(contents: Contents, rules: RowRules) -> Iterator[CheckedBlock]:

@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from streamhash.arrays.types import ArrayLike
 from streamhash.datasets.checks import require_ids, require_labels, require_suitable
-from streamhash.datasets.dataset import Dataset, to_dataset
+from streamhash.datasets.dataset import Dataset, attached, to_dataset
+from streamhash.datasets.ingested import Ingested
+from streamhash.datasets.selection import select_stored
+from streamhash.formats.request import Request
 from streamhash.datasets.gathering import open_data
 from streamhash.datasets.ingestion import Ingestion
 from streamhash.datasets.requests import find_units, for_model, make_request, require_files, with_roles
@@ -121,14 +124,20 @@ def read(
             raise TypeError(f"like must be a fitted streamhash estimator, not {type(like).__name__}.")
         request = for_model(request, like._opened.snapshot.manifest)
     units, request = find_units(path, request, storage_options)
-    contents = open_data(units, request)
+    source, commit = units[0][0], None
+    if len(units) == 1 and source.format == "store" and not request.vote_units:
+        commit = Ingested.newest(open_files(source.location, source.options))
+    if commit and not skip_bad_rows:
+        contents = select_stored(commit.contents(), request, str(source))
+    else:
+        contents = open_data(units, request)
     if "labels" in required:
         require_labels(contents, units[0][0])
     if "ids" in required:
         require_ids(contents, str(units[0][0]))
     if like is not None and "features" in request.roles:
         require_suitable(contents, like)
-    return to_dataset(contents)
+    return attached(to_dataset(contents), commit, request) if commit else to_dataset(contents)
 
 
 def _listed_roles(only: str | Sequence[str] | None) -> list[str]:
@@ -145,6 +154,7 @@ def ingest(
     store: Location,
     *,
     overwrite: bool = False,
+    replace: bool = False,
     skip_bad_rows: bool = False,
     storage_options: Options = None,
     **options: Any,
@@ -163,12 +173,16 @@ def ingest(
         The data set to create or to add to.
     overwrite : bool, default=False
         Whether to start afresh. The old rows stay until all new ones are in.
+    replace : bool, default=False
+        Whether rows take the places of the stored ones with the same ids, and a file that has changed is taken again.
+        A file with only ids and labels then corrects the labels of stored rows, and an id that none has is an error.
     skip_bad_rows : bool, default=False
         Whether to drop bad rows with a warning. By default, the first is an error.
     storage_options : dict, optional
         The configuration of an object store, for the sources and the store alike.
     **options
-        How to parse the files, as for `read`: `labels`, `ids`, `text`, `labels_from` and so on.
+        How to parse the files, as for `read`: `labels`, `ids`, `text`, `labels_from` and so on. A new
+        file of `labels_from` may have votes for stored rows, which are added to their counts.
 
     Returns
     -------
@@ -184,6 +198,7 @@ def ingest(
         raise TypeError("ingest needs the path or URL of a store.")
     request = make_request("ingest", options | {"skip_bad_rows": skip_bad_rows})
     require_files("ingest", sources, request.labels_from)
-    ingestion = Ingestion(open_files(store, storage_options), request, overwrite)
+    ingestion = Ingestion(open_files(store, storage_options), request, overwrite, replace)
     added = ingestion.run(sources, storage_options)
-    return to_dataset(ingestion.contents(), added)
+    commit = ingestion.result()
+    return attached(to_dataset(commit.contents(), added), commit, Request())

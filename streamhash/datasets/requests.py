@@ -22,6 +22,7 @@ _OPTIONS = {field.name for field in fields(Request)} - {
     "roles",
     "found_classes",
     "vote_units",
+    "corrects",
 } | {"skip_bad_rows"}
 
 

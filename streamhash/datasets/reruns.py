@@ -20,7 +20,7 @@ T = TypeVar("T")
 PROBED_IDS = 100  # from the top of each new file
 _PROBED_ROWS = 2_000_000  # the newest of those stored
 
-LATE_VOTES = "Votes go in together with their items, and cannot be added to stored rows. Start afresh with all files."
+LATE_VOTES = "A model keeps no counts to add votes to. Ingest them into a data set, and sync the model with that."
 
 
 class SortedFiles(Generic[T]):
@@ -51,22 +51,40 @@ class SortedFiles(Generic[T]):
         self.new: list[tuple[T, list[Origin]]] = []
         self.moved: list[list[Origin]] = []
         self.n_skipped = 0
-        self._changed: list[str] = []
+        self._changed: list[tuple[T, list[Origin]]] = []
+        self._units = units
         found = [origins_of(unit) for unit in units]
         for unit, origins, status in zip(units, found, ledger.statuses(found), strict=True):
             if status == NEW or (retake and status != TAKEN):
                 self.new.append((unit, origins))
             elif status == CHANGED:
-                self._changed += [origin.location for origin in origins]
+                self._changed.append((unit, origins))
             else:
                 self.n_skipped += len(origins)
                 if status == MOVED:
                     self.moved.append(origins)
 
+    def retake_changed(self) -> None:
+        """Let the files that have changed count as new. Those that have only moved would undo later changes."""
+        places = {id(unit): place for place, unit in enumerate(self._units)}
+        self.new, self._changed = sorted(self.new + self._changed, key=lambda new: places[id(new[0])]), []
+
+    def skip_copies(self, taken: Sequence[Origin]) -> None:
+        """Skip the new files that have the very bytes of old ones, as they would bring removed rows back."""
+        known, new = {origin.content: origin.location for origin in taken}, []
+        for unit, origins in self.new:
+            if all(origin.content in known for origin in origins):
+                warn(f"{origins[0].location} is a copy of {known[origins[0].content]} as it was ingested. It is skipped.")
+                self.n_skipped += len(origins)
+                self.moved.append(origins)
+            else:
+                new.append((unit, origins))
+        self.new = new
+
     def require_unchanged(self, store: str, advice: str) -> None:
         """Raise if a file is no longer as it was when the store took it in."""
         if self._changed:
-            raise changed_error(self._changed, store, advice)
+            raise changed_error([one.location for _, origins in self._changed for one in origins], store, advice)
 
 
 class SortedVotes(SortedFiles[Unit]):
@@ -84,7 +102,7 @@ class SortedVotes(SortedFiles[Unit]):
         if stores := [unit[0] for unit in units if not unit[0].is_file]:
             raise ValueError(f"{stores[0]} is a store, but a rerun can keep track only of files of votes.")
         super().__init__(ledger, units, lambda unit: [ledger.origin_of(source) for source in unit], retake)
-        self.require_unchanged(store, "Put the votes for new items in a new file, or start afresh with all files.")
+        self.require_unchanged(store, "Put later votes in a new file, or start afresh with all files.")
         self.origins = [origin for _, origins in self.new for origin in origins]
         self.taken = {unit[0].location for unit in units} - {unit[0].location for unit, _ in self.new}
 
@@ -99,7 +117,7 @@ def first_stored(files: Files, segments: Iterable[Segment], ids: np.ndarray) -> 
     wanted = IdSet(ids)
     for segment in segments:
         array = segment.group.arrays.get("ids")
-        if array is None or (array.dtype == TEXT) != (ids.dtype == object):
+        if array is None or not segment.size or (array.dtype == TEXT) != (ids.dtype == object):
             continue
         if segment.id_range and not len(wanted.between(*segment.id_range)):
             continue

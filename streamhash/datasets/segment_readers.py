@@ -7,8 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamhash.arrays.offsets import offsets_of
-from streamhash.arrays.readers import Reader
+from streamhash.arrays.bags import BagReader
+from streamhash.arrays.offsets import offsets_of, rows_in
+from streamhash.arrays.readers import Reader, View
+from streamhash.arrays.types import Block
+from streamhash.formats.contents import Contents
+from streamhash.storage.manifest import Segment
 from streamhash.arrays.views import CSRReader
 from streamhash.runtime import cache
 from streamhash.runtime.budget import current_budget
@@ -37,6 +41,24 @@ class SegmentReaders:
     def __reduce__(self) -> tuple[type, tuple[Files, int, cache.Owner]]:
         return SegmentReaders, (self._files, self._n_features, self._owner)
 
+    def live_rows(self, segment: Segment, positions: range) -> Contents:
+        """Return a segment's live rows among those at some positions."""
+        group, start, stop = segment.group, positions.start, positions.stop
+        deleted = read_array(self._files, segment.deleted, "positions") if segment.deleted else np.empty(0, np.int64)
+        deleted = deleted[(deleted >= start) & (deleted < stop)].astype(np.int64) - start
+        others = (
+            _without(self.reader(group, name), start, stop, deleted) if name in group.arrays else None
+            for name in ("labels", "ids", "weights")
+        )
+        features = self.reader(group, "features")
+        if "bag_sizes" not in group.arrays:
+            return Contents(_without(features, start, stop, deleted), *others)
+        offsets = offsets_of(read_array(self._files, group, "bag_sizes"))[start : stop + 1]
+        sizes = np.diff(offsets)
+        gone = rows_in(offsets[deleted] - offsets[0], sizes[deleted])
+        instances = _without(features, int(offsets[0]), int(offsets[-1]), gone)
+        return Contents(BagReader(instances, offsets_of(np.delete(sizes, deleted))), *others)
+
     def reader(self, group: Group, name: str) -> Reader:
         """Return the reader of a segment's features, labels or ids. Sparse features are stored as three arrays."""
         if name in group.arrays:
@@ -44,7 +66,7 @@ class SegmentReaders:
         n_rows = group.arrays["row_sizes"].shape[0]
         values, columns = _StoredArray(self, group, "values"), _StoredArray(self, group, "columns")
         reader = CSRReader(values, columns, _RowOffsets(self, group), (n_rows, self._n_features))
-        reader.chunk_rows = n_rows
+        reader.chunk_rows = max(1, n_rows)
         return reader
 
     def rows(self, group: Group, name: str, start: int, stop: int) -> np.ndarray:
@@ -76,6 +98,25 @@ class SegmentReaders:
                 recent[group.path] = load()
             recent.move_to_end(group.path)
             return recent[group.path]
+
+
+def _without(reader: Reader, start: int, stop: int, deleted: np.ndarray) -> Reader:
+    """Return the rows from `start` to `stop`, less those at some rising positions that count from `start`."""
+    if stop - start < reader.shape[0]:
+        reader = reader.slice(start, stop)
+    return _LiveRows(reader, deleted) if len(deleted) else reader
+
+
+class _LiveRows(View):
+    """All rows but those at some rising positions."""
+
+    def __init__(self, inner: Reader, deleted: np.ndarray) -> None:
+        super().__init__(inner, (inner.shape[0] - len(deleted), *inner.shape[1:]))
+        self._live_before = deleted - np.arange(len(deleted))
+
+    def read(self, start: int, stop: int) -> Block:
+        rows = np.arange(start, min(stop, self.shape[0]))
+        return self.inner.read_rows(rows + self._live_before.searchsorted(rows, "right"))
 
 
 class _Pieces(PieceReader):

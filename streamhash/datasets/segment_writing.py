@@ -19,15 +19,16 @@ from streamhash.storage.groups import Group, GroupWriter
 from streamhash.storage.manifest import Description, Segment
 
 _WRITERS = 6  # so that the disk works while the next rows are parsed
-_MAX_TEXT_IDS = 1 << 17  # a segment's text ids are decoded whole, and so many take the 10 MB that any budget allows
+MAX_TEXT_IDS = 1 << 17  # a segment's text ids are decoded whole, and so many take the 10 MB that any budget allows
 
 
-def segment_blocks(blocks: Iterable[TableBlock]) -> Iterator[TableBlock]:
+def segment_blocks(blocks: Iterable[TableBlock], min_bytes: int | None = None) -> Iterator[TableBlock]:
     """Join small blocks and split those with many text ids, so that each makes a good segment. None is empty."""
-    for block in _joined(blocks):
+    # Parsers yield blocks somewhat under the budget's size. A quarter lets those through with no copy.
+    for block in _joined(blocks, min_bytes or current_budget().block // 4):
         count = 1
         if block.ids is not None and block.ids.dtype == object:
-            count = ceil_div(block.n_rows, _MAX_TEXT_IDS)
+            count = ceil_div(block.n_rows, MAX_TEXT_IDS)
         if count == 1:
             yield block
             continue
@@ -36,16 +37,14 @@ def segment_blocks(blocks: Iterable[TableBlock]) -> Iterator[TableBlock]:
             yield block.take(slice(start, start + step))
 
 
-def _joined(blocks: Iterable[TableBlock]) -> Iterator[TableBlock]:
-    # Parsers yield blocks somewhat under the budget's size. A quarter lets those through with no copy.
-    min_size = current_budget().block // 4
+def _joined(blocks: Iterable[TableBlock], min_bytes: int) -> Iterator[TableBlock]:
     waiting: list[TableBlock] = []
     size = 0
     for block in blocks:
         if block.n_rows:
             waiting.append(block)
             size += size_of([block.features, block.labels, block.weights])
-        if size > min_size:
+        if size > min_bytes:
             yield _stacked(waiting)
             waiting, size = [], 0
     if waiting:
@@ -82,13 +81,24 @@ def write_table(
 
 
 def write_segments(blocks: Iterable[TableBlock], writer: GroupWriter, n_writers: int = _WRITERS) -> list[Segment]:
-    """Write each block as a segment, while the next ones are being parsed."""
-    groups = []
-    writes: deque[Future[Group]] = deque()
+    """Write each block as a segment, while the next ones are being parsed. They get their serial numbers at commit."""
+    segments = []
+    writes: deque[Future[Segment]] = deque()
     with ThreadPoolExecutor(n_writers) as pool:
         for block in blocks:
             if len(writes) == n_writers:
-                groups.append(writes.popleft().result())
-            writes.append(pool.submit(writer.write, "segments", to_arrays(block), in_pieces=True))
-        groups += [write.result() for write in writes]
-    return [Segment(group, 0, None, None) for group in groups]
+                segments.append(writes.popleft().result())
+            writes.append(pool.submit(write_segment, block, writer))
+        return segments + [write.result() for write in writes]
+
+
+def write_segment(block: TableBlock, writer: GroupWriter, serials: np.ndarray | None = None) -> Segment:
+    """Write some rows. If they have been stored before, they keep their `serials`."""
+    arrays, first, id_range = to_arrays(block), 0, None
+    if serials is not None:
+        first = int(serials[0])
+        if serials[-1] - first >= len(serials):  # there are gaps
+            arrays["serials"] = serials - first
+    if block.ids is not None and block.ids.dtype != object:
+        id_range = [int(block.ids.min()), int(block.ids.max())]
+    return Segment(writer.write("segments", arrays, in_pieces=True), first, id_range, None)

@@ -41,12 +41,15 @@ class Votes(NamedTuple):
     ----------
     is_counted
         True for one entry of each row of a new file. Only such a row has to find its item.
+    is_new
+        True for every entry of a new file.
     """
 
     id: np.ndarray
     label: np.ndarray
     amount: np.ndarray
     is_counted: np.ndarray
+    is_new: np.ndarray
 
 
 class VoteJoin:
@@ -102,27 +105,41 @@ class VoteJoin:
             return Ids(0, 0, None)
         return self._found("items SEMI JOIN stored_ids USING (id) GROUP BY id")
 
-    def votes_for_stored(self) -> Ids:
-        if "stored_ids" not in self._tables:
-            return Ids(0, 0, None)
-        return self._found("votes SEMI JOIN stored_ids USING (id) WHERE is_counted GROUP BY id")
-
     def votes_for_unknown(self) -> Ids:
         """Find the votes that have no item. After `sums`, this costs nothing if there are none."""
         if not self._n_unjoined:
             return Ids(0, 0, None)
-        return self._found("votes ANTI JOIN items USING (id) WHERE is_counted GROUP BY id")
+        unknown = "votes ANTI JOIN items USING (id)"
+        if "late" in self._tables:
+            unknown += " ANTI JOIN late USING (id)"
+        return self._found(f"{unknown} WHERE is_counted GROUP BY id")
+
+    def late_ids(self) -> Iterator[np.ndarray]:
+        """Find the stored rows that have votes in new files, unless an item replaces them. Yield their ids in blocks."""
+        if "stored_ids" not in self._tables:
+            return
+        self._database.execute(
+            "CREATE TABLE late AS SELECT id, row_number() OVER (ORDER BY id) - 1 AS place FROM (SELECT DISTINCT id "
+            "FROM votes SEMI JOIN stored_ids USING (id) ANTI JOIN items USING (id) WHERE is_new)"
+        )
+        self._tables.add("late")
+        for batch in self._database.sql("SELECT id FROM late ORDER BY place").to_arrow_reader(_FETCHED_VOTES):
+            yield batch["id"].to_numpy(zero_copy_only=False)
+
+    def late_sums(self, n_late: int, columns: np.ndarray) -> Iterator[np.ndarray]:
+        """Do as `sums` does, for the new votes of the rows that `late_ids` has found."""
+        return _summed(self._joined("late USING (id) WHERE is_new"), n_late, columns)
 
     def sums(self, columns: np.ndarray) -> Iterator[np.ndarray]:
         """Yield the summed votes of all items in their order, a block at a time. Label i goes to `columns[i]`.
 
         The amounts are added in sorted order, so that rounding depends neither on the threads nor on the files.
         """
-        return _summed(self._joined(), self.n_items, columns, max(1, current_budget().block // (8 * len(columns))))
+        return _summed(self._joined("items USING (id)"), self.n_items, columns)
 
-    def _joined(self) -> Iterator[_Entries]:
+    def _joined(self, items: str) -> Iterator[_Entries]:
         wanted = "place, label" if self._all_ones else "place, label, amount"  # there is then less to sort
-        joined = self._database.sql(f"SELECT {wanted} FROM votes JOIN items USING (id) ORDER BY ALL")
+        joined = self._database.sql(f"SELECT {wanted} FROM votes JOIN {items} ORDER BY ALL")
         batches: pa.RecordBatchReader = joined.to_arrow_reader(_FETCHED_VOTES)
         for batch in batches:
             self._n_unjoined -= len(batch)
@@ -130,7 +147,8 @@ class VoteJoin:
             yield batch["place"].to_numpy(), batch["label"].to_numpy(), amounts
 
 
-def _summed(batches: Iterator[_Entries], n_items: int, columns: np.ndarray, step: int) -> Iterator[np.ndarray]:
+def _summed(batches: Iterator[_Entries], n_items: int, columns: np.ndarray) -> Iterator[np.ndarray]:
+    step = max(1, current_budget().block // (8 * len(columns)))
     places, labels, amounts = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)
     for start in range(0, n_items, step):
         block = np.zeros((min(step, n_items - start), len(columns)))

@@ -51,7 +51,7 @@ class VoteReader:
             for block in filter(lambda block: block.n_rows, table.blocks):
                 votes = self._votes(block, table)
                 if unit[0].location in taken:
-                    votes.is_counted[:] = False
+                    votes.is_counted[:] = votes.is_new[:] = False
                 yield votes
             self.class_name = self.class_name or table.class_name
             if not table.class_name:
@@ -76,7 +76,7 @@ class VoteReader:
             )
         if block.cells:
             (cells,) = block.cells.of_role("classes").values()
-            return Votes(ids, self._numbers(cells, where), np.ones(len(ids)), np.ones(len(ids), bool))
+            return Votes(ids, self._numbers(cells, where), np.ones(len(ids)), *np.ones((2, len(ids)), bool))
         if block.labels is None:
             raise ValueError(
                 f"Found no labels in {where}. Pass {option('classes')} if each row is one vote, or name a column for "
@@ -89,7 +89,7 @@ class VoteReader:
         amounts = np.column_stack([block.labels.astype(np.float64), ~block.labels.any(axis=1)])
         rows, columns = np.nonzero(amounts)
         labels = np.append(numbers, NO_LABEL).astype(np.int32)[columns]
-        return Votes(ids[rows], labels, amounts[rows, columns], np.diff(rows, prepend=-1) > 0)
+        return Votes(ids[rows], labels, amounts[rows, columns], np.diff(rows, prepend=-1) > 0, np.ones(len(rows), bool))
 
     def _label_numbers(self, n_columns: int, where: str) -> np.ndarray:
         self._n_columns = self._n_columns or len(self._fixed or ()) or n_columns

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,51 +29,99 @@ from streamhash.runtime.scratch import ScratchFile, ScratchReader
 from streamhash.settings import option
 
 
-def open_with_votes(
-    units: Sequence[Unit],
-    request: Request,
-    ledger: Ledger | None = None,
-    taken: Collection[str] = (),
-    stored: Iterable[np.ndarray] = (),
-) -> Contents:
-    """Open units as `open_all` does, with the labels from the request's files of votes.
+class Stored(NamedTuple):
+    """What a store has already.
 
-    Parameters
+    Attributes
     ----------
+    ids
+        Its ids, in blocks.
     taken
-        The locations of the files of votes that a store has taken in. They count only for these items.
-    stored
-        The ids that the store has, in blocks.
+        The locations of the files of votes that it has taken in. They count only for new items.
+    has_bags
+        Whether its rows are bags.
+    replaces
+        Whether an item may take the place of a stored row.
     """
+
+    ids: Iterable[np.ndarray] = ()
+    taken: Collection[str] = ()
+    has_bags: bool = False
+    replaces: bool = False
+
+
+def open_with_votes(
+    units: Sequence[Unit], request: Request, ledger: Ledger | None = None, stored: Stored | None = None
+) -> Contents:
+    """Open units as `open_all` does, with the labels from the request's files of votes. None may be for a stored row."""
     sources = [source for unit in request.vote_units for source in unit]
     vote_keys = [ledger.origin_of(source).key for source in sources if source.is_file] if ledger else []
+    items, late = open_with_late_votes(units, request, stored or Stored(), ledger)
+    assert items
+    if late and late.ids:
+        found = Ids(0, late.ids.shape[0], late.ids.read(0, 1).tolist()[0])
+        raise ValueError(
+            f"Found votes in {_name_of(request.vote_units)} for {_ids(found)}, that the store has already. {LATE_VOTES}"
+        )
+    items.features.file_keys = list(dict.fromkeys([*items.features.file_keys, *vote_keys]))
+    return items
+
+
+def open_with_late_votes(
+    units: Sequence[Unit], request: Request, stored: Stored, ledger: Ledger | None = None
+) -> tuple[Contents | None, Contents | None]:
+    """Return the items with their labels, and the ids and summed new votes of stored rows. Either may be None."""
     roles = (*(role for role in request.roles if role != "labels"), "ids")
     of_items = replace(request, labels=None, classes=None, labels_from=None, vote_units=(), roles=roles)
-    items = open_all(units, of_items, ledger)
-    sides = _Sides(_name_of(units), _name_of(request.vote_units), request.bad_rows.skip)
+    if units:
+        items = open_all(units, of_items, ledger)
+    else:
+        request = replace(request, vote_units=[one for one in request.vote_units if one[0].location not in stored.taken])
+        items = _no_items(request)
+    sides = _Sides(_name_of(units) if units else "the data set", _name_of(request.vote_units), request.bad_rows.skip)
     require_ids(items, sides.items)
     assert items.ids
-    has_bags = isinstance(items.features, BagReader)
+    has_bags = stored.has_bags or isinstance(items.features, BagReader)
     reader = VoteReader(request, request.ids or items.ids.name or request.bag or ("bag*" if has_bags else None))
     with vote_join() as join:
-        for start, stop in pairwise(cut([Column(items.ids, np.asarray)])):
+        for start, stop in pairwise(cut([Column(items.ids, np.asarray)]) if units else [0, 0]):
             join.add_items(items.ids.read(start, stop))
-        for ids in stored:
+        for ids in stored.ids:
             if ids.dtype == items.ids.dtype:
                 join.add_stored(ids)
-        sides.check_items(join)
-        for votes in reader.blocks(taken):
+        if units:
+            sides.check_items(join, stored.replaces)
+        for votes in reader.blocks(stored.taken):
             join.add_votes(votes)
         sides.check_votes(join, reader.has_text_ids, items.ids.dtype == object)
         names, columns = reader.labels()
-        labels, has_votes = _spooled(join.sums(columns), has_bags)
+        late = _late_votes(join, columns, items.ids.dtype, has_bags)
+        labels, has_votes = _spooled(join.sums(columns), has_bags) if units else (None, None)
         sides.check_unknown(join)
+    if labels is None or has_votes is None:
+        return None, late
     labels.names, labels.class_name = names, reader.class_name
     contents = items._replace(labels=labels)
     if sides.drops_items(has_votes, items.ids):
         contents = _only_bags(contents, has_votes) if has_bags else _only_rows(contents, has_votes, request)
-    contents.features.file_keys = list(dict.fromkeys([*items.features.file_keys, *vote_keys]))
-    return only_roles(contents, request)
+    contents.features.file_keys = items.features.file_keys
+    return only_roles(contents, request), late
+
+
+def _no_items(request: Request) -> Contents:
+    assert request.expected
+    ids = ArrayReader(np.empty(0, object if request.expected.text_ids else np.int64))
+    return Contents(ArrayReader(np.empty((0, 0))), ids=ids).named(request.expected)
+
+
+def _late_votes(join: VoteJoin, columns: np.ndarray, id_dtype: np.dtype, has_bags: bool) -> Contents | None:
+    ids = ScratchReader(ScratchFile(), np.empty(0, id_dtype))
+    for block in join.late_ids():
+        ids.append(block)
+    if not ids.shape[0]:
+        return None
+    labels, _ = _spooled(join.late_sums(ids.shape[0], columns), has_bags)
+    return Contents(ArrayReader(np.empty((ids.shape[0], 0))), labels, ids)
 
 
 def _name_of(units: Sequence[Unit]) -> str:
@@ -116,7 +165,7 @@ class _Sides:
     def __init__(self, items: str, votes: str, skip: bool) -> None:
         self.items, self.votes, self._skip = items, votes, skip
 
-    def check_items(self, join: VoteJoin) -> None:
+    def check_items(self, join: VoteJoin, replaces: bool) -> None:
         if not join.n_items:
             raise ValueError(f"There are no rows in {self.items}.")
         if (repeated := join.repeated_items()).n_ids:
@@ -124,7 +173,7 @@ class _Sides:
                 f"There is more than one row for {_ids(repeated)}, in {self.items}. Each item needs an id of its own, "
                 "so that its votes can find it."
             )
-        if (stored := join.stored_items()).n_ids:
+        if not replaces and (stored := join.stored_items()).n_ids:
             raise ValueError(f"The store already has {_ids(stored)}, of {self.items}. Each item may come only once.")
 
     def check_votes(self, join: VoteJoin, votes_have_text: bool | None, items_have_text: bool) -> None:
@@ -137,8 +186,6 @@ class _Sides:
                 f"{_ids(join.all_votes(), kinds[1] + ' id')}, in {self.votes}. Pass {option('text_ids', True)} to "
                 "read all ids as text."
             )
-        if (late := join.votes_for_stored()).n_ids:
-            raise ValueError(f"Found {self._votes_for(late)}, that the store has already. {LATE_VOTES}")
 
     def check_unknown(self, join: VoteJoin) -> None:
         if (unknown := join.votes_for_unknown()).n_ids:

@@ -21,6 +21,7 @@ from streamhash.index.codes import n_words
 from streamhash.index.hamming import FollowingIndex, HammingIndex
 from streamhash.index.ids import allowed_ids, known_ids, with_ids
 from streamhash.index.nearest import nearest_query
+from streamhash.index.position import only_files
 from streamhash.index.schema import ROW_ARRAYS, RowSchema
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.structures import STRUCTURES, SearchStructure
@@ -116,7 +117,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             n_bits=int(self.n_bits),
             n_labels=labels.reader.shape[1],
             id_kind=id_kind,
-            keys={key: ["fit", 0] for key in features.reader.file_keys},  # so that these files are not added
+            keys={key: ["fit", 0] for key in only_files(features.reader.file_keys)},  # so that these files are not added
             features=(*needed, *STRUCTURES.features(self._structure_class.kind)),
         )
         with rows_to_store(columns, RowSchema.of(manifest)) as rows:

@@ -2,7 +2,7 @@
 
 from streamhash.arrays.names import folded
 from streamhash.formats.names import DEFAULT_NAMES, SINGULAR_NAMES, join_names, match_names
-from streamhash.formats.request import ROLE_OF_OPTION, Request
+from streamhash.formats.request import ROLE_OF_OPTION, LabelsAloneError, Request
 from streamhash.formats.stored_arrays import StoredArrays
 from streamhash.settings import option
 
@@ -40,6 +40,8 @@ def choose_arrays(arrays: StoredArrays, request: Request, where: str) -> dict[st
             if role not in settled and role not in chosen and found:
                 settle(role, found)
     if "features" not in chosen and "features" in request.roles:
+        if request.corrects and not any(array.is_matrix and len(array.shape) > 1 for array in free().values()):
+            raise LabelsAloneError(f"{where} has no features.")
         settle("features", [name for name, array in free().items() if array.is_matrix or len(arrays) == 1])
         if caveat := arrays[chosen["features"]].caveat:
             raise ValueError(caveat)

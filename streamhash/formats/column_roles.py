@@ -10,7 +10,7 @@ from streamhash.arrays.names import folded, not_among
 from streamhash.errors import warn
 from streamhash.formats.limits import MAX_COLUMNS
 from streamhash.formats.names import DEFAULT_NAMES, is_label_column, join_names, literal_names, match_names
-from streamhash.formats.request import ROLE_OF_OPTION, Expected, Request
+from streamhash.formats.request import ROLE_OF_OPTION, Expected, LabelsAloneError, Request
 from streamhash.settings import option
 
 # The names under which pandas and Dask write an index that has none.
@@ -71,6 +71,8 @@ def choose_columns(
     """
     if len(columns) > MAX_COLUMNS:
         raise ValueError(f"{where} has {len(columns):,} columns, and the limit is {MAX_COLUMNS:,}.")
+    if request.corrects and "features" in request.roles:
+        _require_features(columns, request, where, widths or {}, index)
     chooser = _Chooser(columns, request, where, widths or {}, index)
     chooser.take_named()
     if request.expected:
@@ -88,6 +90,29 @@ def choose_columns(
     return layout
 
 
+def _require_features(
+    columns: Sequence[str], request: Request, where: str, widths: Mapping[str, int], index: Sequence[str]
+) -> None:
+    """Raise `LabelsAloneError` if a table has the labels, but none of the features and too few columns for them."""
+    expected, of_labels = request.expected, request.for_labels_alone()
+    assert expected and of_labels.expected  # noqa: PT018
+    chooser = _Chooser(columns, of_labels, where, widths, index)
+    try:
+        chooser.take_named()
+        chooser.take_expected(of_labels.expected)
+        chooser.take_defaults()
+    except ValueError:
+        return
+    others = chooser.free()
+    known = expected.treatment.columns if expected.treatment else expected.feature_names
+    may_be_features = not known or len(others) >= len(known) or len(not_among(others, known)) < len(others)
+    if others and (may_be_features or any(name in widths for name in others)):
+        return
+    if others:
+        warn(f"{where} has no features, so it corrects only labels. It leaves out {join_names(others)}.")
+    raise LabelsAloneError(f"{where} has no features.")
+
+
 class _Chooser:
     """Settles one role after another. Each step chooses among the columns that are still free."""
 
@@ -102,7 +127,8 @@ class _Chooser:
         self._set_aside: set[str] = set()
         self.chosen: dict[str, list[str]] = {}
 
-    def _free(self) -> list[str]:
+    def free(self) -> list[str]:
+        """Return the columns that have no role so far."""
         taken = self._set_aside.union(*self.chosen.values())
         return [name for name in self._names if name not in taken]
 
@@ -148,7 +174,7 @@ class _Chooser:
         if "labels" not in self.chosen:
             self._take_same("classes", expected.class_name)
         if "features" not in self.chosen:
-            lists = [name for name in self._free() if self._widths.get(name) == expected.n_features]
+            lists = [name for name in self.free() if self._widths.get(name) == expected.n_features]
             fitting = not_among(lists, DEFAULT_NAMES["labels"])
             if expected.treatment and not expected.n_features:
                 self.chosen["features"] = []
@@ -161,7 +187,7 @@ class _Chooser:
         if expected.label_names and self.chosen.keys().isdisjoint(["labels", "classes"]):
             if "labels" not in self._request.roles:
                 known = set(map(folded, expected.label_names))
-                self.chosen["labels"] = [name for name in self._free() if folded(name) in known]
+                self.chosen["labels"] = [name for name in self.free() if folded(name) in known]
             elif not self._label_lists(self._names):
                 self.chosen["labels"] = self._match_known(expected.label_names, "labels")
         self._take_same("ids", expected.id_name)
@@ -181,7 +207,7 @@ class _Chooser:
     def _take_same(self, role: str, known: str | None) -> None:
         """Settle a role of one column that a file may lack. That column may be a feature too."""
         hashed = [*self.chosen.get("text", ()), *self.chosen.get("categories", ())]
-        candidates = self._names if role == "weights" else dict.fromkeys(self._free() + hashed)
+        candidates = self._names if role == "weights" else dict.fromkeys(self.free() + hashed)
         same = [name for name in candidates if known and folded(name) == folded(known)]
         if same and role not in self.chosen:
             self.chosen[role] = same
@@ -202,17 +228,19 @@ class _Chooser:
         """Settle the remaining roles by the default names. The features are what is left."""
         for role in ("bag", "ids", "classes", "weights"):
             usual = DEFAULT_NAMES.get(role, ())
-            found = [name for name in self._free() if folded(name) in usual and name not in self._widths]
+            found = [name for name in self.free() if folded(name) in usual and name not in self._widths]
             if len(self.chosen.setdefault(role, found)) > 1:
                 raise ValueError(
                     f"{role} is one column, but could be any of {join_names(self.chosen[role])} in {self._where}. "
                     f"Name it with {option(role)}."
                 )
-        if self.chosen["bag"] and self._request.ids is None:  # such ids are the instances', not the bags'
+        if self._request.corrects and "bag" not in self._request.roles:  # a correction has a row for each bag
+            self.chosen["ids"] = self.chosen["ids"] or self.chosen.pop("bag")
+        elif self.chosen["bag"] and self._request.ids is None:  # such ids are the instances', not the bags'
             self._set_aside.update(self.chosen["ids"])
             self.chosen["ids"] = []
         if "labels" not in self.chosen:
-            self.chosen["labels"] = self._label_lists(self._free()) or list(filter(is_label_column, self._free()))
+            self.chosen["labels"] = self._label_lists(self.free()) or list(filter(is_label_column, self.free()))
         if self.chosen["classes"]:  # such columns are likely to give the class away, so they are no features either
             self._set_aside.update(self.chosen.pop("labels"))
         self._set_aside |= self._index
@@ -220,7 +248,7 @@ class _Chooser:
             self.chosen["features"] = self._default_features()
 
     def _default_features(self) -> list[str]:
-        free = self._free()
+        free = self.free()
         lists = [name for name in free if name in self._widths]
         features = [name for name in lists if folded(name) in DEFAULT_NAMES["features"]] or free
         if lists and len(features) > 1:
@@ -240,7 +268,7 @@ class _Chooser:
         """Speak up about the columns that would have had a role, had this been the first file."""
         if "labels" not in self._request.roles:  # queries may have any other columns
             return
-        unused = self._free()
+        unused = self.free()
         if expected.label_names and self._request.labels is None and not self.chosen["classes"]:
             if all(map(is_label_column, expected.label_names)):
                 expected.check_new_columns(None, list(filter(is_label_column, unused)), self._where)

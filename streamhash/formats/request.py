@@ -22,6 +22,10 @@ ROLES = ("features", "labels", "ids", "bag", "weights")
 ROLE_OF_OPTION = {role: role for role in ROLES} | {"text": "features", "categories": "features", "classes": "labels"}
 
 
+class LabelsAloneError(ValueError):
+    """A file has no features, and the request allows that. It is then read with `Request.for_labels_alone`."""
+
+
 class Expected(NamedTuple):
     """The columns that earlier files, or a model, have settled. Under a treatment, the features are its numbers."""
 
@@ -106,6 +110,8 @@ class Request:
         The sorted classes of all files, once a pass has looked for them.
     vote_units
         The files of `labels_from`, once they have been found.
+    corrects
+        "rows" or "bags" if a file may lack the features, and then corrects the labels of such in a data set.
     """
 
     features: Names = None
@@ -129,6 +135,7 @@ class Request:
     roles: tuple[str, ...] = ROLES
     found_classes: list[str] | None = None
     vote_units: "Sequence[Unit]" = ()
+    corrects: str | None = None
 
     def __post_init__(self) -> None:
         one_of("decimal", self.decimal, None, ".", ",")
@@ -178,6 +185,8 @@ class Request:
     @property
     def labels_are(self) -> str:
         """What the labels of single rows are, as `RowRules` has it."""
+        if self.corrects == "bags":
+            return "sets"
         return "votes" if self.vote_units else "distributions"
 
     @property
@@ -193,6 +202,24 @@ class Request:
             wanted += [expected.feature_names, expected.label_names, expected.id_name, expected.class_name]
             wanted += [expected.weight_name, expected.treatment.columns if expected.treatment else None]
         return {name for names in wanted for name in literal_names(names)}
+
+    def for_labels_alone(self) -> "Request":
+        """Return the request for a correction. It may leave out the weights, and name bags by their own column."""
+        assert self.expected
+        ids = self.ids
+        if self.corrects == "bags" and ids is None and not self.expected.id_name:
+            ids = self.bag
+        return replace(
+            self,
+            features=None,
+            text=None,
+            categories=None,
+            bag=None,
+            ids=ids,
+            weights=None if self.expected.weight_name else self.weights,
+            roles=("labels", "ids", "weights"),
+            expected=self.expected._replace(feature_names=None),
+        )
 
     def after(self, found: Expected) -> "Request":
         """Return the request for the files after one with these columns. Names come from the first that has any."""

@@ -1,18 +1,13 @@
-"""Take the rows that have certain ids out of segments.
+"""Take the rows that have certain ids, or certain serial numbers, out of segments."""
 
-The ids of a large replacement need not fit in memory. They are then dealt into buckets in a scratch file by their
-hash, as are the stored ids, and each bucket is matched on its own. So the time grows with the rows, and not with
-their square.
-"""
-
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.offsets import ceil_div, offsets_of
+from streamhash.arrays.offsets import ceil_div, offsets_of, split_among
+from streamhash.index.buckets import Bucket, Ids, joined, max_ids, small_buckets
 from streamhash.index.ids import IdSet, hashed, repeated_later
 from streamhash.index.lookup import locate, require_room_for_ids, segment_ids
 from streamhash.index.segments import read_live, with_live
@@ -20,13 +15,9 @@ from streamhash.index.snapshot import Snapshot
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.scratch import Place, ScratchFile
 from streamhash.runtime.threads import in_threads
-from streamhash.storage.groups import GroupWriter
+from streamhash.storage.files import Files
+from streamhash.storage.groups import GroupWriter, read_array
 from streamhash.storage.manifest import Segment
-
-logger = logging.getLogger(__name__)
-
-_ID_BYTES = 200  # a generous size for an id in a set, with its copies
-_FAN_OUT = 32  # the buckets that ids are dealt into at a time; a bucket that is still too large is dealt again
 
 
 class _Marks:
@@ -77,96 +68,16 @@ class _Marks:
         return in_threads(function, range(len(self._segments)), threads)
 
 
-class _Ids(NamedTuple):
-    """Some ids, and the rising numbers of their rows among the rows of a sequence of segments."""
-
-    ids: np.ndarray
-    rows: np.ndarray
-
-
-class _Bucket(NamedTuple):
-    """Ids that can be gone through a block at a time, any number of times."""
-
-    size: int
-    blocks: Callable[[], Iterator[_Ids]]
-
-    @classmethod
-    def of(cls, snapshot: Snapshot, segments: Sequence[Segment]) -> "_Bucket":
-        offsets = offsets_of([segment.size for segment in segments]).tolist()
-
-        def blocks() -> Iterator[_Ids]:
-            for segment, first in zip(segments, offsets, strict=False):
-                yield _Ids(segment_ids(snapshot, segment), np.arange(first, first + segment.size))
-
-        return cls(offsets[-1], blocks)
-
-    def joined_blocks(self) -> Iterator[_Ids]:
-        """Join small blocks up to what fits the budget, so that each is worth a pass or a write."""
-        waiting: list[_Ids] = []
-        size = 0
-        for block in self.blocks():
-            if waiting and size + len(block.ids) > _max_ids():
-                yield _joined(waiting)
-                waiting, size = [], 0
-            waiting.append(_Ids(block.ids.copy(), block.rows.copy()))  # a copy holds no mapping of the file open
-            size += len(block.ids)
-        if waiting:
-            yield _joined(waiting)
-
-    def id_set(self) -> IdSet:
-        """Return the ids of a bucket that fits the budget, or that has only one id, so that its first block has all."""
-        return IdSet(next(self.joined_blocks()).ids)
-
-    def dealt(self, count: int, level: int) -> list["_Bucket"]:
-        """Deal the ids into buckets by a hash that differs at each level. Equal ids stay together and in order."""
-        file, sizes = ScratchFile(), np.zeros(count, np.int64)
-        places: list[list[Place]] = [[] for _ in range(count)]
-        for block in self.joined_blocks():
-            buckets = hashed(block.ids, level) % count
-            sizes += np.bincount(buckets, minlength=count)
-            for bucket in np.unique(buckets):
-                places[bucket].append(file.write(_Ids(*(array[buckets == bucket] for array in block))))
-        return [_Bucket(size, partial(map, file.read, own)) for size, own in zip(sizes.tolist(), places, strict=True)]
-
-
-def _max_ids() -> int:
-    return max(1, current_budget().search_state // _ID_BYTES)
-
-
-def _joined(blocks: Sequence[_Ids]) -> _Ids:
-    return _Ids(*map(np.concatenate, zip(*blocks, strict=True)))
-
-
-def _small_buckets(first: _Bucket, others: Sequence[_Bucket], level: int = 0) -> Iterator[tuple[_Bucket, ...]]:
-    """Deal all buckets alike, until the distinct ids of the first fit in memory."""
-    if first.size <= _max_ids():
-        if first.size:
-            yield first, *others
-        return
-    count = min(_FAN_OUT, 2 * ceil_div(first.size, _max_ids()))
-    logger.info("Dealing %d ids into %d buckets on disk", first.size, count)
-    for own, *theirs in zip(*(bucket.dealt(count, level) for bucket in (first, *others)), strict=True):
-        if own.size == first.size and _has_one_id(own):  # no hash can split these
-            yield own, *theirs
-        else:
-            yield from _small_buckets(own, theirs, level + 1)
-
-
-def _has_one_id(bucket: _Bucket) -> bool:
-    first = next(bucket.blocks()).ids[0]
-    return all((block.ids == first).all() for block in bucket.blocks())
-
-
 def keep_last(snapshot: Snapshot, writer: GroupWriter, segments: Sequence[Segment]) -> list[Segment]:
     """Return new segments less each row whose id comes again later in them."""
     marks = _Marks(snapshot, segments)
-    for (bucket,) in _small_buckets(_Bucket.of(snapshot, segments), []):
-        latest: list[_Ids] = []
+    for (bucket,) in small_buckets(Bucket.of(snapshot, segments), []):
+        latest: list[Ids] = []
         for block in bucket.joined_blocks():
-            ids, rows = _joined([*latest, block])
+            ids, rows = joined([*latest, block])
             repeated = repeated_later(ids)
             marks.mark(rows[repeated])
-            latest = [_Ids(ids[~repeated], rows[~repeated])]
+            latest = [Ids(ids[~repeated], rows[~repeated])]
     return [segment for segment in marks.removed(writer) if segment]
 
 
@@ -185,7 +96,7 @@ class Removal:
     @classmethod
     def of_ids_in(cls, source: Snapshot, writer: GroupWriter, new: Sequence[Segment]) -> "Removal":
         """Remove the rows that have the ids of some new segments."""
-        return cls(writer, partial(_mark_shared_ids, _Bucket.of(source, new)))
+        return cls(writer, partial(_mark_shared_ids, Bucket.of(source, new)))
 
     def apply(self, snapshot: Snapshot, segments: Sequence[Segment]) -> list[Segment]:
         """Return the segments less those rows."""
@@ -199,11 +110,44 @@ class Removal:
         return [new for old in segments if (new := self._done[old.group.path, old.live])]
 
 
-def _mark_shared_ids(new: _Bucket, snapshot: Snapshot, segments: Sequence[Segment], marks: _Marks) -> None:
-    if new.size <= _max_ids():
+def _mark_shared_ids(new: Bucket, snapshot: Snapshot, segments: Sequence[Segment], marks: _Marks) -> None:
+    if new.size <= max_ids():
         marks.mark_ids(new.id_set())
         return
-    for own, stored in _small_buckets(new, [_Bucket.of(snapshot, segments)]):
+    for own, stored in small_buckets(new, [Bucket.of(snapshot, segments)]):
         wanted = own.id_set()
         for block in stored.joined_blocks():
             marks.mark(block.rows[wanted.contains(block.ids)])
+
+
+def find_serials(files: Files, segment: Segment, offsets: np.ndarray) -> np.ndarray:
+    """Return where a segment has the rows with these serial numbers less its first, or −1 for one that it lacks."""
+    if "serials" not in segment.group.arrays:
+        return np.where(offsets < segment.size, offsets, -1)
+    stored = read_array(files, segment.group, "serials")
+    positions = np.minimum(stored.searchsorted(offsets), len(stored) - 1)
+    return np.where(stored[positions] == offsets, positions, -1)
+
+
+def without_serials(files: Files, writer: GroupWriter, segments: Sequence[Segment], serials: np.ndarray) -> list[Segment]:
+    """Return the segments less the rows with these serial numbers, of which some may be gone already.
+
+    No id is read, so the time hardly depends on the size of the store.
+    """
+    starts = np.array([*(segment.first for segment in segments), np.iinfo(np.int64).max])
+
+    def remove(found: tuple[int, np.ndarray]) -> Segment:
+        segment = segments[found[0]]
+        positions = find_serials(files, segment, found[1])
+        positions = positions[positions >= 0].astype(np.int32)
+        if segment.deleted:
+            positions = np.union1d(read_array(files, segment.deleted, "positions"), positions)
+        if len(positions) == segment.size - segment.live:
+            return segment
+        return segment._replace(deleted=writer.write("deletions", {"positions": positions}))
+
+    wanted, left = split_among(np.unique(serials), starts), list(segments)
+    threads = current_budget().tasks_at_once(8 * max((segment.size for segment in segments), default=1))
+    for (number, _), segment in zip(wanted, in_threads(remove, wanted, threads), strict=True):
+        left[number] = segment
+    return [segment for segment in left if segment.live]

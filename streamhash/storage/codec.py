@@ -8,13 +8,14 @@ from typing import Any
 
 from streamhash.errors import StoreError
 from streamhash.storage.groups import Array, Group, checksum
-from streamhash.storage.manifest import CELLS_FEATURE, Cells, Manifest, Segment
+from streamhash.storage.manifest import CELLS_FEATURE, SERIALS_FEATURE, Cells, Manifest, Segment
 
 FORMAT_VERSION = 2
 
 # The features that this process can read. The package's own belong in this set, and a registry adds the others.
 KNOWN_FEATURES: set[str] = {
     CELLS_FEATURE,
+    SERIALS_FEATURE,
     "encoder:neural",
     "head:blended_classes",
     "head:blended_distributions",
@@ -62,6 +63,8 @@ def encode(manifest: Manifest) -> bytes:
         fields["sample"] = _encode_group(manifest.sample)
     if manifest.cells:
         fields["cells"] = _encode_cells(manifest.cells)
+    if manifest.removals:
+        fields["removals"] = [_encode_group(group) for group in manifest.removals]
     return seal(fields)
 
 
@@ -91,6 +94,7 @@ def decode(content: bytes, name: str) -> Manifest | None:
         features=tuple(fields.get("features", ())),
         sample=_decode_group(fields["sample"]) if "sample" in fields else None,
         cells=_decode_cells(fields["cells"]) if "cells" in fields else None,
+        removals=tuple(_decode_group(group) for group in fields.get("removals", ())),
     )
 
 

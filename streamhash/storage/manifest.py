@@ -17,6 +17,7 @@ Description = dict[str, Any]  # JSON that says what a model or a data set is
 Keys = dict[str, list[Any]]  # for each key, the kind of change that used it and its number of rows
 
 CELLS_FEATURE = "index:cells"
+SERIALS_FEATURE = "dataset:serials"  # rows of a data set have been removed, or its segments merged
 
 
 class Segment(NamedTuple):
@@ -109,6 +110,8 @@ class Manifest:
         A model's sample of its stored rows. See `index/sample.py`.
     cells
         The cells, if the store has any. Set them through `with_cells`.
+    removals
+        A data set's log of the rows that it has lost. See `datasets/history.py`.
     """
 
     generation: str = ""
@@ -128,6 +131,7 @@ class Manifest:
     features: tuple[str, ...] = ()
     sample: Group | None = None
     cells: Cells | None = None
+    removals: tuple[Group, ...] = ()
 
     @property
     def format(self) -> int:
@@ -178,7 +182,7 @@ class Manifest:
 
     def groups(self) -> list[Group]:
         """List every group that this commit needs."""
-        groups = [self.weights, self.sample]
+        groups = [self.weights, self.sample, *self.removals]
         for segment in self.segments:
             groups += [segment.group, segment.deleted]
         if self.cells:

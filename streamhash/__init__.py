@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from streamhash.datasets.reading import read as read
     from streamhash.datasets.writing import write as write
     from streamhash.estimators.files import fit_files as fit_files
+    from streamhash.estimators.keeping import Synced as Synced
     from streamhash.evaluation.plots import plot as plot
     from streamhash.evaluation.plots import plot_neighbors as plot_neighbors
     from streamhash.evaluation.validation import evaluate as evaluate
@@ -55,6 +56,7 @@ _HOMES = {
     "StoreError": "errors",
     "StoreHandle": "handle",
     "StreamhashWarning": "errors",
+    "Synced": "estimators.keeping",
     "WTAHasher": "miml.wta_hasher",
     "evaluate": "evaluation.validation",
     "fit_files": "estimators.files",

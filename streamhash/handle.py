@@ -12,7 +12,7 @@ from streamhash.storage.manifest import DATASET, Manifest
 from streamhash.storage.vacuum import Age
 
 # What a description says to the code, and not to a user. Kinds that need a newer reader show among the features.
-_INTERNAL = ("class", "encoder", "head", "history", "later_params", "novelty")
+_INTERNAL = ("checks", "class", "encoder", "follows", "head", "history", "later_params", "novelty")
 _ADVICE = "Run compact, which would make searches quicker."
 
 
@@ -47,7 +47,7 @@ class StoreHandle:
             It always has `kind`, `format`, `commit` and `files`. A store with rows has `rows` and `segments`, a model
             its `params` and what was `chosen`, and a store that needs more than format 1 its `format_features`.
             A store with an index has its number of `cells`, the `uncovered_rows` that every search has to scan, and
-            the `advice` to compact it if that would pay.
+            the `advice` to compact it if that would pay. A model that rows were added to has the `checks` of those.
         """
         manifest = self._manifest
         fields: dict[str, Any] = {"kind": manifest.kind, "format": manifest.format}
@@ -70,6 +70,10 @@ class StoreHandle:
         given = fields.get("params", {}).get("n_neighbors", "auto")
         if given != "auto" and "n_neighbors" in fields.get("chosen", {}):
             fields["chosen"]["n_neighbors"] = given
+        if "checks" in described:
+            from streamhash.estimators.checking import checks_in
+
+            fields["checks"] = [check._asdict() for check in checks_in(manifest)]
         fields["files"] = [origin.location for origin in origins_in(manifest.keys)] or None
         return fields
 

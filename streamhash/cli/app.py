@@ -19,6 +19,8 @@ COMMANDS: dict[Callable[..., None], str] = {
     changes.ingest: "ingest 'exports/*.csv' --labels 'stars_*' --ids film --to data.zarr",
     changes.fit: "fit data.zarr --to model.zarr --bits 128 --set kernel=rbf",
     changes.add: "add model.zarr data.zarr",
+    changes.sync: "sync model.zarr data.zarr",
+    changes.refit: "refit model.zarr data.zarr",
     changes.delete: "delete model.zarr withdrawn.csv --ids film",
     queries.predict: "predict model.zarr new.csv --to predictions.parquet",
     queries.search: "search model.zarr new.csv --neighbors 5",

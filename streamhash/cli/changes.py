@@ -1,14 +1,17 @@
 """The commands that write to a store."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import streamhash as sh
 from streamhash.cli.models import load_indexed, new_estimator
 from streamhash.cli.options import Data, Learning, Model, Overwrite, Reading, Running
 from streamhash.cli.session import session
-from streamhash.cli.text import described, summary_of
+from streamhash.cli.text import check_in_words, described, summary_of
+
+Ingested = Annotated[str, Argument(metavar="DATA", help="Path or URL of an ingested data set.")]
 
 
 def ingest(
@@ -17,13 +20,17 @@ def ingest(
     reading: Reading,
     running: Running,
     overwrite: Overwrite = False,
+    replace: Annotated[
+        bool, Option("--replace", help="Update rows by their ids. A file of ids and labels alone corrects the labels.")
+    ] = False,
 ) -> None:
     """Copy files into one data set. A rerun adds only the new files."""
     with session(running) as summarise:
-        dataset = sh.ingest(data, to, overwrite=overwrite, **reading.arguments())
+        dataset = sh.ingest(data, to, overwrite=overwrite, replace=replace, **reading.arguments())
         assert dataset.added
         unit = "bags" if isinstance(dataset.features, sh.Bags) else "rows"
-        summarise(f"{summary_of(dataset.added, unit)} {to} holds {described(dataset)}.")
+        replaced = f" {dataset.added.replaced} of those {unit} replaced stored ones." if dataset.added.replaced else ""
+        summarise(f"{summary_of(dataset.added, unit)}{replaced} {to} holds {described(dataset)}.")
 
 
 def fit(
@@ -57,14 +64,48 @@ def add(
     """Add rows with no refit. Files that the model has are skipped."""
     with session(running) as summarise:
         loaded = load_indexed(model)
+        before = loaded.commit_
         added = loaded.add_files(data, replace=replace, **reading.arguments())
+        report_checks(loaded, before, summarise)
         summarise(f"{summary_of(added, 'rows')} {model} holds {len(loaded.index_)} rows.")
 
 
-def delete(model: Model, data: Data, reading: Reading, running: Running) -> None:
-    """Delete the rows whose ids are in DATA."""
+def report_checks(model: Any, before: int, summarise: Callable[[str], None]) -> None:
+    """Say how a model did on the rows that it has been given since a commit."""
+    if model.commit_ > before:
+        for check in model.checks_.query(f"commit > {before}").to_dict("records"):
+            summarise(f"Before {check_in_words(check)}.")
+
+
+def sync(model: Model, data: Ingested, running: Running) -> None:
+    """Take in whatever the model's data set has gained, corrected or lost."""
     with session(running) as summarise:
         loaded = load_indexed(model)
-        ids = sh.read(data, like=loaded, only="ids", **reading.arguments()).ids
-        deleted = loaded.delete(ids.compute(scheduler="synchronous"))  # a cluster may not see the files
-        summarise(f"Deleted {deleted} rows. {model} holds {len(loaded.index_)} rows.")
+        before = loaded.commit_
+        synced = loaded.sync(data)
+        report_checks(loaded, before, summarise)
+        summarise(
+            f"Added {synced.added}, replaced {synced.replaced} and deleted {synced.deleted} rows. "
+            f"{model} holds {len(loaded.index_)} rows."
+        )
+
+
+def refit(model: Model, data: Ingested, running: Running) -> None:
+    """Learn again from the model's data set, with the same parameters and options."""
+    with session(running) as summarise:
+        loaded = load_indexed(model).refit(data)
+        summarise(f"Fitted {type(loaded).__name__} again. {model} holds {len(loaded.index_)} rows.")
+
+
+def delete(
+    model: Annotated[str, Argument(metavar="STORE", help="Path or URL of a model or an ingested data set.")],
+    data: Data,
+    reading: Reading,
+    running: Running,
+) -> None:
+    """Delete the rows whose ids are in DATA."""
+    with session(running) as summarise:
+        target = sh.read(model) if sh.StoreHandle(model).info()["kind"] == "Dataset" else load_indexed(model)
+        ids = sh.read(data, like=target, only="ids", **reading.arguments()).ids
+        deleted = target.delete(ids.compute(scheduler="synchronous"))  # a cluster may not see the files
+        summarise(f"Deleted {deleted} rows. {model} holds {sh.StoreHandle(model).info()['rows']} rows.")

@@ -1,6 +1,7 @@
 """Put names, data sets and reports into words."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import streamhash as sh
 
 MAX_LISTED, MAX_NAME_LENGTH = 30, 80  # a list should fit on a screen
+MAX_CHECKS = 10  # the latest; JSON has them all
 
 
 def printable(text: str) -> str:
@@ -42,12 +44,22 @@ def summary_of(added: "sh.Added", unit: str) -> str:
     return f"Added {added.rows} {unit} from {added.files} {files}, and skipped {added.skipped} already in."
 
 
+def check_in_words(check: dict[str, Any]) -> str:
+    """Return a line such as "commit 4: loss 0.21 ± 0.01 on 256 of 1000 new rows, against 0.2 held out in the fit"."""
+    line = "commit {commit}: loss {loss:.3g} ± {standard_error:.2g} on {sampled} of {rows} new rows".format_map(check)
+    if check["held_out_loss"] is not None and math.isfinite(check["held_out_loss"]):
+        line += f", against {check['held_out_loss']:.3g} held out in the fit"
+    return f"{line}, a clear fall" if check["fell"] else line
+
+
 def print_report(fields: dict[str, Any], as_json: bool) -> None:
     """Print fields as JSON, or as a line for each that has a value."""
     if as_json:
         print(json.dumps(fields, indent=2))
         return
     for name, value in fields.items():
+        if name == "checks":
+            value = f"\n{'':15}".join(map(check_in_words, value[-MAX_CHECKS:]))
         if isinstance(value, dict):
             value = [f"{key}={setting}" for key, setting in value.items()]
         if value is not None:

@@ -1,6 +1,5 @@
 """Read a file that has only ids and labels, and so corrects the labels of stored rows."""
 
-from dataclasses import replace
 from itertools import chain
 
 from streamhash.datasets.checks import require_ids

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from streamhash.arrays.bags import BagReader
 from streamhash.arrays.types import ArrayLike
-from streamhash.datasets.bags import Bags
-from streamhash.formats.contents import Contents
 from streamhash.datasets import upkeep
+from streamhash.datasets.bags import Bags
 from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.selection import select_stored
+from streamhash.formats.contents import Contents
 from streamhash.formats.request import Expected, Request
 from streamhash.index.store import Store
 from streamhash.index.upkeep import Upkeep
-from streamhash.storage.vacuum import Age, microseconds, vacuum
 from streamhash.runtime.planner import to_dask
+from streamhash.storage.vacuum import Age, microseconds, vacuum
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -103,7 +103,14 @@ def position_of(files: Files, manifest: Manifest, earlier: Position | None = Non
     digest = checksum(json.dumps(list(manifest.keys)[:n_keys]).encode())
     for block in log_blocks(files, manifest, max(0, n_entries - _GROUP_ENTRIES), n_entries):
         digest = checksum(block.serials, digest)
-    return Position(manifest.generation, next_serial, n_entries, n_keys, digest)
+    return Position(
+        manifest.generation,
+        next_serial,
+        n_entries,
+        n_keys,
+        digest,
+        int("no ids" not in manifest.description["outline"]),
+    )
 
 
 def with_removed(manifest: Manifest, writer: GroupWriter, removed: Removed) -> Manifest:

@@ -143,5 +143,3 @@ def require_alike(found: Description, where: str, settled: Description, location
     """Refuse a file whose rows are of another kind than those of the data set."""
     require_outline(found["outline"], where, settled["outline"], location)
     require_weights_alike("weight_name" in found, where, "weight_name" in settled, location)
-
-

@@ -9,18 +9,18 @@ import numpy as np
 
 from streamhash.arrays.bags import BagReader
 from streamhash.datasets import ingested
+from streamhash.datasets.corrections import has_labels_alone, read_corrections
 from streamhash.datasets.dataset import Added
 from streamhash.datasets.gathering import open_all
-from streamhash.datasets.corrections import has_labels_alone, read_corrections
 from streamhash.datasets.history import receipts_in
 from streamhash.datasets.ingested import Ingested
-from streamhash.datasets.revisions import Labels
 from streamhash.datasets.ledger import Ledger, Origin
 from streamhash.datasets.opening import as_table, open_unit, with_classes
 from streamhash.datasets.parallel import Job, parse_ahead
 from streamhash.datasets.publishing import Delivery, Publisher
 from streamhash.datasets.requests import find_units
 from streamhash.datasets.reruns import SortedFiles, SortedVotes, first_stored, live_ids, warn_of_repeats
+from streamhash.datasets.revisions import Labels
 from streamhash.datasets.segment_writing import Written, write_table
 from streamhash.errors import warn
 from streamhash.formats.bad_rows import BadRowLog
@@ -60,7 +60,9 @@ class Ingestion:
         if self._replaces:
             files.retake_changed()
         if earlier.removals:
-            files.skip_copies([origin for receipt in receipts_in(earlier) if receipt.fresh for origin in receipt.origins])
+            files.skip_copies(
+                [origin for receipt in receipts_in(earlier) if receipt.fresh for origin in receipt.origins]
+            )
         votes = SortedVotes(ledger, self._request.vote_units, location)
         for origins in files.moved + votes.moved:
             publisher.add(Delivery(origins))
@@ -81,7 +83,10 @@ class Ingestion:
         afresh = f"start afresh with {option('overwrite', True)}."
         advice = f"If a file was rewritten under a new name, {afresh}"
         warn_of_repeats(self._files, earlier.segments, self._probes, advice)
-        files.require_unchanged(location, f"Put new rows in a new file, pass {option('replace', True)} to update rows by their ids, or {afresh}")
+        files.require_unchanged(
+            location,
+            f"Put new rows in a new file, pass {option('replace', True)} to update rows by their ids, or {afresh}",
+        )
         n_skipped = files.n_skipped + votes.n_skipped
         return Added(rows=publisher.n_rows, files=publisher.n_files, skipped=n_skipped, replaced=publisher.n_replaced)
 
@@ -190,7 +195,14 @@ class Ingestion:
                 )
         self._add_together(contents, request, new)
 
-    def _add_together(self, contents: Contents, request: Request, new: NewUnits, more: Sequence[Origin] = (), labels: Labels | None = None) -> None:
+    def _add_together(
+        self,
+        contents: Contents,
+        request: Request,
+        new: NewUnits,
+        more: Sequence[Origin] = (),
+        labels: Labels | None = None,
+    ) -> None:
         origins = dict.fromkeys([*(origin for _, origins in new for origin in origins), *more])
         # Rows that were skipped have been counted already. Only arrays of bags can still have bad ones.
         checking = request if isinstance(contents.features, BagReader) else replace(request, bad_rows=BadRowLog())
@@ -215,7 +227,8 @@ class Ingestion:
         publisher, found = self._publisher, written.description
         if self._replaces and "no ids" in found["outline"]:
             raise ValueError(
-                f"{option('replace', True)} needs ids, but {origins[0].location} has none. Name them with {option('ids')}."
+                f"{option('replace', True)} needs ids, but {origins[0].location} has none. "
+                f"Name them with {option('ids')}."
             )
         settled = publisher.description or found
         names = {key: settled.get(key) or found[key] for key in ("feature_names", "label_names", "id_name")}

@@ -18,7 +18,6 @@ from streamhash.formats.tables import EmptyFileError, Table, TableBlock
 from streamhash.formats.units import Unit, parse_unit
 from streamhash.runtime.blocks import Column, cut
 from streamhash.settings import option
-from streamhash.storage import log
 from streamhash.storage.locations import open_files
 
 

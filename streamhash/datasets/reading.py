@@ -1,19 +1,20 @@
 """Open data files as one lazy data set, or copy them into one store."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from streamhash.arrays.types import ArrayLike
 from streamhash.datasets.checks import require_ids, require_labels, require_suitable
 from streamhash.datasets.dataset import Dataset, attached, to_dataset
-from streamhash.datasets.ingested import Ingested
-from streamhash.datasets.selection import select_stored
-from streamhash.formats.request import Request
 from streamhash.datasets.gathering import open_data
+from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.ingestion import Ingestion
 from streamhash.datasets.requests import find_units, for_model, make_request, require_files, with_roles
+from streamhash.datasets.selection import select_stored
 from streamhash.errors import one_of
 from streamhash.formats.names import Names
+from streamhash.formats.request import Request
 from streamhash.formats.sources import Paths
 from streamhash.storage.locations import Location, Options, open_files
 
@@ -45,7 +46,7 @@ def read(
     text_ids: bool = False,
     skip_bad_rows: bool = False,
     storage_options: Options = None,
-    like: "StoredEstimator | None" = None,
+    like: "StoredEstimator | Dataset | None" = None,
     only: str | Sequence[str] | None = None,
 ) -> Dataset:
     """Open data files, or a frame, as one lazy data set.
@@ -81,9 +82,9 @@ def read(
         Whether to drop bad rows with a warning. By default, the first is an error.
     storage_options : dict, optional
         The configuration of an object store.
-    like : fitted estimator, optional
-        Find the columns by the names that this model was fitted on, and leave the others out. Its labels are not
-        needed, and are read only if `only` lists them.
+    like : fitted estimator or ingested Dataset, optional
+        Find the columns by the names that this model was fitted on, or that this data set has, and leave the others
+        out. Its labels are not needed, and are read only if `only` lists them.
     only : str or list of str, optional
         What to read: "ids" alone, or "features" with any of "labels" and "ids". One that is absent is an error.
 
@@ -119,7 +120,12 @@ def read(
     }
     required = _listed_roles(only)
     request = with_roles(make_request("read", options), required or (_ALL_ROLES if like is None else _ROLES_OF_QUERIES))
-    if like is not None:
+    if isinstance(like, Dataset):
+        stored = like._ingested().commit
+        if required == ["ids"]:
+            stored.require_ids("look for")
+        request = for_model(request, dataclasses.replace(stored.manifest, id_kind=stored.id_kind))
+    elif like is not None:
         if not hasattr(like, "takes_bags"):
             raise TypeError(f"like must be a fitted streamhash estimator, not {type(like).__name__}.")
         request = for_model(request, like._opened.snapshot.manifest)
@@ -135,7 +141,7 @@ def read(
         require_labels(contents, units[0][0])
     if "ids" in required:
         require_ids(contents, str(units[0][0]))
-    if like is not None and "features" in request.roles:
+    if like is not None and not isinstance(like, Dataset) and "features" in request.roles:
         require_suitable(contents, like)
     return attached(to_dataset(contents), commit, request) if commit else to_dataset(contents)
 

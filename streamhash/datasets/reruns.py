@@ -74,7 +74,9 @@ class SortedFiles(Generic[T]):
         known, new = {origin.content: origin.location for origin in taken}, []
         for unit, origins in self.new:
             if all(origin.content in known for origin in origins):
-                warn(f"{origins[0].location} is a copy of {known[origins[0].content]} as it was ingested. It is skipped.")
+                warn(
+                    f"{origins[0].location} is a copy of {known[origins[0].content]} as it was ingested. It is skipped."
+                )
                 self.n_skipped += len(origins)
                 self.moved.append(origins)
             else:

@@ -1,7 +1,6 @@
 """Work out and write what a file changes in a data set: rows that replace others, and new labels for stored rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -60,7 +59,7 @@ class Revision(NamedTuple):
 
 
 class _Matches(NamedTuple):
-    """The state of each of a file's rows, and pairs of a stored row's rising serial number and the file's row for it."""
+    """The state of each of a file's rows, the stored rows' rising serial numbers, and the file's row for each."""
 
     states: np.ndarray
     serials: np.ndarray
@@ -109,7 +108,9 @@ def _replacing(data: Ingested, writer: GroupWriter, written: Sequence[Segment]) 
             return list(written)
         if state not in states:
             return []
-        blocks = (block.take(np.flatnonzero(states[some.start : some.stop] == state)) for some, block in blocks_of(rows))
+        blocks = (
+            block.take(np.flatnonzero(states[some.start : some.stop] == state)) for some, block in blocks_of(rows)
+        )
         return write_segments(segment_blocks(blocks), writer)
 
     successors = np.flatnonzero(states == _MATCHED).searchsorted(replacements)

@@ -11,14 +11,14 @@ from streamhash.arrays.bags import BagReader
 from streamhash.arrays.offsets import offsets_of, rows_in
 from streamhash.arrays.readers import Reader, View
 from streamhash.arrays.types import Block
-from streamhash.formats.contents import Contents
-from streamhash.storage.manifest import Segment
 from streamhash.arrays.views import CSRReader
+from streamhash.formats.contents import Contents
 from streamhash.runtime import cache
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.threads import ProcessLock, thread_count
 from streamhash.storage.files import Files
 from streamhash.storage.groups import TEXT, Group, read_array
+from streamhash.storage.manifest import Segment
 from streamhash.storage.pieces import PieceReader
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from streamhash.datasets.ingested import describe, require_alike, to_arrays
 from streamhash.datasets.reruns import PROBED_IDS
 from streamhash.formats.tables import Table, TableBlock
 from streamhash.runtime.budget import current_budget
-from streamhash.storage.groups import Group, GroupWriter
+from streamhash.storage.groups import GroupWriter
 from streamhash.storage.manifest import Description, Segment
 
 _WRITERS = 6  # so that the disk works while the next rows are parsed

@@ -115,7 +115,7 @@ class VoteJoin:
         return self._found(f"{unknown} WHERE is_counted GROUP BY id")
 
     def late_ids(self) -> Iterator[np.ndarray]:
-        """Find the stored rows that have votes in new files, unless an item replaces them. Yield their ids in blocks."""
+        """Yield in blocks the ids of the stored rows that have votes in new files, and that no item replaces."""
         if "stored_ids" not in self._tables:
             return
         self._database.execute(

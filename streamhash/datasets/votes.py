@@ -53,7 +53,7 @@ class Stored(NamedTuple):
 def open_with_votes(
     units: Sequence[Unit], request: Request, ledger: Ledger | None = None, stored: Stored | None = None
 ) -> Contents:
-    """Open units as `open_all` does, with the labels from the request's files of votes. None may be for a stored row."""
+    """Open units as `open_all` does, with the labels from the request's files of votes. Late votes are refused."""
     sources = [source for unit in request.vote_units for source in unit]
     vote_keys = [ledger.origin_of(source).key for source in sources if source.is_file] if ledger else []
     items, late = open_with_late_votes(units, request, stored or Stored(), ledger)
@@ -76,7 +76,9 @@ def open_with_late_votes(
     if units:
         items = open_all(units, of_items, ledger)
     else:
-        request = replace(request, vote_units=[one for one in request.vote_units if one[0].location not in stored.taken])
+        request = replace(
+            request, vote_units=[one for one in request.vote_units if one[0].location not in stored.taken]
+        )
         items = _no_items(request)
     sides = _Sides(_name_of(units) if units else "the data set", _name_of(request.vote_units), request.bad_rows.skip)
     require_ids(items, sides.items)

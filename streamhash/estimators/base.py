@@ -223,6 +223,11 @@ class StoredEstimator(HasStore, BaseEstimator):
         return self._opened.snapshot.manifest.description
 
     @property
+    def commit_(self) -> int:
+        """The number of the commit that the model uses. It goes up with each change to the store."""
+        return self._opened.snapshot.manifest.number
+
+    @property
     def n_features_in_(self) -> int:
         """The number of features that the model was fitted on."""
         return self._description["n_features"]

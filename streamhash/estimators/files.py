@@ -9,30 +9,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from streamhash.arrays.types import ArrayLike
-from streamhash.datasets import ingested
 from streamhash.datasets.checks import require_labels, require_suitable
 from streamhash.datasets.dataset import Added, Dataset, to_dataset
 from streamhash.datasets.gathering import open_data
+from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.ledger import MOVED, Ledger, Origin
 from streamhash.datasets.requests import ReadOptions, find_units, for_model, make_request, require_files, with_roles
 from streamhash.datasets.reruns import PROBED_IDS, SortedFiles, SortedVotes, live_ids, warn_of_repeats
 from streamhash.datasets.selection import select_stored
 from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.columns import require_takes_weights
+from streamhash.estimators.receipts import receipts_to_add
 from streamhash.formats.bad_rows import BadRowLog
 from streamhash.formats.contents import Contents, require_weights_alike
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Paths, Source
 from streamhash.formats.tables import EmptyFileError
 from streamhash.formats.units import Unit
-from streamhash.index.changes import note
+from streamhash.index.changes import Amendment, note
 from streamhash.index.ids import DEFAULT
 from streamhash.index.schema import Weights
+from streamhash.index.snapshot import Snapshot
 from streamhash.settings import option
-from streamhash.storage import log
-from streamhash.storage.files import Files
 from streamhash.storage.locations import Location, Options, open_files
-from streamhash.storage.manifest import Manifest
 from streamhash.storage.transaction import Transaction, require_generation
 
 if TYPE_CHECKING:
@@ -107,6 +106,7 @@ class _Addition(NamedTuple):
     unit: Unit
     origins: list[Origin]
     open: Callable[[], Contents]
+    amendment: Amendment | None = None
 
     @property
     def source(self) -> Source:
@@ -128,7 +128,7 @@ def add_files(
         request = with_roles(request, ["features", "labels"])
     units, request = find_units(paths, for_model(request, manifest), storage_options)
     ledger = Ledger(manifest.keys)
-    additions = list(_additions(units, request, ledger))
+    additions = list(_additions(units, request, ledger, before, replacing))
     files = SortedFiles(ledger, additions, lambda addition: addition.origins, retake=replacing)
     votes = SortedVotes(ledger, request.vote_units, store.files.location, retake=replacing)
     new = [addition for addition, _ in files.new]
@@ -154,7 +154,9 @@ def add_files(
         row_arrays = _row_arrays(contents, model)
         if "weight_name" in manifest.description:  # a weight of 1 would be on another scale
             require_weights_alike(bool(row_arrays), str(addition.source), True, "the model")
-        added = model._add(contents.features, contents.labels, contents.ids, keys, replacing, **row_arrays)
+        added = model._add(
+            contents.features, contents.labels, contents.ids, keys, replacing, **row_arrays, first=addition.amendment
+        )
         logger.info("Added %d rows from %s", added, origins[0].location)
         if added:
             n_rows, n_files = n_rows + added, n_files + len(origins)
@@ -170,17 +172,18 @@ def add_files(
     return Added(rows=n_rows, files=n_files, skipped=files.n_skipped + votes.n_skipped)
 
 
-def _additions(units: Sequence[Unit], request: Request, ledger: Ledger) -> Iterator[_Addition]:
+def _additions(
+    units: Sequence[Unit], request: Request, ledger: Ledger, model: Snapshot, replacing: bool
+) -> Iterator[_Addition]:
     """List what could be added. An ingested data set stands for the files that it came from."""
     for unit in units:
         source = unit[0]
         if source.format != "store":
             yield _Addition(unit, [ledger.origin_of(one) for one in unit], partial(_open_unit, unit, request))
             continue
-        files = open_files(source.location, source.options)
-        manifest = log.require_latest(files)
-        for delivery in ingested.deliveries_in(files, manifest):
-            yield _Addition(unit, delivery.origins, partial(_open_delivery, files, manifest, delivery, request))
+        data = Ingested.newest(open_files(source.location, source.options))
+        for origins, serials, amendment in receipts_to_add(model, data, replacing):
+            yield _Addition(unit, origins, partial(_open_stored, data, serials, request), amendment)
 
 
 def _open_unit(unit: Unit, request: Request) -> Contents:
@@ -200,9 +203,9 @@ def _with_votes(
         return []
 
     def join() -> Contents:
-        from streamhash.datasets.votes import open_with_votes  # DuckDB is slow to import
+        from streamhash.datasets.votes import Stored, open_with_votes  # DuckDB is slow to import
 
-        contents = open_with_votes([addition.unit for addition in items], request, None, votes.taken, stored)
+        contents = open_with_votes([addition.unit for addition in items], request, None, Stored(stored, votes.taken))
         request.bad_rows.report()
         return contents
 
@@ -210,6 +213,5 @@ def _with_votes(
     return [_Addition(items[0].unit, list(origins), join)]
 
 
-def _open_delivery(files: Files, manifest: Manifest, delivery: ingested.Delivery, request: Request) -> Contents:
-    contents = ingested.contents_of_segments(files, manifest, delivery.segments)
-    return select_stored(contents, request, files.location)
+def _open_stored(data: Ingested, serials: range, request: Request) -> Contents:
+    return select_stored(data.rows_of(data.manifest.segments, [serials]), request, data.files.location)

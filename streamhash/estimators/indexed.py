@@ -13,8 +13,12 @@ from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import share, whole_number
-from streamhash.estimators.base import StoredEstimator, code_names, weight_bytes
+from streamhash.estimators.base import Learned, StoredEstimator, code_names, weight_bytes
+from streamhash.estimators.checking import Checking
 from streamhash.estimators.columns import fitted_features, fitted_labels, require_labels
+from streamhash.estimators.following import warn_of_discarded, with_first_record
+from streamhash.estimators.heads import Head
+from streamhash.estimators.keeping import FollowsData
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
 from streamhash.index.codes import n_words
@@ -32,6 +36,7 @@ from streamhash.index.writing import rows_to_store
 from streamhash.runtime import queries
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import hold_weights
+from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest
@@ -44,7 +49,7 @@ if TYPE_CHECKING:
 RowArrays = Mapping[str, ArrayLike] | None  # the values of further per-row arrays, by their registered kinds
 
 
-class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
+class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
     """A subclass has the parameter `n_bits`, and says in `_neighbours` how many rows a prediction uses."""
 
     n_bits: int
@@ -117,18 +122,28 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
             n_bits=int(self.n_bits),
             n_labels=labels.reader.shape[1],
             id_kind=id_kind,
-            keys={key: ["fit", 0] for key in only_files(features.reader.file_keys)},  # so that these files are not added
+            keys={
+                key: ["fit", 0] for key in only_files(features.reader.file_keys)
+            },  # so that these files are not added
             features=(*needed, *STRUCTURES.features(self._structure_class.kind)),
         )
         with rows_to_store(columns, RowSchema.of(manifest)) as rows:
             if not rows.n:
                 raise ValueError("features have 0 rows, and a fit needs at least 1.")
+            warn_of_discarded(transaction, features.reader.file_keys)
             return self._learn_and_commit(rows, head, manifest, transaction)
+
+    def _write(
+        self, rows: Rows, learned: Learned, head: Head, manifest: Manifest, transaction: Transaction
+    ) -> Manifest:
+        return with_first_record(super()._write(rows, learned, head, manifest, transaction), rows)
 
     def add(
         self, X: ArrayLike, y: ArrayLike, *, ids: ArrayLike = None, key: str | None = None, replace: bool = False
     ) -> int:
         """Index more rows in one commit. The encoder stays as it is.
+
+        The model is first judged on a sample of them, which `checks_` shows. A clear fall gives a warning.
 
         Parameters
         ----------
@@ -186,15 +201,27 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep):
         keys: Sequence[str],
         replace: bool,
         row_arrays: RowArrays = None,
+        first: changes.Amendment | None = None,
+        checked: Sequence[range] | None = None,
     ) -> int:
+        """Add rows, with the amendment `first` before the estimator's own. By default all rows are `checked`."""
         store = self._opened
         snapshot = store.snapshot
+        columns, encode = self._columns_to_add(snapshot, X, y, row_arrays), self._encoder(snapshot).encode
+        checking = Checking(self._predict, self._head(snapshot).kind, checked)
+        amendments = changes.Amendments(first or changes.Amendment(), self._amendment(snapshot), checking)
+        n_added = changes.add(store, snapshot, columns, encode, ids, keys, replace, amendments)
+        if n_added:
+            checking.warn_of_fall()
+        return n_added
+
+    def _columns_to_add(
+        self, snapshot: Snapshot, X: ArrayLike, y: ArrayLike, row_arrays: RowArrays = None
+    ) -> dict[str, Column]:
         features = self._fitted_features(snapshot, X, "the new rows")
         labels = self._head(snapshot).column(fitted_labels(snapshot, y), snapshot.manifest.description["label_names"])
         require_labels(snapshot, labels.reader, "the new rows")
-        columns = {"features": features, "labels": labels} | self._row_columns(row_arrays, labels)
-        encode = self._encoder(snapshot).encode
-        return changes.add(store, snapshot, columns, encode, ids, keys, replace, self._amendment(snapshot))
+        return {"features": features, "labels": labels} | self._row_columns(row_arrays, labels)
 
     def _features(self, X: ArrayLike) -> Column:
         """Return the column of the features of a fit."""

@@ -106,5 +106,3 @@ def small_buckets(first: Bucket, others: Sequence[Bucket], level: int = 0) -> It
 def _has_one_id(bucket: Bucket) -> bool:
     first = next(bucket.blocks()).ids[0]
     return all((block.ids == first).all() for block in bucket.blocks())
-
-

@@ -19,6 +19,7 @@ from streamhash.storage.groups import GroupWriter
 from streamhash.storage.manifest import Keys, Manifest, Segment
 
 _MAX_KEY_LENGTH = 8192
+SYNCED = ["sync", 0]  # what is noted of a file whose rows came in from a data set, together with those of others
 
 
 def keys_of(key: str | None) -> list[str]:
@@ -40,7 +41,7 @@ class _ChangeKeys(NamedTuple):
                 raise TypeError(f"key must be a string, not {type(key).__name__}.")
             if not 0 < len(key) <= _MAX_KEY_LENGTH:
                 raise ValueError(f"key must have 1 to {_MAX_KEY_LENGTH} characters, but has {len(key)}.")
-            if (earlier := manifest.keys.get(key)) and earlier != [self.kind, self.size]:
+            if (earlier := manifest.keys.get(key)) and earlier not in ([self.kind, self.size], SYNCED):
                 raise ValueError(
                     f"The key {key!r} was used to {earlier[0]} {earlier[1]} rows, and is now given to {self.kind} "
                     f"{self.size}. Give each change its own key."
@@ -61,6 +62,22 @@ class Amendment:
 
     def apply(self, manifest: Manifest, writer: GroupWriter) -> Manifest:
         """Return the manifest to commit, given the one with the new rows. This is asked again after a lost race."""
+        return manifest
+
+
+class Amendments(Amendment):
+    """Several amendments, one after another."""
+
+    def __init__(self, *amendments: Amendment) -> None:
+        self._amendments = amendments
+
+    def prepare(self, rows: Rows, written: Sequence[Segment], start: Snapshot) -> None:
+        for amendment in self._amendments:
+            amendment.prepare(rows, written, start)
+
+    def apply(self, manifest: Manifest, writer: GroupWriter) -> Manifest:
+        for amendment in self._amendments:
+            manifest = amendment.apply(manifest, writer)
         return manifest
 
 
@@ -132,6 +149,18 @@ def delete(store: Store, ids: ArrayLike, keys: Sequence[str]) -> int:
 
     before, after = store.commit(transaction, change)
     return before.size - after.size
+
+
+def amend(store: Store, opened: Snapshot, amendment: Amendment) -> None:
+    """Commit an amendment that comes with no new rows. `opened` is a commit of the generation that it is for."""
+    transaction, _ = store.begin(opened)
+    writer = transaction.new_writer()
+
+    def change(newest: Snapshot) -> Manifest | None:
+        manifest = amendment.apply(newest.manifest, writer)
+        return None if manifest == newest.manifest else replace(manifest, changes=manifest.changes + 1)
+
+    store.commit(transaction, change)
 
 
 def note(store: Store, keys: Keys) -> None:

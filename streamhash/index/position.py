@@ -17,6 +17,8 @@ class Position(NamedTuple):
         How many rows it has ever taken in, how many of those it has lost, and how many files it has noted.
     digest
         A checksum of those files and of the latest removals. It tells two copies apart that have gone separate ways.
+    has_ids
+        1 if its rows have ids, and else 0.
     """
 
     generation: str
@@ -24,6 +26,7 @@ class Position(NamedTuple):
     n_removed: int
     n_keys: int
     digest: int
+    has_ids: int
 
     @property
     def key(self) -> str:

@@ -1,19 +1,17 @@
 """Take the rows that have certain ids, or certain serial numbers, out of segments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from streamhash.arrays.offsets import ceil_div, offsets_of, split_among
 from streamhash.index.buckets import Bucket, Ids, joined, max_ids, small_buckets
-from streamhash.index.ids import IdSet, hashed, repeated_later
-from streamhash.index.lookup import locate, require_room_for_ids, segment_ids
+from streamhash.index.ids import IdSet, repeated_later
+from streamhash.index.lookup import locate, require_room_for_ids
 from streamhash.index.segments import read_live, with_live
 from streamhash.index.snapshot import Snapshot
 from streamhash.runtime.budget import current_budget
-from streamhash.runtime.scratch import Place, ScratchFile
 from streamhash.runtime.threads import in_threads
 from streamhash.storage.files import Files
 from streamhash.storage.groups import GroupWriter, read_array
@@ -129,7 +127,9 @@ def find_serials(files: Files, segment: Segment, offsets: np.ndarray) -> np.ndar
     return np.where(stored[positions] == offsets, positions, -1)
 
 
-def without_serials(files: Files, writer: GroupWriter, segments: Sequence[Segment], serials: np.ndarray) -> list[Segment]:
+def without_serials(
+    files: Files, writer: GroupWriter, segments: Sequence[Segment], serials: np.ndarray
+) -> list[Segment]:
     """Return the segments less the rows with these serial numbers, of which some may be gone already.
 
     No id is read, so the time hardly depends on the size of the store.

@@ -10,7 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from streamhash.arrays.types import Arrays
-from streamhash.index.segments import read_live, read_serials
+from streamhash.index.removal import find_serials
+from streamhash.index.segments import read_live
 from streamhash.storage.files import Files
 from streamhash.storage.groups import GroupWriter, read_array, read_group
 from streamhash.storage.manifest import Manifest, Segment
@@ -44,7 +45,8 @@ def are_live(files: Files, segments: Sequence[Segment], serials: np.ndarray) -> 
     live, numbers = np.zeros(len(serials), bool), _segment_numbers(segments, serials)
     for number in np.unique(numbers[numbers >= 0]):
         segment, own = segments[number], numbers == number
-        live[own] = np.isin(serials[own], read_serials(files, segment)[read_live(files, segment)])
+        positions = find_serials(files, segment, serials[own] - segment.first)
+        live[own] = (positions >= 0) & read_live(files, segment)[positions]
     return live
 
 

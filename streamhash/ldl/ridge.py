@@ -121,7 +121,10 @@ class RidgeHashLDL(HashedLDL):
                 finding = "it predicts held-out rows no better than the mean does"
                 warn_nothing_learned(finding, regression.inputs, regression.labels, rows.n)
             encoder = _encoder(regression, tuned, n_bits, seed, workspace)
-        return Learned(encoder, {"n_neighbors": tuned.n_neighbors, "standardize": regression.standardized})
+        chosen: dict[str, object] = {"n_neighbors": tuned.n_neighbors, "standardize": regression.standardized}
+        if tuned.held_out_loss is not None and self._given_neighbours() is None:  # it is that of the tuned number
+            chosen["held_out_loss"] = tuned.held_out_loss
+        return Learned(encoder, chosen)
 
     @property
     def n_neighbors_(self) -> int:

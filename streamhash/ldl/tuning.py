@@ -44,6 +44,7 @@ class Tuned(NamedTuple):
     design: Design
     n_neighbors: int
     beats_mean: bool
+    held_out_loss: float | None = None  # the KL divergence
 
 
 class _Fold(NamedTuple):
@@ -107,6 +108,8 @@ class _Trials:
         The number of stored rows in the fold that has fewest.
     beats_mean
         Whether any trial so far was clearly better than predicting the mean.
+    divergences
+        The held-out KL divergence of each shrinkage, design and k so far.
     """
 
     def __init__(self, regression: Regression, n_bits: int, seed: int, workspace: Workspace) -> None:
@@ -116,6 +119,7 @@ class _Trials:
         self.n_queries = sum(len(fold.queries) for fold in self._folds)
         self.max_neighbours = min(len(fold.stored) for fold in self._folds)
         self.beats_mean = False
+        self.divergences: dict[tuple[int, Design, int], float] = {}
 
         (n_rows, n_inputs), n_labels = inputs.shape, labels.shape[1]
         prediction_bytes = 8 * n_rows * min(n_inputs, n_labels) * len(_SHRINKAGES)
@@ -137,6 +141,7 @@ class _Trials:
         code_bytes = 3 * n_rows * self._n_bits // 8
         self._threads = budget.tasks_at_once(batch_bytes + code_bytes + self._labels.width * column_bytes)
         self._baseline = np.concatenate([self._labels.errors(fold, _mean)[0] for fold in self._folds], axis=1)
+        self.mean_divergence = float(self._baseline[0].mean())
 
     def losses(self, shrinkage: int, design: Design, ks: list[int]) -> np.ndarray:
         """Return the held-out loss for each k, relative to the mean's. It is negative where the mean is beaten."""
@@ -149,6 +154,8 @@ class _Trials:
             return self._labels.errors(fold, lambda labels: mean_labels_among(stored, labels, queries, ks))
 
         excess = np.concatenate(in_threads(errors, range(_FOLDS), self._threads), axis=2) - self._baseline
+        for k, mean_excess in zip(ks, excess[:, 0].mean(axis=1), strict=True):
+            self.divergences[shrinkage, design, k] = self.mean_divergence + float(mean_excess)
         excess /= np.maximum(self._baseline.mean(axis=1, keepdims=True), 1e-12)
         change, standard_error = excess.mean(axis=2), excess.std(axis=2) / np.sqrt(self.n_queries)
         self.beats_mean |= bool((change < -_SIGNIFICANT_GAIN * standard_error - 1e-3)[:, 0].any())
@@ -195,7 +202,8 @@ def tune(regression: Regression, n_bits: int, seed: int) -> Tuned:
             losses = trials.losses(shrinkage, design, every_k[: len(losses) + 4])
     best = every_k[losses.round(9).argmin()] if losses.min() < 0 else trials.max_neighbours
     k = _for_all_rows(best, trials.max_neighbours, ridge)
-    return Tuned(ridge.strength * _SHRINKAGES[shrinkage], design, k, trials.beats_mean)
+    divergence = trials.divergences.get((shrinkage, design, best), trials.mean_divergence)
+    return Tuned(ridge.strength * _SHRINKAGES[shrinkage], design, k, trials.beats_mean, float(f"{divergence:.4g}"))
 
 
 def _for_all_rows(k: int, among: int, ridge: Ridge) -> int:

@@ -98,7 +98,7 @@ def test_damage_to_a_piece_is_named(case):
 
 
 def test_a_segment_has_only_so_many_text_ids(tmp_path, monkeypatch):
-    monkeypatch.setattr(segment_writing, "_MAX_TEXT_IDS", 40)
+    monkeypatch.setattr(segment_writing, "MAX_TEXT_IDS", 40)
     ids = np.arange(100).astype(str)
     np.savez(tmp_path / "rows.npz", X=X[:100], ids=ids)
     data = sh.ingest(tmp_path / "rows.npz", tmp_path / "data")

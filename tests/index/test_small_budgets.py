@@ -13,7 +13,7 @@ from scipy import sparse
 
 import streamhash as sh
 from streamhash.arrays.values import size_of
-from streamhash.index import removal
+from streamhash.index import buckets, removal
 from streamhash.index.shards import Shards
 from streamhash.runtime.budget import current_budget
 
@@ -92,7 +92,7 @@ def test_the_cache_gives_way_to_large_weights(tmp_path, bytes_read, method):
 @pytest.mark.parametrize("as_id", [str, int])
 @pytest.mark.parametrize("distinct", [1, 7, 9000])
 def test_a_replacement_is_matched_in_buckets(monkeypatch, as_id, distinct):
-    monkeypatch.setattr(removal, "_FAN_OUT", 4)
+    monkeypatch.setattr(buckets, "_FAN_OUT", 4)
     old, new = np.arange(4000) * 3, np.random.default_rng(0).integers(distinct, size=12_000)
     codes, index = make_codes(16_000, 64), sh.HammingIndex.create(64)
     with budget("1MB"):

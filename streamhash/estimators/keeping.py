@@ -1,0 +1,102 @@
+"""The methods by which an estimator that keeps its rows follows a data set that changes."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self, cast
+
+from streamhash.index.store import HasStore
+from streamhash.storage.locations import Location, Options
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from streamhash.datasets.dataset import Dataset
+    from streamhash.estimators.indexed import IndexedEstimator
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synced:
+    """What one call of `sync` changed in a model.
+
+    Attributes
+    ----------
+    added, replaced, deleted : int
+        The numbers of rows, or of bags, that are new, that have been corrected, and that are gone.
+    """
+
+    added: int
+    replaced: int
+    deleted: int
+
+
+class FollowsData(HasStore):
+    """A part of `IndexedEstimator`. The work is imported when it is needed, as it would slow the start of a query."""
+
+    def sync(self, data: "Dataset | Location", *, storage_options: Options = None) -> Synced:
+        """Take in whatever an ingested data set has gained, corrected or lost, in one commit. A rerun does nothing.
+
+        The time follows the changes, and not the size of the model. A model that was not fitted on the data set itself
+        is compared with it in full the first time, by id. Rows that were changed in the model alone stay so, with a
+        warning. Another data set than the model's is a `ValueError`.
+
+        Parameters
+        ----------
+        data : Dataset, path or URL
+            The data set. Its newest commit is used.
+        storage_options : dict, optional
+            The configuration of the object store that has it.
+
+        Returns
+        -------
+        Synced
+            The numbers of rows that were added, replaced and deleted.
+
+        Examples
+        --------
+        >>> data = sh.ingest("exports/day-1.csv", "followed.zarr", labels="stars_*", ids="film")
+        >>> model = sh.fit_files(sh.RidgeHashLDL(), "followed.zarr")
+        >>> sh.ingest("exports", "followed.zarr").delete(["film-7"])
+        1
+        >>> model.sync("followed.zarr")
+        Synced(added=1000, replaced=0, deleted=1)
+        """
+        from streamhash.estimators import syncing, tracing
+
+        return syncing.sync(cast("IndexedEstimator", self), tracing.files_of(data, storage_options))
+
+    def refit(self, data: "Dataset | Location", *, storage_options: Options = None) -> Self:
+        """Learn again from the model's data set, in one commit. The old model goes on serving until then.
+
+        The parameters, the columns and their options, the ids, the keys and `checks_` stay. If rows were added, deleted
+        or replaced in the model alone, this raises a `ValueError` that says how to make the data set agree.
+
+        Parameters
+        ----------
+        data : Dataset, path or URL
+            The data set. Its newest commit is used.
+        storage_options : dict, optional
+            The configuration of the object store that has it.
+
+        Returns
+        -------
+        self
+        """
+        from streamhash.estimators import syncing, tracing
+
+        syncing.refit(cast("IndexedEstimator", self), tracing.files_of(data, storage_options))
+        return self
+
+    @property
+    def checks_(self) -> "pd.DataFrame":
+        """A frame of how the model did on a sample of each of the last 100 additions, before they went in.
+
+        The columns are the addition's `commit`, `time` and `rows`; how many were `sampled`; their mean `loss` and its
+        `standard_error`; the `held_out_loss` of the fit, if it has one; the `usual_loss` that it was judged against;
+        and whether it `fell` clearly. The loss is the KL divergence, or for label sets the cross-entropy of a label.
+        """
+        import pandas as pd
+
+        from streamhash.estimators.checking import Check, checks_in
+
+        frame = pd.DataFrame(checks_in(self._opened.snapshot.manifest), columns=list(Check._fields))
+        frame["time"] = pd.to_datetime(frame["time"], utc=True)
+        return frame.astype({"held_out_loss": float, "usual_loss": float, "fell": bool})

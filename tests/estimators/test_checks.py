@@ -1,0 +1,71 @@
+"""How a model did on new rows before they went in."""
+
+import warnings
+
+import numpy as np
+import pytest
+from changing import LABELS, Shop, make_rows
+
+import streamhash as sh
+
+
+def day(number, n_rows=150):
+    """Star ratings, as shares of 30 votes."""
+    random = np.random.default_rng(number)
+    X = random.normal(size=(n_rows, 6))
+    shares = np.exp(-((np.arange(5) - 2 - np.tanh(X[:, :3].sum(axis=1, keepdims=True))) ** 2) / 2)
+    return X, random.multinomial(30, shares / shares.sum(axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    "estimator", [sh.RidgeHashLDL(), sh.BCLDL(n_bits=16), sh.NeuralHashLDL(hidden=8, epochs=20)], ids=repr
+)
+def test_reversed_labels_are_warned_of_and_ordinary_days_are_not(estimator):
+    model = estimator.fit(*day(0, 1000))
+    with warnings.catch_warnings(action="error"):
+        for number in range(1, 31):
+            assert model.add(*day(number)) == 150
+    X, y = day(31)
+    expected = sh.metrics.kl_divergence(y[:, ::-1], model.predict(X))
+    with pytest.warns(sh.StreamhashWarning, match="clearly worse on the new rows"):
+        assert model.add(X, y[:, ::-1]) == 150
+    checks = model.checks_
+    assert checks["fell"].tolist() == [False] * 30 + [True]
+    assert checks["commit"].tolist() == [*range(2, 33)]
+    assert checks["loss"].iloc[-1] == pytest.approx(expected, rel=1e-3)
+    if not isinstance(model, sh.BCLDL):
+        assert checks["held_out_loss"][0] == pytest.approx(checks["loss"][:10].mean(), rel=0.3)
+
+
+def test_a_model_with_no_figure_notices_on_the_first_day():
+    X, y = day(1)
+    with pytest.warns(sh.StreamhashWarning, match="clearly worse"):
+        sh.BCLDL(n_bits=16).fit(*day(0, 1000)).add(X, y[:, ::-1])
+
+
+def test_label_sets_are_judged_by_cross_entropy():
+    (X, y), (new, new_y) = day(0, 600), day(1)
+    model = sh.NeuralHashClassifier(hidden=8, epochs=20).fit(X, y > 6)
+    with pytest.warns(sh.StreamhashWarning, match="its cross-entropy was"):
+        model.add(new, new_y <= 6)
+
+
+def test_the_last_hundred_are_kept():
+    model = sh.BCTable(n_bits=3).fit(*day(0))
+    assert model.checks_.empty
+    for number in range(103):
+        model.add(*day(number, 1))
+    assert model.checks_["commit"].tolist() == [*range(5, 105)]
+
+
+def test_a_sync_judges_only_new_rows_and_a_refit_keeps_the_history(tmp_path):
+    shop = Shop(tmp_path)
+    shop.ingest(make_rows(range(300)))
+    model, new = shop.fit(sh.RidgeHashLDL()), make_rows(range(300, 360))
+    shop.correct(make_rows(range(50), 1))
+    shop.ingest(new.assign(**dict(zip(LABELS, 1 / new[LABELS].to_numpy().T, strict=True))))
+    with pytest.warns(sh.StreamhashWarning, match="on 60 of them"):
+        model.sync(shop.data)
+    (check,) = sh.StoreHandle(shop.model).info()["checks"]
+    assert (check["rows"], check["fell"]) == (60, True)
+    assert model.refit(shop.data).checks_["loss"].tolist() == [check["loss"]]

@@ -126,11 +126,13 @@ def test_reruns_count_each_vote_once(tmp_path, into):
 
     assert run() == sh.Added(rows=0, files=0, skipped=2)
     (votes / "2.csv").write_text("item,answer\n40,NA\n10,NA\n")
-    with pytest.raises(ValueError, match=r"2\.csv is new, but none of the items are"):
+    message = r"2\.csv is new, but none of the items are" if into == "model" else "such as 40, with no item"
+    with pytest.raises(ValueError, match=message):
         run()
     (items / "2.csv").write_text("item,x\n40,4\n")
-    with pytest.raises(ValueError, match="such as 10, that the store has already"):
-        run()
+    if into == "model":  # a data set would add the vote to its counts
+        with pytest.raises(ValueError, match="such as 10, that the store has already"):
+            run()
     (votes / "2.csv").write_text("item,answer\n40,maybe\n")
     with pytest.raises(ValueError, match="new class 'maybe'"):
         run()

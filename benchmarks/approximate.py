@@ -16,7 +16,7 @@ from benchmarks.common import duration, median_times, timed, times
 
 K, N_QUERIES, N_LISTS, N_LINKS = 30, 10_000, 4096, 16
 KS, RECALLS = (1, 2, 5, 10, 30, 100, 200), (0.8, 0.9, 0.95, 0.98, 0.99)
-EFFORTS = np.unique(np.geomspace(1, 512, 90).round()).astype(int).tolist()
+EFFORTS = np.unique(np.geomspace(1, 256, 80).round()).astype(int).tolist()
 
 
 def ivf_of(codes):
@@ -37,8 +37,9 @@ def hnsw_of(codes):
     return faiss.read_index_binary(str(path))
 
 
-def search_ivf(index, queries, effort, use_heap=True):
-    index.nprobe, index.use_heap = effort, use_heap
+def search_ivf(index, queries, effort, by_list=False):
+    """Its counting mode is left out, as it returns no rows in faiss 1.16."""
+    index.nprobe, index.per_invlist_search = effort, by_list
     return index.search(queries.view(np.uint8), K)
 
 
@@ -67,11 +68,11 @@ def against_peers(title, index, build, codes, queries, true, recall):
     runs = [
         partial(index.search, queries, K, recall=recall),
         partial(search_hnsw, hnsw, queries, ef),
-        *(partial(search_ivf, ivf, queries, n_probes, use_heap) for use_heap in (True, False)),
+        *(partial(search_ivf, ivf, queries, n_probes, by_list) for by_list in (False, True)),
     ]
-    reached = [f"{recall_of(run(), radii):.3f}" for run in runs[:3]]
-    ours, by_hnsw, *by_ivf = median_times(*runs, repeats=3)
-    by_ivf = min(by_ivf)
+    reached = [f"{recall_of(run(), radii):.3f}" for run in runs]
+    ours, by_hnsw, *ivf_times = median_times(*runs, repeats=3)
+    by_ivf, reached[2] = min(zip(ivf_times, reached[2:], strict=True))
     return [
         (title, f"streamhash, `recall={recall}`", reached[0], duration(ours), "", duration(build)),
         ("", f"IVF, nprobe {n_probes}", reached[2], duration(by_ivf), times(by_ivf / ours), duration(ivf_build)),

@@ -30,6 +30,7 @@ def test_a_model_of_distributions(name, tmp_path):
     case = ANSWERS[name]
     for model in (released(name), pickle.loads(pickle.dumps(released(name))), released(name).save(tmp_path)):
         assert (len(model.index_), model.label_names_) == (case["rows"], ["a", "b", "c"])
+        assert model.get_params()["recall"] == 1.0
         for _ in range(2):
             np.testing.assert_allclose(model.predict(QUERIES), case["predicted"], atol=1e-12)
             assert model.transform(QUERIES).tolist() == case["codes"]

@@ -235,10 +235,8 @@ def test_a_mistake_gets_one_message(command, message):
 @pytest.mark.slow
 def test_help_has_examples_and_imports_no_numeric_library():
     for command in app.registered_commands:
-        assert (
-            f"streamhash {command.callback.__name__} "
-            in run(f"{command.callback.__name__} --help").stdout.split("Example:")[1]
-        )
+        name = command.callback.__name__.replace("_", "-")
+        assert run(f"{name} --help").stdout.split("Example:")[1].split()[:2] == ["streamhash", name]
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *COMMAND[1:], "fit", "--help"], capture_output=True, text=True, check=True
     )

@@ -111,6 +111,16 @@ def test_predictions_equal_the_mean_of_the_nearest(tmp_path, monkeypatch, n_bits
         assert_same(model.kneighbors(X[:9], 5, allowed=live[::2]), (distances, live[::2][places]))
 
 
+def test_weighted_votes_are_those_of_the_scan(tmp_path, monkeypatch):
+    rows, weights = np.arange(3000) % 700, np.random.default_rng(0).exponential(size=3000)
+    model = sh.NeuralHashLDL(n_bits=32, epochs=1).fit(X[rows], y[rows], sample_weight=weights, store=tmp_path)
+    model.delete(range(0, 3000, 11))
+    predicted = model.predict(X[:900])
+    assert manifest_of(model).cells
+    monkeypatch.setattr(route, "_MAX_SHARE", -1)
+    np.testing.assert_allclose(predicted, sh.load(tmp_path).predict(X[:900]), atol=1e-12)
+
+
 def test_full_lists_are_handed_on_and_lose_nothing(monkeypatch):
     for module, name in ((search, "_HITS"), (search, "_VISITS"), (answers, "_LISTED")):
         monkeypatch.setattr(module, name, 1)

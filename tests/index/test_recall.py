@@ -7,8 +7,10 @@ import faiss
 import numpy as np
 import pytest
 from oracles import assert_same, make_codes, make_data, make_smooth_codes, pack
+from typer.testing import CliRunner
 
 import streamhash as sh
+from streamhash.cli.app import app
 from streamhash.index.cells.route import nearest_route, range_route
 
 N = 150_000
@@ -106,7 +108,8 @@ def test_codes_that_mostly_repeat_keep_their_trees():
     assert index._opened.snapshot.manifest.format == 1
 
 
-def test_an_estimator_has_a_recall_that_needs_no_refit(tmp_path, bytes_read):
+def test_an_estimator_has_a_recall_that_needs_no_refit(tmp_path, bytes_read, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *args: None)
     X, y = make_data(101_000, 16, 12)
     model = sh.BCLDL(max_samples=2000, recall=0.8).fit(X[1000:], y[1000:], store=tmp_path)
     assert "nodes" not in model._opened.snapshot.manifest.segments[0].group.arrays
@@ -117,6 +120,11 @@ def test_an_estimator_has_a_recall_that_needs_no_refit(tmp_path, bytes_read):
     assert 0.795 <= recall_of(distances, model.kneighbors(X[:1000])[0]) < 0.95
     assert 0 < np.abs(predicted - model.predict(X[:1000])).mean() < 0.005
     np.testing.assert_allclose(predicted.sum(axis=1), 1)
+    np.save(tmp_path / "new.npy", X[:1000])
+    for options, expected in (([], predicted), (["--recall", "1"], model.predict(X[:1000]))):
+        words = ["predict", tmp_path, tmp_path / "new.npy", "--to", tmp_path / "out.npy", "--overwrite", *options]
+        assert CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).exit_code == 0
+        np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected)
     model.set_params(n_neighbors=3).save(tmp_path / "exact")
     bytes_read.clear()
     sh.load(tmp_path / "exact").predict(X[:1])
@@ -132,3 +140,13 @@ def test_a_bad_recall_is_refused(recall, error):
         sh.HammingIndex.create(128).search(QUERIES, 1, recall=recall)
     with pytest.raises(error, match="recall must be"):
         sh.BCLDL(recall=recall).fit(*make_data())
+
+
+@pytest.mark.parametrize(("memory", "is_cached"), [("10MB", True), ("9MB", False)])
+def test_the_pages_stay_in_the_cache_if_they_fit(store, bytes_read, memory, is_cached):
+    with dask.config.set({"streamhash.memory": memory}):
+        index = sh.HammingIndex.open(store)
+        index.search(QUERIES[:300], 30)
+        bytes_read.clear()
+        index.search(QUERIES[:300], 30)
+    assert (not bytes_read) == is_cached

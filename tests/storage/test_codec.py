@@ -8,7 +8,7 @@ import pytest
 import streamhash as sh
 from streamhash.storage import codec
 from streamhash.storage.groups import Array, Group
-from streamhash.storage.manifest import Manifest, Segment
+from streamhash.storage.manifest import Cells, Manifest, Segment
 
 MANIFEST = Manifest(
     generation="g",
@@ -59,6 +59,19 @@ def test_format_2_lists_its_features(monkeypatch):
         codec.decode(content, "commit")
     monkeypatch.setattr(codec, "KNOWN_FEATURES", {"encoder:future"})
     assert codec.decode(content, "commit") == manifest
+
+
+def test_cells_are_pinned():
+    cells = Cells(
+        Group("cells/d", {}), (Group("cells/p", {"pages": Array("uint8", [2, 8, 64], 7, 8)}),), {"segments/s": 9}
+    )
+    content = codec.encode(MANIFEST.with_cells(cells))
+    assert content.decode().endswith(
+        '{"format":2,' + FIELDS + ',"features":["index:cells"],"cells":{"directory":["cells/d",{}],'
+        '"parts":[["cells/p",{"pages":["uint8",[2,8,64],7,8]}]],"segments":[["segments/s",9]]}}}'
+    )
+    assert codec.decode(content, "commit").cells == cells
+    assert codec.decode(content, "commit").with_cells(None) == MANIFEST
 
 
 def test_the_commits_of_the_first_release_are_written_again_unchanged():

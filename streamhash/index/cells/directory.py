@@ -65,7 +65,8 @@ class Directory:
 
     def loaded(self, snapshot: Snapshot) -> Pages | None:
         """Return all pages, if they are in the cache."""
-        return cache.peek((snapshot.owner.name, self._cells.directory.path, "pages"))
+        tiles = cache.peek((snapshot.owner.name, self._cells.directory.path, "pages"))
+        return None if tiles is None else views_of(tiles, self._first_tiles)
 
     def waves(self, snapshot: Snapshot, wanted: np.ndarray) -> Iterator[tuple[Pages, int]]:
         """Read some rising pages, as many at a time as the budget allows.
@@ -74,7 +75,8 @@ class Directory:
         """
         sizes, budget = self.map.table[wanted, N_TILES].astype(np.int64), current_budget()
         self._asked += int(sizes.sum()) * self._tile_bytes
-        if self._asked * _WORTH_LOADING >= self.pages_bytes and self.pages_bytes + self.nbytes < budget.cache:
+        fits = self.pages_bytes + self.nbytes + 2 * cache.ENTRY_OVERHEAD <= budget.cache
+        if self._asked * _WORTH_LOADING >= self.pages_bytes and fits:
             yield self._load_all(snapshot), len(self.map.table)
             return
         waves = pack(sizes.tolist(), budget.wave // self._tile_bytes)
@@ -83,14 +85,15 @@ class Directory:
             yield self._read(snapshot, wanted[wave], tiles), int(wanted[wave.stop - 1]) + 1
 
     def _load_all(self, snapshot: Snapshot) -> Pages:
-        def load() -> Pages:
+        def load() -> np.ndarray:
             cache.make_room(self.pages_bytes)
             self._asked = 0
             every_page = np.arange(len(self.map.table))
-            return self._read(snapshot, every_page, empty_tiles(self._first_tiles[-1], self._n_words))
+            return self._read(snapshot, every_page, empty_tiles(self._first_tiles[-1], self._n_words)).tiles
 
         with self._loading:  # tasks that start together would each load a copy
-            return cache.fetch((snapshot.owner.name, self._cells.directory.path, "pages"), load)
+            tiles = cache.fetch((snapshot.owner.name, self._cells.directory.path, "pages"), load)
+        return views_of(tiles, self._first_tiles)
 
     def _read(self, snapshot: Snapshot, wanted: np.ndarray, tiles: np.ndarray) -> Pages:
         """Read pages into the start of `tiles`. Consecutive pages are read and checked together."""

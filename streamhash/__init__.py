@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from streamhash.ldl.ridge import RidgeHashLDL as RidgeHashLDL
     from streamhash.loading import load as load
     from streamhash.miml.mimlh import MIMLH as MIMLH
+    from streamhash.miml.neural import NeuralHashMIML as NeuralHashMIML
     from streamhash.miml.wta_hasher import WTAHasher as WTAHasher
     from streamhash.registry import methods as methods
     from streamhash.warming import warm_up as warm_up
@@ -52,6 +53,7 @@ _HOMES = {
     "MIMLH": "miml.mimlh",
     "NeuralHashClassifier": "ldl.classifier",
     "NeuralHashLDL": "ldl.neural",
+    "NeuralHashMIML": "miml.neural",
     "RidgeHashLDL": "ldl.ridge",
     "StoreError": "errors",
     "StoreHandle": "handle",

@@ -16,6 +16,7 @@ _class_names = {
     "mimlh": "MIMLH",
     "neural": "NeuralHashLDL",
     "classifier": "NeuralHashClassifier",
+    "neural-bags": "NeuralHashMIML",
 }
 _added: "dict[str, type[StoredEstimator]]" = {}  # classes from outside the package
 

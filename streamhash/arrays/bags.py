@@ -37,6 +37,15 @@ class BagBlock:
         sizes = np.concatenate([np.diff(block.offsets) for block in blocks])
         return BagBlock(stack([block.instances for block in blocks]), offsets_of(sizes))
 
+    def sums(self) -> Block:
+        """Return the sum of each bag's instances."""
+        rows = self.instances
+        if not is_sparse(rows):
+            return np.add.reduceat(rows, self.offsets[:-1])
+        sums = type(rows)((rows.data, rows.indices, rows.indptr[self.offsets]), shape=self.shape, copy=True)
+        sums.sum_duplicates()
+        return sums
+
     def with_columns(self, values: np.ndarray) -> "BagBlock":
         """Append row i of `values` to each instance of bag i."""
         repeated = np.repeat(values, np.diff(self.offsets), axis=0).astype(self.instances.dtype)

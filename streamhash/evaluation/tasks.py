@@ -19,8 +19,9 @@ from streamhash.arrays.values import as_distributions, as_features, as_label_set
 from streamhash.datasets.bags import Bags, as_bag_reader, holds_bags
 from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.neural.classes import BlendedClasses
+from streamhash.estimators.neural.heads import label_sets
 from streamhash.evaluation.copies import SORTING_BYTES
-from streamhash.ldl.classifier import NeuralHashClassifier, label_sets
+from streamhash.ldl.classifier import NeuralHashClassifier
 from streamhash.measures import DISTRIBUTION_MEASURES, means
 from streamhash.miml.learners import decide
 from streamhash.runtime.blocks import Column, Prepare

@@ -67,7 +67,7 @@ def learn_projection(
     fit: Fit, rows: Prepared, n_bits: int, random: np.random.Generator
 ) -> tuple[ContentProjection, float]:
     """Return a projection for the first rows of a fit, and the share of the quantiles for its cuts to cover."""
-    n_columns = len(fit.problem.inputs.numeric)
+    n_columns = len(fit.predictor.inputs.numeric)
     numbers = rows.dense[:, :n_columns]
     directions, spread = np.zeros((n_columns, n_bits)), 0.0
     if n_columns and n_bits:
@@ -75,7 +75,7 @@ def learn_projection(
             directions = _rotated_components(numbers - numbers.mean(axis=0), n_bits, random)
         else:
             directions, spread = orthogonal_directions(n_columns, n_bits, random), spread_for(n_columns)
-    if not len(fit.problem.inputs.slot_of):
+    if not len(fit.predictor.inputs.slot_of):
         return ContentProjection(directions, np.empty(0), np.empty(0)), spread
 
     # The pool gives the projections of the sparse columns a variance of 1, and those of the others get their share.

@@ -11,15 +11,14 @@ from streamhash.arrays.inputs import as_reader
 from streamhash.arrays.readers import Ones
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.errors import warn
-from streamhash.estimators.base import Learned, weight_bytes
+from streamhash.estimators.base import Learned
 from streamhash.estimators.columns import fitted_classes, require_labels
 from streamhash.estimators.neural.base import NeuralEstimator
 from streamhash.estimators.neural.classes import BlendedClasses, class_reader
 from streamhash.index.schema import Weights
 from streamhash.index.snapshot import Snapshot
-from streamhash.runtime import progress, queries
+from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.budget import hold_weights
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
 
@@ -103,15 +102,10 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
             A Dask array if X is lazy, and else a NumPy array.
         """
         snapshot = self._opened.snapshot
-        classes, description = self._classes(snapshot), snapshot.manifest.description
-        with hold_weights(weight_bytes(snapshot)):
-            column, query = self._prediction_query(snapshot, self._fitted_features(snapshot, X, "the queries"))
-            if classes is not None:
-                query = query.then(partial(_most_probable, classes), Output(1, classes.dtype))
-                return queries.run(column, query, "Predicting")[0][:, 0]
-            decide = partial(label_sets, description["chosen"]["always_labelled"])
-            query = query.then(decide, Output(snapshot.manifest.n_labels, np.int64))
-            return queries.run(column, query, "Predicting", description["label_names"])[0]
+        classes = self._classes(snapshot)
+        if classes is None:
+            return self._predict_sets(snapshot, X)
+        return self._from_predictions(snapshot, X, partial(_most_probable, classes), Output(1, classes.dtype))[:, 0]
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
         """Measure the share of rows whose class, or whose whole set of labels, is predicted.
@@ -157,14 +151,6 @@ def _class_of(classes: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
 
 def _most_probable(classes: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return _class_of(classes, probabilities)[:, None]
-
-
-def label_sets(always_labelled: bool, probabilities: np.ndarray) -> np.ndarray:
-    """Return the labels that are more probable than not, and if rows are `always_labelled` the most probable."""
-    sets = (probabilities > 0.5).astype(np.int64)
-    if always_labelled:
-        sets[np.arange(len(sets)), probabilities.argmax(axis=1)] = 1
-    return sets
 
 
 def _as_objects(block: Block) -> np.ndarray:

@@ -17,6 +17,7 @@ KNOWN_FEATURES: set[str] = {
     CELLS_FEATURE,
     SERIALS_FEATURE,
     "encoder:neural",
+    "encoder:neural_bags",
     "head:blended_classes",
     "head:blended_distributions",
     "head:blended_label_sets",

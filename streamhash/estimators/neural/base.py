@@ -1,9 +1,9 @@
 """An estimator whose encoder is a network, and whose head blends the network's prediction with neighbours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Literal, Self, cast
+from typing import TYPE_CHECKING, ClassVar, Literal, Self, cast
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from streamhash.estimators.base import Learned, Seed, generator, weight_bytes
 from streamhash.estimators.heads import Head
 from streamhash.estimators.indexed import IndexedEstimator, RowArrays
 from streamhash.estimators.neural.blending import NOVELTY_NEIGHBOURS
-from streamhash.estimators.neural.learning import Learning
+from streamhash.estimators.neural.heads import label_sets
+from streamhash.estimators.neural.learning import FOR_ROWS, Learning, Method
 from streamhash.estimators.neural.sample import Sample
 from streamhash.estimators.neural.teaching import Teaching, with_first_blend
 from streamhash.hashing.neural import NeuralHash
@@ -45,6 +46,7 @@ class NeuralEstimator(IndexedEstimator):
     """The parameters and the methods that the estimators with a network share. A subclass names its head."""
 
     takes_weights = True
+    _method: ClassVar[Method] = FOR_ROWS
 
     def __init__(
         self,
@@ -165,12 +167,14 @@ class NeuralEstimator(IndexedEstimator):
         return super()._row_columns({Weights.kind: Ones(labels.reader), **given}, labels)
 
     def _passes(self) -> int:
-        return 2  # the shuffle, and all of the learning
+        return 1 + self._method.steps  # the shuffle, and the learning
 
     def _learn(self, rows: Rows) -> Learned:
         columns = {name: rows.columns[name] for name in ("features", "labels", Weights.kind)}
         seed, epochs = int(generator(self.random_state).integers(2**31)), _number_or_auto("epochs", self.epochs)
-        job = Learning(columns, int(self.n_bits), _layers(self.hidden), epochs, self._sample_size(rows), seed)
+        job = Learning(
+            self._method, columns, int(self.n_bits), _layers(self.hidden), epochs, self._sample_size(rows), seed
+        )
         outcome = rows.executor.lead(job)
         if outcome.warning:
             warn(outcome.warning)
@@ -179,15 +183,18 @@ class NeuralEstimator(IndexedEstimator):
     def _sample_size(self, rows: Rows) -> int:
         if self.max_samples is None:
             return rows.n
+        return _number_or_auto("max_samples", self.max_samples) or max(1, self._default_samples(rows))
+
+    def _default_samples(self, rows: Rows) -> int:
         features, labels = rows.columns["features"].reader, rows.columns["labels"].reader
         width = labels.shape[1] if features.sparse else features.shape[1] + labels.shape[1]
-        return _number_or_auto("max_samples", self.max_samples) or min(_MAX_SAMPLES, _MAX_SAMPLE_VALUES // width)
+        return min(_MAX_SAMPLES, _MAX_SAMPLE_VALUES // width)
 
     def _write(
         self, rows: Rows, learned: Learned, head: Head, manifest: Manifest, transaction: Transaction
     ) -> Manifest:
         manifest = super()._write(rows, learned, head, manifest, transaction)
-        loss = cast(NeuralHash, learned.encoder).ensemble.loss
+        loss = cast(NeuralHash, learned.encoder).loss
         with transaction.writing() as writer, progress.hidden():
             return with_first_blend(manifest, writer, Sample(**learned.sample), loss, self._neighbours())
 
@@ -200,6 +207,19 @@ class NeuralEstimator(IndexedEstimator):
         network = self._network(snapshot)
         output = Output(snapshot.manifest.n_labels, np.float64)
         return features.then(network.predict, network.row_bytes), queries.Query([output])
+
+    def _from_predictions(
+        self, snapshot: Snapshot, X: ArrayLike, function: Callable[[np.ndarray], np.ndarray], output: Output
+    ) -> Result:
+        """Apply a function to the predictions, a batch at a time."""
+        names = snapshot.manifest.description["label_names"] if output.width == snapshot.manifest.n_labels else None
+        with hold_weights(weight_bytes(snapshot)):
+            column, query = self._prediction_query(snapshot, self._fitted_features(snapshot, X, "the queries"))
+            return queries.run(column, query.then(function, output), "Predicting", names)[0]
+
+    def _predict_sets(self, snapshot: Snapshot, X: ArrayLike) -> Result:
+        decide = partial(label_sets, snapshot.manifest.description["chosen"]["always_labelled"])
+        return self._from_predictions(snapshot, X, decide, Output(snapshot.manifest.n_labels, np.int64))
 
     def novelty(self, X: ArrayLike) -> Result:
         """Say how unlike the stored rows each row is.

@@ -76,5 +76,13 @@ class BlendedLabelSets(BlendedHead):
             ) from None
 
 
+def label_sets(always_labelled: bool, probabilities: np.ndarray) -> np.ndarray:
+    """Return the labels that are more probable than not, and if rows are `always_labelled` the most probable."""
+    sets = (probabilities > 0.5).astype(np.int64)
+    if always_labelled:
+        sets[np.arange(len(sets)), probabilities.argmax(axis=1)] = 1
+    return sets
+
+
 HEADS.register(BlendedDistributions)
 HEADS.register(BlendedLabelSets)

@@ -1,15 +1,18 @@
 """The part of a fit that takes in rows, which on a cluster runs on one worker: from the input to an encoder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamhash.arrays.values import canonical
 from streamhash.estimators.neural.sample import Sample, sample_of_fit
-from streamhash.hashing.neural import NeuralHash, learn_hash
+from streamhash.hashing.neural import NeuralBagHash, NeuralHash
+from streamhash.learning.bags.fitting import fit_bags, in_order
 from streamhash.learning.network.fitting import Fit, fit_network
 from streamhash.learning.network.losses import KL_DIVERGENCE
-from streamhash.learning.network.shuffling import shuffle
+from streamhash.learning.network.shuffling import Shuffled, Tidy, shuffle
 from streamhash.learning.verdict import nothing_learned
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.executors import Executor
@@ -17,6 +20,19 @@ from streamhash.runtime.passes import Rows
 from streamhash.runtime.threads import single_blas
 
 _MIN_STANDARD_ERRORS = 2  # by which the held-out loss must be below that of the mean labels
+
+
+class Method(NamedTuple):
+    """What differs between rows and bags: how they are tidied, learned from and encoded, and the steps of progress."""
+
+    tidy: Tidy
+    fit: Callable[[Shuffled, tuple[int, ...] | None, int | None, int], Fit]
+    encoder_class: type[NeuralHash]
+    steps: int
+
+
+FOR_ROWS = Method(canonical, fit_network, NeuralHash, 1)
+FOR_BAGS = Method(in_order, fit_bags, NeuralBagHash, 2)
 
 
 class Outcome(NamedTuple):
@@ -43,6 +59,7 @@ class Outcome(NamedTuple):
 class Learning:
     """A job for `Executor.lead`. Where `hidden` or `epochs` is None, it is chosen from the data."""
 
+    method: Method
     columns: dict[str, Column]
     n_bits: int
     hidden: tuple[int, ...] | None
@@ -53,17 +70,11 @@ class Learning:
     def __call__(self, executor: Executor) -> Outcome:
         with single_blas():
             with Rows(self.columns, executor=executor) as rows:
-                shuffled = shuffle(rows, min(rows.n, self.max_samples), self.seed)
-            fit = fit_network(shuffled, self.hidden, self.epochs, self.seed)
-            encoder = learn_hash(fit, self.n_bits)
-            chosen = {
-                "hidden": list(fit.problem.shape.hidden),
-                **fit.selected.settings._asdict(),
-                "networks": len(fit.selected.networks),
-                "samples": shuffled.pages.n_rows,
-                "always_labelled": shuffled.has_some_label,
-            }
-            return Outcome(encoder, sample_of_fit(fit, encoder, rows.n), chosen, fit.history(), _warning(fit))
+                shuffled = shuffle(rows, min(rows.n, self.max_samples), self.seed, self.method.tidy)
+            fit = self.method.fit(shuffled, self.hidden, self.epochs, self.seed)
+            encoder = self.method.encoder_class.learn(fit, self.n_bits)
+            chosen = fit.chosen | {"samples": shuffled.pages.n_rows, "always_labelled": shuffled.has_some_label}
+            return Outcome(encoder, sample_of_fit(fit, encoder, rows.n), chosen, fit.history, _warning(fit))
 
 
 def _warning(fit: Fit) -> str | None:

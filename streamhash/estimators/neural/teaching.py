@@ -78,7 +78,7 @@ class Teaching(Amendment):
             manifest = with_sample(manifest, writer, sample._asdict())
         if is_due and self._blend is None and sample.weights.any():
             votes = neighbourhoods(snapshot, sample, self._k).votes
-            self._blend = choose_blend(sample, votes, self._encoder.ensemble.loss, manifest.n_bits)[0]
+            self._blend = choose_blend(sample, votes, self._encoder.loss, manifest.n_bits)[0]
         return manifest if self._blend is None else _with_blend(manifest, self._blend)
 
     def _placed(self, drawn: Sample, snapshot: Snapshot) -> Sample:

@@ -7,9 +7,8 @@ import numpy as np
 
 from streamhash.arrays.types import Arrays
 from streamhash.learning.network.calibration import Calibration
-from streamhash.learning.network.inputs import Prepared
 from streamhash.learning.network.losses import Loss, loss_named
-from streamhash.learning.network.network import Network, Scorer, Shape
+from streamhash.learning.network.network import Network, Shape
 
 
 class Ensemble:
@@ -19,15 +18,15 @@ class Ensemble:
         self, networks: Sequence[Network], loss: Loss, calibration: Calibration, mean_labels: np.ndarray
     ) -> None:
         self.networks, self.loss, self.calibration, self.mean_labels = networks, loss, calibration, mean_labels
-        self._scorers = [Scorer(network) for network in networks]
+        self._scorers = [network.scorer() for network in networks]
         self._predictor = calibration.predictor(loss, mean_labels, len(networks))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Ensemble, (self.networks, self.loss, self.calibration, self.mean_labels)
 
-    def predict(self, rows: Prepared) -> np.ndarray:
-        """Return the prediction for each row."""
-        scores = np.zeros((len(rows.dense), len(self.mean_labels)))
+    def predict(self, rows: Any) -> np.ndarray:
+        """Return the prediction for each prepared row."""
+        scores = np.zeros((rows.size, len(self.mean_labels)))
         for scorer in self._scorers:
             scorer.add_to(scores, rows)
         return self._predictor(scores)
@@ -46,17 +45,24 @@ class Ensemble:
             "n_networks": len(self.networks),
             "n_dense": shape.n_dense,
             "hidden": list(shape.hidden),
+            "n_further": shape.n_further,
             "loss": self.loss.name,
             "sharpness": self.calibration.sharpness,
             "shrinkage": self.calibration.shrinkage,
         }
 
     @classmethod
-    def rebuild(cls, spec: dict[str, Any], arrays: Arrays) -> Self:
+    def rebuild(cls, spec: dict[str, Any], arrays: Arrays, network_class: type[Network] = Network) -> Self:
         """Make the ensemble again from what was stored."""
-        shape = Shape(spec["n_dense"], len(arrays["table_0"]), tuple(spec["hidden"]), len(arrays["mean_labels"]))
+        shape = Shape(
+            spec["n_dense"],
+            len(arrays["table_0"]),
+            tuple(spec["hidden"]),
+            len(arrays["mean_labels"]),
+            spec["n_further"],
+        )
         networks = [
-            Network(shape, arrays[f"parameters_{number}"], arrays[f"table_{number}"])
+            network_class(shape, arrays[f"parameters_{number}"], arrays[f"table_{number}"])
             for number in range(spec["n_networks"])
         ]
         calibration = Calibration(spec["sharpness"], spec["shrinkage"])

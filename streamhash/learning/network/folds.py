@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.learning.copies import distinct_rows, find_originals
-from streamhash.learning.network.inputs import Inputs
+from streamhash.learning.network.inputs import Preparing
 from streamhash.learning.network.pages import Page, Shelf, in_pages
 from streamhash.runtime.budget import current_budget
 
 _MIN_FOLDS = 5
 _HELD_OUT_ROWS = 5000  # enough to judge by, so a fold of large data is no larger
 _HELD_OUT_VALUES, _MIN_HELD_OUT_ROWS = 1 << 18, 256  # with many labels, the scores of a fold bound its rows
+_EXTREME_SQUARE = 16  # the mean square of a row's scaled values, which is about 1 in a usual row
 _MIN_ROWS = 20  # with fewer distinct rows, none can be spared
 
 
@@ -42,7 +43,7 @@ class Folds:
         Whether there are rows to spare. If not, one network learns from all rows and is judged on them too.
     """
 
-    def __init__(self, pages: Shelf, first: Page, inputs: Inputs, seed: int) -> None:
+    def __init__(self, pages: Shelf, first: Page, inputs: Preparing, seed: int) -> None:
         self.pages, self._inputs, self._salt = pages, inputs, np.uint64(2 * seed + 1)
         self._max_rows = int(np.clip(_HELD_OUT_VALUES / first.labels.shape[1], _MIN_HELD_OUT_ROWS, _HELD_OUT_ROWS))
         self.n_folds = max(_MIN_FOLDS, pages.n_rows // self._max_rows)
@@ -91,6 +92,7 @@ class Folds:
             rows = np.flatnonzero(self._is_in(page, fold))
             if size < 2 * self._max_rows:
                 some = page.take(rows)
-                yield some.take(np.flatnonzero(~self._inputs.are_extreme(some.features)))
+                dense = self._inputs.prepare(some.features).dense
+                yield some.take(np.flatnonzero(np.square(dense).sum(axis=1) <= _EXTREME_SQUARE * dense.shape[1]))
             size += len(rows)
         self._sizes[fold] = size

@@ -7,7 +7,7 @@ rows, such as hashed words, each have a slot in a table of weights, of which a r
 
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -23,7 +23,6 @@ _ODD_SIZE = 30  # or if its values are this many times larger or smaller than th
 _MIN_COUNT = 2  # a column that the sample has only once teaches nothing about other rows
 _MAX_LENGTH = 2.0  # of the sparse part of a row, in lengths of the median row
 _SCALE_QUANTILE = 0.8  # of a column's deviations. It is near 1.3 standard deviations for Gaussian values.
-_EXTREME_SQUARE = 16  # the mean square of a row's scaled values, which is about 1 in a usual row
 _MAX_RAMPS, _MIN_BINS, _MAX_BINS, _ROWS_PER_BIN = 384, 4, 16, 1000
 
 _NO_VALUES, _NO_SLOTS = frozen(np.empty(0, np.float32)), frozen(np.empty(0, np.int32))
@@ -48,9 +47,21 @@ class Prepared(NamedTuple):
     starts: np.ndarray
     columns: np.ndarray
 
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return len(self.dense)
+
     def rows(self, start: int, stop: int) -> "Prepared":
         """Return some consecutive rows, with no copy."""
         return Prepared(self.dense[start:stop], self.values, self.slots, self.starts[start : stop + 1], self.columns)
+
+
+class Preparing(Protocol):
+    """Whatever turns a block into what a network takes, such as `Inputs`."""
+
+    def prepare(self, block: Block, /) -> Any:
+        """Return `Prepared` rows, or something that has their fields and methods."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,11 @@ class Inputs:
         """Return the fields by their names."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
+    @classmethod
+    def rebuild(cls, arrays: Arrays) -> Self:
+        """Make the inputs again from what was stored."""
+        return cls(*(arrays[field.name] for field in fields(cls)))
+
     @cached_property
     def n_dense(self) -> int:
         """The width of the dense part of a prepared row."""
@@ -116,11 +132,6 @@ class Inputs:
         if len(self.ramp_columns):
             fill_ramps(self.ramp_columns, self.ramp_middles, self.ramp_slopes, dense)
         return Prepared(dense, values, slots, starts, columns)
-
-    def are_extreme(self, block: Matrix) -> np.ndarray:
-        """Say which rows lie far out in many of their numeric columns."""
-        numbers = self.prepare(block).dense[:, : len(self.numeric)]
-        return np.square(numbers).sum(axis=1) > _EXTREME_SQUARE * len(self.numeric)
 
 
 def _entries(block: Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

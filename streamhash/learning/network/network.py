@@ -4,28 +4,31 @@ The linear path makes it as good as softmax or logistic regression on little dat
 first layer, so that sparse rows fetch the weights of both paths at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from streamhash.kernels.descent import activate, pass_back
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.layers import add_scores, add_table_rows, to_panels
-from streamhash.learning.network.inputs import Prepared
 
 _TABLE_DEVIATION = 0.01  # of a new table. A column that is seldom met then adds little noise.
 
 
 class Shape(NamedTuple):
-    """The sizes of a network: its dense inputs, the rows of its table, its hidden layers and its labels."""
+    """The sizes of a network: its dense inputs, the rows of its table, its hidden layers and its labels.
+
+    A subclass of `Network` may have `n_further` parameters after the biases.
+    """
 
     n_dense: int
     n_slots: int
     hidden: tuple[int, ...]
     n_labels: int
+    n_further: int = 0
 
     @property
     def first_hidden(self) -> int:
@@ -44,8 +47,8 @@ class Shape(NamedTuple):
 
     @property
     def n_parameters(self) -> int:
-        """That, and the number of biases."""
-        return self.n_weights + sum(outputs for _, outputs in self.layers)
+        """That, and the number of all other parameters."""
+        return self.n_weights + sum(outputs for _, outputs in self.layers) + self.n_further
 
     @property
     def table(self) -> tuple[int, int]:
@@ -60,22 +63,25 @@ class Shape(NamedTuple):
     def views(self, flat: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Cut a flat array into the matrices, which come first, and the biases."""
         sizes = [inputs * outputs for inputs, outputs in self.layers] + [outputs for _, outputs in self.layers]
-        parts, n_layers = np.split(flat, np.cumsum(sizes)[:-1]), len(self.layers)
+        parts, n_layers = np.split(flat, np.cumsum(sizes))[:-1], len(self.layers)
         return [part.reshape(layer) for part, layer in zip(parts, self.layers, strict=False)], parts[n_layers:]
 
 
 class Network:
-    """The weights of a network: the flat `parameters` of its layers, and the `table` for sparse columns."""
+    """The weights of a network: the flat `parameters` of its layers, and the `table` for sparse columns.
+
+    The `rows` that its methods take are `Prepared`.
+    """
 
     def __init__(self, shape: Shape, parameters: np.ndarray, table: np.ndarray) -> None:
         self.shape, self.parameters, self.table = shape, parameters, table
         self.matrices, self.biases = shape.views(parameters)
 
     def __reduce__(self) -> tuple[type, tuple[Shape, np.ndarray, np.ndarray]]:
-        return Network, (self.shape, self.parameters, self.table)
+        return type(self), (self.shape, self.parameters, self.table)
 
     @classmethod
-    def initial(cls, shape: Shape, baseline: np.ndarray, random: np.random.Generator) -> "Network":
+    def initial(cls, shape: Shape, baseline: np.ndarray, random: np.random.Generator) -> Self:
         """Return a network with random hidden layers, which gives every row the `baseline` scores."""
         network = cls(shape, np.zeros(shape.n_parameters, np.float32), np.empty(shape.table, np.float32))
         random.standard_normal(dtype=np.float32, out=network.table)
@@ -86,7 +92,7 @@ class Network:
         network.matrices[0][:, linear], network.table[:, linear], network.biases[0][linear] = 0, 0, baseline
         return network
 
-    def forward(self, rows: Prepared, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    def forward(self, rows: Any, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the scores and each hidden layer's activations. `dropout` gives a factor for each of so many."""
         sums = rows.dense @ self.matrices[0]
         sums += self.biases[0]
@@ -102,7 +108,7 @@ class Network:
         return scores, activations
 
     def backward(
-        self, rows: Prepared, activations: Sequence[np.ndarray], errors: np.ndarray, factor: float, out: "Network"
+        self, rows: Any, activations: list[np.ndarray], errors: np.ndarray, factor: float, out: "Network"
     ) -> np.ndarray:
         """Put the gradients of the parameters into `out`, and return those of the first layer's sums.
 
@@ -120,6 +126,10 @@ class Network:
         np.add.reduce(gradients, out=out.biases[0])
         return gradients
 
+    def scorer(self) -> "Scorer":
+        """Return what gives its scores as they are now."""
+        return Scorer(self)
+
 
 class Scorer:
     """Gives the scores of a network that no longer changes, the same for a row whatever rows come with it."""
@@ -134,7 +144,7 @@ class Scorer:
         widths = np.array([*shape.hidden, shape.n_labels], np.int64)
         return frozen(network.table), panels, frozen(network.parameters[shape.n_weights :]), widths
 
-    def add_to(self, scores: np.ndarray, rows: Prepared) -> np.ndarray:
+    def add_to(self, scores: np.ndarray, rows: Any) -> np.ndarray:
         """Add the rows' scores to a float64 array, and return that."""
         add_scores(rows.dense, rows.values, rows.slots, rows.starts, *self._laid_out, scores)
         return scores

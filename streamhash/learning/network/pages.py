@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamhash.arrays.bags import BagBlock
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import Block, is_sparse
 from streamhash.arrays.values import size_of, sparse_columns, stack
@@ -43,8 +44,8 @@ class Page(NamedTuple):
         return Page(*(array[rows] for array in self))
 
     def readers(self) -> tuple[Reader, Reader]:
-        """Return readers of the features and the labels. Sparse features lose the columns that are all zero."""
-        features = self.features
+        """Return readers of the features and the labels. Bags are summed, and sparse rows lose their empty columns."""
+        features = self.features.sums() if isinstance(self.features, BagBlock) else self.features
         if is_sparse(features):
             features = sparse_columns(features, np.union1d(features.indices, [0]))
         return ArrayReader(features), ArrayReader(self.labels.astype(np.float64))

@@ -7,11 +7,12 @@ worked out from sizes and never timed, so the same rows give the same model on a
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamhash.learning.network.calibration import Calibration, calibrate
+from streamhash.learning.network.ensemble import Ensemble
 from streamhash.learning.network.network import Network, Shape
 from streamhash.learning.network.training import Problem, Settings, Trial, train, training_bytes
 from streamhash.runtime import progress
@@ -60,19 +61,44 @@ class Selected(NamedTuple):
     calibration: Calibration
     loss: float
 
+    def ensemble(self, problem: Problem) -> Ensemble:
+        """Return the networks as they predict."""
+        return Ensemble(self.networks, problem.loss, self.calibration, problem.mean_labels)
+
+    def predictions(self, problem: Problem) -> list[np.ndarray]:
+        """Return the calibrated predictions for the rows of each fold that was held out."""
+        return [self.calibration.predictor(problem.loss, problem.mean_labels)(trial.scores) for trial in self.trials]
+
+    def history(self) -> list[list[float]]:
+        """Return pairs of an epoch and the held-out loss, as a mean over the networks that had rows to judge by."""
+        histories = [trial.history for trial in self.trials if len(trial.scores)]
+        return np.mean(histories, axis=0).tolist() if histories else []
+
+    def chosen(self) -> dict[str, Any]:
+        """Return the JSON of what has been chosen."""
+        return {
+            "hidden": list(self.networks[0].shape.hidden),
+            **self.settings._asdict(),
+            "networks": len(self.networks),
+        }
+
 
 def max_networks(shape: Shape) -> int:
     """Return how many networks of this shape a model may have."""
     return max(1, min(_MAX_NETWORKS, _MAX_BYTES // shape.nbytes))
 
 
-def select(problem: Problem, epochs: int | None, entries_per_row: float) -> Selected:
+def select(problem: Problem, epochs: int | None, entries_per_row: float, instances_per_row: float) -> Selected:
     """Search the settings, or only the dropout if `epochs` is given. This moves the progress bar by one step."""
     shape, folds = problem.shape, problem.folds
     step_work = _STEP_WORK + _PARAMETER_WORK * shape.n_parameters
-    row_work = 3 * shape.n_weights + _TABLE_WORK * entries_per_row * shape.table[1] + step_work / problem.batch_rows
+    row_work = (
+        3 * shape.n_weights * instances_per_row
+        + _TABLE_WORK * entries_per_row * shape.table[1]
+        + step_work / problem.batch_rows
+    )
     allowed = _ALLOWANCE / (folds.pages.n_rows * row_work)  # in epochs
-    start = _first_settings(shape, folds.pages.n_rows, epochs)
+    start = _first_settings(shape, int(folds.pages.n_rows * instances_per_row), epochs)
     if not folds.holds_out:
         return _Trainer(problem, start.epochs).judge(start, 1)._replace(calibration=Calibration())
     if start.epochs > allowed:

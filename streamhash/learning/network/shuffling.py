@@ -5,16 +5,19 @@ positions are the sample. They are written as runs that are sorted by position, 
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from streamhash.arrays.fingerprints import fingerprints
+from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.types import Block, is_sparse
 from streamhash.arrays.values import canonical, require_finite, size_of
 from streamhash.kernels.chance import shuffled_positions
+from streamhash.learning.extremes import instances_of
 from streamhash.learning.network.pages import Page, Shelf, in_pages, joined
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
@@ -23,7 +26,11 @@ logger = logging.getLogger(__name__)
 
 MAX_SLOTS = 1 << 22  # sparse columns beyond this many wrap around, and share the weights of earlier ones
 _PAGE_VALUES, _MIN_PAGE_ROWS, _MAX_PAGE_ROWS = 1 << 19, 64, 1024
+_MAX_PAGE_VALUES = 1 << 23  # very wide rows and large bags get fewer rows in a page than those
+_FIRST_VALUES, _MAX_FIRST_PAGES, _MIN_FIRST_ROWS = 1 << 21, 8, 32
 _MIN_RUN_BYTES = 4 << 20  # the merge reads from every run for each run's worth of rows, so runs must not be tiny
+
+Tidy = Callable[[Block], Block]  # brings rows into the one form in which they are learned from
 
 
 class Shuffled(NamedTuple):
@@ -33,6 +40,12 @@ class Shuffled(NamedTuple):
     ----------
     pages
         The rows.
+    first
+        Those of the first few pages, which scales and directions are worked out from.
+    means
+        The weighted mean of the labels, and the mean weight.
+    n_instances
+        The number of rows, or for bags of their instances.
     column_counts
         For sparse rows, how many entries each column has. Its length is a power of two.
     values_per_row
@@ -44,6 +57,9 @@ class Shuffled(NamedTuple):
     """
 
     pages: Shelf
+    first: Page
+    means: tuple[np.ndarray, float]
+    n_instances: int
     column_counts: np.ndarray | None
     values_per_row: float
     has_one_label: bool
@@ -59,12 +75,12 @@ class _Picked(NamedTuple):
 
 
 def _pick(
-    n: int, size: int, seed: int, features: Block, labels: np.ndarray, weights: np.ndarray, first_row: int
+    tidy: Tidy, n: int, size: int, seed: int, features: Block, labels: np.ndarray, weights: np.ndarray, first_row: int
 ) -> _Picked:
     require_finite(features)
     positions = shuffled_positions(first_row, first_row + len(weights), n, seed)
     rows = np.flatnonzero((positions < size) & (weights > 0))
-    features, sums = canonical(features[rows]), labels.sum(axis=1)
+    features, sums = tidy(features[rows]), labels.sum(axis=1)
     page = Page(
         features, labels[rows].astype(np.float32), weights[rows], first_row + rows, positions[rows], _prints(features)
     )
@@ -77,22 +93,22 @@ def _prints(features: Block) -> np.ndarray:
     return np.concatenate([fingerprints(features[start : start + _MAX_PAGE_ROWS]) for start in starts])
 
 
-def shuffle(rows: Rows, size: int, seed: int) -> Shuffled:
+def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical) -> Shuffled:
     """Check every row of the columns "features", "labels" and "weights", and shuffle a sample of `size` of them."""
     budget, n_features = current_budget(), rows.columns["features"].reader.shape[1]
     run_bytes = max(_MIN_RUN_BYTES, budget.segment)
     runs, waiting_bytes = Shelf(budget.part), 0
     waiting: list[Page] = []
-    counts, n_values, n_bytes, least_sum, greatest_sum = None, 0, 0, np.inf, 0.0
-    pick = partial(_pick, rows.n, size, seed)
+    counts, n_values, n_instances, least_sum, greatest_sum = None, 0, 0, np.inf, 0.0
+    pick = partial(_pick, tidy, rows.n, size, seed)
     for picked in rows.stream(
         pick, ["features", "labels", "weights"], numbered=True, result_bytes=rows.block_bytes / 2
     ):
-        page = picked.page
+        page, instances = picked.page, instances_of(picked.page.features)
         least_sum, greatest_sum = min(least_sum, picked.least_sum), max(greatest_sum, picked.greatest_sum)
-        if is_sparse(page.features):
-            counts = _with_columns(counts, page.features.indices, n_features)
-        n_values, n_bytes = n_values + page.features.size, n_bytes + size_of(page)
+        if is_sparse(instances):
+            counts = _with_columns(counts, instances.indices, n_features)
+        n_values, n_instances = n_values + instances.size, n_instances + instances.shape[0]
         if waiting_bytes >= run_bytes:
             runs.append(_sorted(waiting))
             waiting_bytes = 0
@@ -105,12 +121,26 @@ def shuffle(rows: Rows, size: int, seed: int) -> Shuffled:
     values_per_row = n_values / runs.n_rows
     width = values_per_row + rows.columns["labels"].reader.shape[1]
     page_rows = int(np.clip(_PAGE_VALUES / width, _MIN_PAGE_ROWS, _MAX_PAGE_ROWS))
-    logger.info(
-        "Shuffling %d rows (%d bytes) from %d runs into pages of %d", runs.n_rows, n_bytes, len(runs), page_rows
-    )
+    page_rows = max(1, min(page_rows, int(_MAX_PAGE_VALUES / width)))
+    logger.info("Shuffling %d rows from %d runs into pages of %d", runs.n_rows, len(runs), page_rows)
     pages = Shelf(budget.part, in_pages(_merged(runs, size), page_rows))
+    n_first = int(np.clip(_FIRST_VALUES / (page_rows * width), 1, _MAX_FIRST_PAGES))
+    first = joined(list(islice(pages, max(n_first, ceil_div(_MIN_FIRST_ROWS, page_rows)))))
     has_one_label = bool(np.allclose([least_sum, greatest_sum], 1))
-    return Shuffled(pages, counts, values_per_row, has_one_label, bool(least_sum > 0))
+    return Shuffled(
+        pages, first, _means(pages), n_instances, counts, values_per_row, has_one_label, bool(least_sum > 0)
+    )
+
+
+@np.errstate(over="ignore")
+def _means(pages: Shelf) -> tuple[np.ndarray, float]:
+    label_sums, total = np.zeros(pages[0].labels.shape[1]), 0.0
+    for page in pages:
+        label_sums += np.einsum("i,ij->j", page.weights, page.labels)
+        total += page.weights.sum()
+    if not np.isfinite(total):
+        raise ValueError("The sum of sample_weight is not finite, and so the loss would not be. Use smaller weights.")
+    return label_sums / total, total / pages.n_rows
 
 
 def _with_columns(counts: np.ndarray | None, columns: np.ndarray, n_features: int) -> np.ndarray:

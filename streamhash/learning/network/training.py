@@ -10,9 +10,9 @@ from streamhash.arrays.offsets import ceil_div, offsets_of
 from streamhash.kernels.descent import adagrad, adamw
 from streamhash.kernels.jit import frozen
 from streamhash.learning.network.folds import Folds, HeldOut
-from streamhash.learning.network.inputs import Inputs, Prepared
+from streamhash.learning.network.inputs import Prepared, Preparing
 from streamhash.learning.network.losses import Loss
-from streamhash.learning.network.network import Network, Scorer, Shape
+from streamhash.learning.network.network import Network, Shape
 
 # These were chosen on validation rows of the reference sets and of the words.
 RATE = 2e-3  # of AdamW, for the layers
@@ -58,7 +58,8 @@ class Problem(NamedTuple):
     """
 
     folds: Folds
-    inputs: Inputs
+    inputs: Preparing
+    network_class: type[Network]
     shape: Shape
     loss: Loss
     mean_labels: np.ndarray
@@ -94,7 +95,7 @@ class _Descent:
 
     def __init__(self, problem: Problem, settings: Settings, random: np.random.Generator) -> None:
         shape, self._loss = problem.shape, problem.loss
-        self.network = Network.initial(shape, problem.loss.scores_of(problem.mean_labels), random)
+        self.network = problem.network_class.initial(shape, problem.loss.scores_of(problem.mean_labels), random)
         self._gradients = Network(shape, np.zeros_like(self.network.parameters), self.network.table[:0])
         flat = [self.network.parameters, self._gradients.parameters, *np.zeros((2, shape.n_parameters), np.float32)]
         edges = offsets_of([inputs * outputs for inputs, outputs in shape.layers])
@@ -184,8 +185,8 @@ def _batches(
                 yield batch, page.labels[start:stop], weights[start:stop]
 
 
-def _scores(network: Network, inputs: Inputs, held_out: HeldOut) -> np.ndarray:
-    scorer, n_labels = Scorer(network), network.shape.n_labels
+def _scores(network: Network, inputs: Preparing, held_out: HeldOut) -> np.ndarray:
+    scorer, n_labels = network.scorer(), network.shape.n_labels
     scores = [scorer.add_to(np.zeros((page.size, n_labels)), inputs.prepare(page.features)) for page in held_out.pages]
     return np.concatenate([np.empty((0, n_labels)), *scores])
 

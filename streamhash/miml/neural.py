@@ -1,0 +1,163 @@
+"""Label sets for bags from networks that pool their instances, corrected by near stored bags."""
+
+from typing import cast
+
+import numpy as np
+from sklearn.utils import Tags
+
+from streamhash.arrays.bags import BagReader, as_instances
+from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.types import ArrayLike, Result
+from streamhash.datasets.bags import as_bag_reader
+from streamhash.estimators.base import require_features
+from streamhash.estimators.neural.base import NeuralEstimator
+from streamhash.estimators.neural.heads import BlendedLabelSets
+from streamhash.estimators.neural.learning import FOR_BAGS
+from streamhash.index.snapshot import Snapshot
+from streamhash.learning.bags.fitting import MAX_INSTANCES
+from streamhash.learning.bags.predictor import BagPredictor
+from streamhash.learning.network.losses import CROSS_ENTROPY
+from streamhash.measures import mean_of
+from streamhash.miml.instances import score_instances
+from streamhash.runtime.blocks import Column
+from streamhash.runtime.passes import Rows
+from streamhash.runtime.planner import Output
+
+_MAX_INSTANCES = 4_000_000  # that the networks learn from by default
+
+
+class NeuralHashMIML(NeuralEstimator):
+    """Predicts the labels of bags, says which instances caused them, and finds the stored bags that are alike.
+
+    One network scores each instance, and a bag's score is their soft maximum. Another looks at the bag as a whole.
+    Held-out bags decide for each label how far each is trusted, and how far the nearest stored bags overrule both.
+
+    Wherever a method that it shares with `NeuralHashLDL` speaks of rows, it takes bags: `Bags`, or a list of 2-D
+    arrays. The labels are 0/1 or −1/+1, of the shape (n_bags, n_labels).
+
+    Parameters
+    ----------
+    n_bits, n_neighbors, hidden, epochs, recall, random_state
+        As for `NeuralHashLDL`.
+    max_samples : int, "auto" or None, default="auto"
+        The most bags that the networks learn from, drawn at random. Every bag is indexed. "auto" is as many as have
+        4 million instances. None is all bags.
+
+    Examples
+    --------
+    >>> bags = list(np.random.default_rng(0).normal(size=(300, 3, 4)))
+    >>> labels = [[bag[:, 0].max() > 1] for bag in bags]
+    >>> model = NeuralHashMIML().fit(bags, labels)
+    >>> bag = np.array([[0, 0, 0, 0], [3, 0, 0, 0], [-1, 0, 0, 0]])
+    >>> model.predict([bag]).tolist(), int(model.instance_scores([bag]).argmax())
+    ([[1]], 1)
+    """
+
+    takes_bags = True
+    _head_class = BlendedLabelSets
+    _method = FOR_BAGS
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        return tags
+
+    def _features(self, X: ArrayLike) -> Column:
+        return Column(as_bag_reader(X), as_instances)
+
+    def _fitted_features(self, snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
+        reader = as_bag_reader(X, snapshot.manifest.description["feature_names"])
+        require_features(snapshot, reader, "the bags")
+        return Column(reader, as_instances)
+
+    def _default_samples(self, rows: Rows) -> int:
+        bags = rows.columns["features"].reader
+        size = cast(BagReader, bags).offsets[-1] / rows.n
+        return int(min(_MAX_INSTANCES, super()._default_samples(rows)) / min(size, MAX_INSTANCES))
+
+    def predict_proba(self, bags: ArrayLike) -> Result:
+        """Predict the probability of each label of each bag.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            If both their columns and the model's have names, they are matched by name.
+
+        Returns
+        -------
+        array of shape (n_bags, n_labels)
+            A Dask array if the instances are lazy, and else a NumPy array.
+        """
+        return super().predict(bags)
+
+    def decision_function(self, bags: ArrayLike) -> Result:
+        """Score each label of each bag, as the logarithm of its odds.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            If both their columns and the model's have names, they are matched by name.
+
+        Returns
+        -------
+        array of shape (n_bags, n_labels)
+            A Dask array if the instances are lazy, and else a NumPy array.
+        """
+        snapshot = self._opened.snapshot
+        return self._from_predictions(
+            snapshot, bags, CROSS_ENTROPY.scores_of, Output(snapshot.manifest.n_labels, np.float64)
+        )
+
+    def predict(self, bags: ArrayLike) -> Result:
+        """Give each bag the labels that are more probable than not, and its top label if every bag of the fit had one.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            If both their columns and the model's have names, they are matched by name.
+
+        Returns
+        -------
+        array of 0 and 1, of shape (n_bags, n_labels)
+            A Dask array if the instances are lazy, and else a NumPy array.
+        """
+        return self._predict_sets(self._opened.snapshot, bags)
+
+    def instance_scores(self, bags: ArrayLike) -> Result:
+        """Say how strongly each instance speaks for each label.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            If both their columns and the model's have names, they are matched by name.
+
+        Returns
+        -------
+        array of shape (n_instances, n_labels)
+            The instances of all bags, in their order. A score is about the logarithm of the odds for a bag of such
+            instances alone. It is a Dask array if the instances are lazy.
+        """
+        snapshot = self._opened.snapshot
+        predictor = cast(BagPredictor, self._network(snapshot).predictor)
+        reader = cast(BagReader, self._fitted_features(snapshot, bags, "the bags").reader)
+        return score_instances(snapshot, reader, predictor.instance_scores, 4 * predictor.inputs.n_dense)
+
+    def score(self, bags: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
+        """Measure how well the scores rank each bag's labels or, if there is only one label, the bags.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            The bags.
+        y : array of shape (n_bags, n_labels)
+            Their true labels, as 0/1 or −1/+1.
+        sample_weight : array of shape (n_bags,), optional
+            How much each bag counts.
+
+        Returns
+        -------
+        float
+            The average precision, from 0 to 1.
+        """
+        labels = as_matrix(y, "labels", self.label_names_)
+        return mean_of("average_precision", labels, self.predict_proba(bags), sample_weight)

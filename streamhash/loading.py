@@ -10,10 +10,13 @@ from streamhash.storage.manifest import DATASET, INDEX
 
 if TYPE_CHECKING:
     from streamhash.ldl.bcldl import BCLDL, BCTable
+    from streamhash.ldl.classifier import NeuralHashClassifier
+    from streamhash.ldl.neural import NeuralHashLDL
     from streamhash.ldl.ridge import RidgeHashLDL
     from streamhash.miml.mimlh import MIMLH
+    from streamhash.miml.neural import NeuralHashMIML
 
-    Model = BCLDL | BCTable | RidgeHashLDL | MIMLH
+    Model = BCLDL | BCTable | RidgeHashLDL | NeuralHashLDL | NeuralHashClassifier | MIMLH | NeuralHashMIML
 
 
 def load(store: Location, *, storage_options: Options = None) -> "Model":

@@ -69,7 +69,7 @@ class BagReader(View):
     def __init__(self, instances: Reader, offsets: np.ndarray) -> None:
         super().__init__(instances, (len(offsets) - 1, instances.shape[1]))
         self.offsets, self.names, self.chunk_rows = offsets, instances.names, 1
-        self.treatment = instances.treatment
+        self.treatment, self.file_keys = instances.treatment, instances.file_keys
 
     def __getstate__(self) -> dict[str, Any]:
         """Send the bags' sizes, which mostly take a byte each where offsets take eight."""

@@ -11,16 +11,16 @@ from streamhash.cli.text import listed
 
 def default_method(data: "sh.Dataset") -> str:
     """Return the method for data whose command names none. Raw columns need the network."""
-    if isinstance(data.features, sh.Bags):
-        return "mimlh"
-    return "neural" if data.column_options else "ridge"
+    if data.column_options:
+        return "neural"
+    return "mimlh" if isinstance(data.features, sh.Bags) else "ridge"
 
 
 def new_estimator(learning: Learning, data: "sh.Dataset") -> Any:
     """Return the unfitted estimator that the options ask for, or the default one for the data."""
     has_bags = isinstance(data.features, sh.Bags)
     method = learning.method or default_method(data)
-    estimator = sh.methods()[method]()
+    estimator = sh.methods()["neural-bags" if has_bags and method == "neural" else method]()
     if has_bags and not estimator.takes_bags:
         raise ValueError(f"{type(estimator).__name__} takes single rows, but the data holds bags.")
     if estimator.takes_bags and not has_bags:
@@ -64,8 +64,8 @@ def load_indexed(location: str) -> Any:
     model = sh.load(location)
     if not hasattr(model, "kneighbors"):
         raise ValueError(
-            f"{location} is a model of bags, which keeps no rows to search, add to or delete. To take in new bags, "
-            "fit it again with --overwrite."
+            f"{location} is a model of bags that keeps none to search, add to or delete. To take in new bags, "
+            "fit it again with --overwrite. With --method neural, a model keeps its bags."
         )
     return model
 

@@ -83,7 +83,7 @@ class Learning:
         Option(
             metavar=f"<{'|'.join(sh.methods())}>",
             callback=known_method,
-            help="Estimator. By default ridge; neural for text, categories, gaps, classes or weights; mimlh for bags.",
+            help="Estimator. By default ridge, or mimlh for bags; neural for text, categories, gaps, classes, weights.",
         ),
     ] = None
     bits: Annotated[int | None, Option(help="Length of the codes.")] = None

@@ -29,12 +29,17 @@ def is_npy(path: str | None) -> bool:
     return path is not None and path.lower().endswith(".npy")
 
 
-def output(result: Any, ids: Any, names: list[str] | None, path: str | None, overwrite: bool) -> None:
-    """Write a result to its file, or else to standard output."""
+def output(result: Any, names: list[str] | None, path: str | None, overwrite: bool, **of_rows: Any) -> None:
+    """Write a result to its file, or else to standard output. `of_rows` say whose the rows are: `ids`, and `bags`."""
     if path is None:
-        sh.write(Terminal() if sys.stdout.isatty() else sys.stdout.buffer, result, ids=ids, names=names)
+        sh.write(Terminal() if sys.stdout.isatty() else sys.stdout.buffer, result, names=names, **of_rows)
     else:
-        sh.write(path, result, ids=None if is_npy(path) else ids, names=names, overwrite=overwrite)
+        sh.write(path, result, names=names, overwrite=overwrite, **({} if is_npy(path) else of_rows))
+
+
+def label_names(model: Any, result: Any) -> list[str]:
+    """Return a name for each column of a result, also if the model's labels had none."""
+    return model.label_names_ or [f"label_{label}" for label in range(result.shape[1])]
 
 
 def predict(
@@ -48,19 +53,29 @@ def predict(
     probabilities: Annotated[
         bool, Option("--probabilities", help="Write a classifier's probabilities in place of its decisions.")
     ] = False,
+    instances: Annotated[
+        bool, Option("--instances", help="Write the scores of each instance, with its bag and its position.")
+    ] = False,
 ) -> None:
     """Predict a distribution, a class or labels for each row, or labels for each bag."""
     with session(running):
         loaded: Any = with_recall(sh.load(model), recall)
-        queries = sh.read(data, like=loaded, **reading.arguments())
+        if probabilities and instances:
+            raise ValueError("Choose one of --probabilities and --instances.")
         if probabilities and not hasattr(loaded, "predict_proba"):
             raise ValueError(f"--probabilities is for classifiers, but {model} is a {type(loaded).__name__}.")
+        if instances and not loaded.takes_bags:
+            raise ValueError(f"--instances is for models of bags, but {model} is a {type(loaded).__name__}.")
+        queries = sh.read(data, like=loaded, **reading.arguments())
+        if instances:
+            scores = loaded.instance_scores(queries.features)
+            output(scores, label_names(loaded, scores), to, overwrite, ids=queries.ids, bags=queries.features)
+            return
         predicted = (loaded.predict_proba if probabilities else loaded.predict)(queries.features)
         if predicted.ndim == 1:
-            output(predicted[:, None], queries.ids, ["class"], to, overwrite)
-            return
-        names = loaded.label_names_ or [f"label_{label}" for label in range(predicted.shape[1])]
-        output(predicted, queries.ids, names, to, overwrite)
+            output(predicted[:, None], ["class"], to, overwrite, ids=queries.ids)
+        else:
+            output(predicted, label_names(loaded, predicted), to, overwrite, ids=queries.ids)
 
 
 def search(
@@ -78,7 +93,7 @@ def search(
         loaded = with_recall(load_indexed(model), recall)
         queries = sh.read(data, like=loaded, **reading.arguments())
         distances, ids = loaded.kneighbors(queries.features, neighbors)
-        output(ids if is_npy(to) else (distances, ids), queries.ids, None, to, overwrite)
+        output(ids if is_npy(to) else (distances, ids), None, to, overwrite, ids=queries.ids)
 
 
 def evaluate(

@@ -10,7 +10,7 @@ from streamhash.datasets.results import ResultRows, Stream
 if TYPE_CHECKING:
     import zarr
 
-_DIMENSIONS = {"result": ["row", "column"], "distances": ["row", "rank"], "neighbors": ["row", "rank"], "ids": ["row"]}
+_DIMENSIONS = {"result": ["row", "column"], "distances": ["row", "rank"], "neighbors": ["row", "rank"]}
 
 
 def write_npy(path: Path, result: ResultRows) -> None:
@@ -50,7 +50,7 @@ def _create_array(path: Path, name: str, first: np.ndarray, result: ResultRows, 
         shape=(stream.n_rows, *first.shape[1:]),
         chunks=tuple(max(1, size) for size in (stream.max_block_rows, *first.shape[1:])),
         dtype=str if _is_text(first.dtype) else first.dtype,
-        dimension_names=_DIMENSIONS[name],
+        dimension_names=_DIMENSIONS.get(name, ["row"]),
         attributes={"names": list(result.names)} if name == "result" else None,
         config={"write_empty_chunks": True},  # a chunk of zeros that is left out looks like one that was lost
     )

@@ -30,17 +30,21 @@ def _header(result: ResultRows) -> list[str]:
         return ["id", "rank", "neighbor", "distance"]
     if result.is_one_array:
         return result.names
-    id_name = "id"
-    while id_name in result.names:
-        id_name = f"row_{id_name}"
-    return [id_name, *result.names]
+    leading = ["bag", "position"] if result.is_of_instances else ["id"]
+    return [*(_unused(name, result.names) for name in leading), *result.names]
+
+
+def _unused(name: str, taken: list[str]) -> str:
+    while name in taken:
+        name = f"row_{name}"
+    return name
 
 
 def _columns(start: int, block: Arrays) -> list[np.ndarray]:
     """Return a block as the columns under the header. Each neighbour takes a row."""
-    ids = block.get("ids")
     if "result" in block:
-        return list(block["result"].T) if ids is None else [ids, *block["result"].T]
+        return [*(block[name] for name in ("ids", "bags", "positions") if name in block), *block["result"].T]
+    ids = block.get("ids")
     n_rows, k = block["distances"].shape
     queries = np.arange(start, start + n_rows) if ids is None else ids
     ranks = np.tile(np.arange(1, k + 1), n_rows)

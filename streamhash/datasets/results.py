@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from streamhash.arrays.bags import BagReader
 from streamhash.arrays.frames import is_frame
 from streamhash.arrays.inputs import as_reader, in_order
 from streamhash.arrays.readers import FrameReader, Reader
 from streamhash.arrays.types import ArrayLike, Arrays, Block, is_instance
 from streamhash.arrays.values import as_dense
+from streamhash.datasets.bags import as_bag_reader
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
@@ -29,18 +31,22 @@ class Stream(NamedTuple):
 class ResultRows:
     """The arrays of a result by their names: "result", or "distances" and "neighbors", and then any "ids".
 
+    A result with a row for each instance of some bags has "bags" and "positions" in place of "ids".
+
     Attributes
     ----------
     is_neighbors
         Whether the result is the pair from a search.
+    is_of_instances
+        Whether its rows are instances.
     is_one_array
         Whether it is a single array with no ids.
     names
         The names of the columns.
     """
 
-    def __init__(self, result: ArrayLike, ids: ArrayLike, names: Sequence[str] | None) -> None:
-        self.is_neighbors = isinstance(result, tuple)
+    def __init__(self, result: ArrayLike, ids: ArrayLike, names: Sequence[str] | None, bags: ArrayLike = None) -> None:
+        self.is_neighbors, self.is_of_instances = isinstance(result, tuple), bags is not None
         if self.is_neighbors:
             self._readers = _neighbor_readers(result)
             self.names = _column_names(result[0], self._readers["distances"], names)
@@ -50,9 +56,12 @@ class ResultRows:
             if reader.names and sorted(reader.names) == sorted(self.names):  # the same names, perhaps in another order
                 reader = in_order(reader, self.names, "the result")
             self._readers = {"result": reader}
-        if ids is not None:
+        self._owners = None
+        if self.is_of_instances:
+            self._owners = _owners(bags, ids, self._readers.get("result"))
+        elif ids is not None:
             self._readers["ids"] = _id_reader(ids)
-        self.is_one_array = len(self._readers) == 1
+        self.is_one_array = len(self._readers) == 1 and not self.is_of_instances
 
     @contextmanager
     def stream(self) -> Iterator[Stream]:
@@ -65,8 +74,35 @@ class ResultRows:
     def _blocks(self, rows: Rows) -> Iterator[tuple[int, Arrays]]:
         start = 0
         for arrays in rows.stream(_together, list(self._readers)):
-            yield start, dict(zip(self._readers, arrays, strict=True))
-            start += len(arrays[0])
+            block, stop = dict(zip(self._readers, arrays, strict=True)), start + len(arrays[0])
+            yield start, block | self._owners.between(start, stop) if self._owners else block
+            start = stop
+
+
+class _Owners(NamedTuple):
+    """The bags that instances belong to. Without `ids`, the bags are numbered."""
+
+    offsets: np.ndarray
+    ids: np.ndarray | None
+
+    def between(self, start: int, stop: int) -> Arrays:
+        """Return the bag of each of some instances, and its position in the bag."""
+        instances = np.arange(start, stop)
+        bags = np.searchsorted(self.offsets, instances, "right") - 1
+        return {"bags": bags if self.ids is None else self.ids[bags], "positions": instances - self.offsets[bags]}
+
+
+def _owners(bags: ArrayLike, ids: ArrayLike, result: Reader | None) -> _Owners:
+    """The ids are held in memory, as the offsets are."""
+    offsets = cast(BagReader, as_bag_reader(bags)).offsets
+    if result is None or result.with_sizes().shape[0] != offsets[-1]:
+        raise ValueError(f"With bags, result must be an array with a row for each of their {offsets[-1]} instances.")
+    if ids is None:
+        return _Owners(offsets, None)
+    reader = _id_reader(ids).with_sizes()
+    if reader.shape[0] != len(offsets) - 1:
+        raise ValueError(f"There are {len(offsets) - 1} bags, but {reader.shape[0]} ids.")
+    return _Owners(offsets, _as_plain(reader.read(0, reader.shape[0])))
 
 
 def _as_plain(block: Block) -> np.ndarray:

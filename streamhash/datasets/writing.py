@@ -22,6 +22,7 @@ def write(
     *,
     ids: ArrayLike = None,
     names: Sequence[str] | None = None,
+    bags: ArrayLike = None,
     overwrite: bool = False,
     storage_options: Options = None,
 ) -> None:
@@ -39,6 +40,9 @@ def write(
     names : list of str, optional
         The names of the columns. A frame or a lazy prediction has its own. If these are the same in another order,
         the columns are put in that order.
+    bags : Bags or list of 2-D arrays, optional
+        For the result of `instance_scores`, the bags that were scored. Each row then starts with its `bag` and its
+        `position` in that bag, from 0. `ids` are those of the bags, which are otherwise numbered from 0.
     overwrite : bool, default=False
         Whether to replace a file that is there.
     storage_options : dict, optional
@@ -50,10 +54,10 @@ def write(
     """
     if isinstance(path, str | os.PathLike):
         ending = one_of("The file's ending", PurePosixPath(os.fspath(path).lower()).suffix, *_WRITERS)
-        rows = ResultRows(result, ids, names)
+        rows = ResultRows(result, ids, names, bags)
         with whole_file(path, overwrite, storage_options) as temporary:
             _WRITERS[ending](temporary, rows)
     elif hasattr(path, "write") and not isinstance(path, io.TextIOBase):
-        stream_csv(path, ResultRows(result, ids, names))
+        stream_csv(path, ResultRows(result, ids, names, bags))
     else:
         raise TypeError(f"path must be a path, a URL or a file opened with 'wb', not {type(path).__name__}.")

@@ -20,7 +20,7 @@ def soft_maxima(scores: np.ndarray, offsets: np.ndarray, sharpness: np.ndarray) 
     for bag in range(len(pooled)):
         own = scores[offsets[bag] : offsets[bag + 1]]
         for label in range(len(sharpness)):
-            largest, total = own[:, label].max(), 0
+            largest, total = own[:, label].max(), np.int64(0)
             for instance in range(len(own)):
                 total += np.int64(np.exp(sharpness[label] * (own[instance, label] - largest)) * _UNITS + 0.5)
             pooled[bag, label] = largest + np.log(total / _UNITS / len(own)) / sharpness[label]
@@ -71,12 +71,13 @@ def join_entries(
     sums, kept = np.empty(len(values), np.float32), np.empty(len(values), np.int64)
     new_starts, size = np.zeros(len(starts), np.int64), 0
     for row in range(len(starts) - 1):
-        order, total, squares = starts[row] + np.argsort(columns[starts[row] : starts[row + 1]]), 0, 0.0
+        order = starts[row] + np.argsort(columns[starts[row] : starts[row + 1]])
+        total, squares = np.int64(0), 0.0
         for place, entry in enumerate(order):
             total += np.int64(values[entry] * _UNITS)
             if total and (place + 1 == len(order) or columns[order[place + 1]] != columns[entry]):
                 sums[size], kept[size] = total / _UNITS, entry
-                squares, total, size = squares + np.float64(sums[size]) ** 2, 0, size + 1
+                squares, total, size = squares + np.float64(sums[size]) ** 2, np.int64(0), size + 1
         sums[new_starts[row] : size] /= np.float32(np.sqrt(squares))
         new_starts[row + 1] = size
     return sums[:size], slots[kept[:size]], columns[kept[:size]], new_starts

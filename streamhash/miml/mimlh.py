@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from functools import partial
 from numbers import Real
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.utils import Tags
@@ -13,12 +13,13 @@ from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike, Result
 from streamhash.datasets.bags import as_bag_reader
 from streamhash.errors import one_of, whole_number
-from streamhash.estimators.base import Learned, Seed, StoredEstimator, generator, require_features
+from streamhash.estimators.base import Learned, Seed, StoredEstimator, generator
 from streamhash.estimators.heads import LabelSets
 from streamhash.hashing.encoder import Spec, spec_of_first_release
 from streamhash.index.codes import MAX_BITS
 from streamhash.measures import mean_of
 from streamhash.miml.distances import CodeDistances, FloatDistances
+from streamhash.miml.queries import fitted_bags, score_instances
 from streamhash.miml.recipe import MAX_MEDOIDS, Recipe
 from streamhash.miml.stages import Stages, names_by_part
 from streamhash.miml.training import train
@@ -224,11 +225,8 @@ class MIMLH(StoredEstimator):
 
     def _map(self, bags: ArrayLike, method: Callable[[Stages, BagBlock], np.ndarray], dtype: type) -> Result:
         snapshot = self._opened.snapshot
-        reader = as_bag_reader(bags, self._description["feature_names"])
-        stages, output = self._encoder(snapshot), Output(snapshot.manifest.n_labels, dtype)
-        assert isinstance(stages, Stages)
-        require_features(snapshot, reader, "the bags")
-        column = Column(reader, as_instances)
+        stages, output = cast(Stages, self._encoder(snapshot)), Output(snapshot.manifest.n_labels, dtype)
+        column = Column(fitted_bags(snapshot, bags), as_instances)
         return map_rows(column, partial(method, stages), output, "Predicting", stages.row_bytes, self.label_names_)
 
     def decision_function(self, bags: ArrayLike) -> Result:
@@ -260,6 +258,23 @@ class MIMLH(StoredEstimator):
             A Dask array if the instances are lazy, and else a NumPy array.
         """
         return self._map(bags, Stages.labels, np.int8)
+
+    def instance_scores(self, bags: ArrayLike) -> Result:
+        """Say how strongly each instance speaks for each label, by scoring it as a bag of its own.
+
+        Parameters
+        ----------
+        bags : Bags or list of 2-D arrays
+            If both their columns and the model's have names, they are matched by name.
+
+        Returns
+        -------
+        array of shape (n_instances, n_labels)
+            The instances of all bags, in their order. It is a Dask array if the instances are lazy.
+        """
+        snapshot = self._opened.snapshot
+        stages = cast(Stages, self._encoder(snapshot))
+        return score_instances(snapshot, bags, stages.instance_scores, stages.row_bytes)
 
     def score(self, bags: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
         """Measure how well the scores rank each bag's labels or, if there is only one label, the bags.

@@ -9,7 +9,6 @@ from streamhash.arrays.bags import BagReader, as_instances
 from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike, Result
 from streamhash.datasets.bags import as_bag_reader
-from streamhash.estimators.base import require_features
 from streamhash.estimators.neural.base import NeuralEstimator
 from streamhash.estimators.neural.heads import BlendedLabelSets
 from streamhash.estimators.neural.learning import FOR_BAGS
@@ -18,7 +17,7 @@ from streamhash.learning.bags.fitting import MAX_INSTANCES
 from streamhash.learning.bags.predictor import BagPredictor
 from streamhash.learning.network.losses import CROSS_ENTROPY
 from streamhash.measures import mean_of
-from streamhash.miml.instances import score_instances
+from streamhash.miml.queries import fitted_bags, score_instances
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
@@ -66,9 +65,7 @@ class NeuralHashMIML(NeuralEstimator):
         return Column(as_bag_reader(X), as_instances)
 
     def _fitted_features(self, snapshot: Snapshot, X: ArrayLike, name: str) -> Column:
-        reader = as_bag_reader(X, snapshot.manifest.description["feature_names"])
-        require_features(snapshot, reader, "the bags")
-        return Column(reader, as_instances)
+        return Column(fitted_bags(snapshot, X), as_instances)
 
     def _default_samples(self, rows: Rows) -> int:
         bags = rows.columns["features"].reader
@@ -139,8 +136,7 @@ class NeuralHashMIML(NeuralEstimator):
         """
         snapshot = self._opened.snapshot
         predictor = cast(BagPredictor, self._network(snapshot).predictor)
-        reader = cast(BagReader, self._fitted_features(snapshot, bags, "the bags").reader)
-        return score_instances(snapshot, reader, predictor.instance_scores, 4 * predictor.inputs.n_dense)
+        return score_instances(snapshot, bags, predictor.instance_scores, 4 * predictor.inputs.n_dense)
 
     def score(self, bags: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
         """Measure how well the scores rank each bag's labels or, if there is only one label, the bags.

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
-from streamhash.arrays.types import Arrays
+from streamhash.arrays.types import Arrays, Matrix
 from streamhash.hashing.encoder import ENCODERS, Encoder, Spec, rebuild_encoder
 from streamhash.miml.bag_sample import bag_batches
 from streamhash.miml.distances import BagDistances, rebuild_distances
@@ -81,6 +81,10 @@ class Stages(Encoder):
         for describer, scorer in self._stages[1:]:
             scores = scorer(describer(bags.with_columns(decide(scores))))
         return scores
+
+    def instance_scores(self, instances: Matrix) -> np.ndarray:
+        """Score each instance as a bag of its own."""
+        return self.predict(BagBlock(instances, np.arange(instances.shape[0] + 1)))
 
     def labels(self, bags: BagBlock) -> np.ndarray:
         """Return 1 for each label that a bag gets, and 0 for the others."""

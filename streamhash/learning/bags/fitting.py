@@ -1,5 +1,7 @@
 """Learn from bags. Both kinds of network hold out the same bags, on which their scores are then mixed."""
 
+from typing import cast
+
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
@@ -74,6 +76,6 @@ def _factors(problem: Problem, held_out: list[tuple[np.ndarray, np.ndarray]]) ->
 
 def _pooling(of_instances: Selected, factors: np.ndarray) -> dict[str, list[float]]:
     """Return for each label the sharpness of its pooling, and the instances' share in its score."""
-    sharpness = np.mean([network.sharpness for network in of_instances.networks], axis=0)
+    sharpness = np.mean([cast(PoolingNetwork, network).sharpness for network in of_instances.networks], axis=0)
     shares = factors[:, 0] / np.maximum(factors.sum(axis=1), 1e-9)
     return {"sharpness": sharpness.round(2).tolist(), "share": shares.round(2).tolist()}

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from streamhash.learning.extremes import instances_of
 from streamhash.learning.network.pages import Page, Shelf, in_pages, joined
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +98,7 @@ def _prints(features: Block) -> np.ndarray:
 
 def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical) -> Shuffled:
     """Check every row of the columns "features", "labels" and "weights", and shuffle a sample of `size` of them."""
-    budget, n_features = current_budget(), rows.columns["features"].reader.shape[1]
+    budget = current_budget()
     run_bytes = max(_MIN_RUN_BYTES, budget.segment)
     runs, waiting_bytes = Shelf(budget.part), 0
     waiting: list[Page] = []
@@ -107,7 +110,7 @@ def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical) -> Shuffle
         page, instances = picked.page, instances_of(picked.page.features)
         least_sum, greatest_sum = min(least_sum, picked.least_sum), max(greatest_sum, picked.greatest_sum)
         if is_sparse(instances):
-            counts = _with_columns(counts, instances.indices, n_features)
+            counts = _with_columns(counts, instances)
         n_values, n_instances = n_values + instances.size, n_instances + instances.shape[0]
         if waiting_bytes >= run_bytes:
             runs.append(_sorted(waiting))
@@ -143,10 +146,10 @@ def _means(pages: Shelf) -> tuple[np.ndarray, float]:
     return label_sums / total, total / pages.n_rows
 
 
-def _with_columns(counts: np.ndarray | None, columns: np.ndarray, n_features: int) -> np.ndarray:
+def _with_columns(counts: np.ndarray | None, rows: "sparse.csr_array") -> np.ndarray:
     if counts is None:
-        counts = np.zeros(min(MAX_SLOTS, 1 << (n_features - 1).bit_length()), np.int64)
-    np.add.at(counts, columns & (len(counts) - 1), 1)
+        counts = np.zeros(min(MAX_SLOTS, 1 << (rows.shape[1] - 1).bit_length()), np.int64)
+    np.add.at(counts, rows.indices & (len(counts) - 1), 1)
     return counts
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from streamhash.estimators.files import fit_files as fit_files
     from streamhash.estimators.keeping import Synced as Synced
     from streamhash.evaluation.plots import plot as plot
+    from streamhash.evaluation.plots import plot_instances as plot_instances
     from streamhash.evaluation.plots import plot_neighbors as plot_neighbors
     from streamhash.evaluation.validation import evaluate as evaluate
     from streamhash.evaluation.validation import sweep as sweep
@@ -67,6 +68,7 @@ _HOMES = {
     "methods": "registry",
     "metrics": "metrics",
     "plot": "evaluation.plots",
+    "plot_instances": "evaluation.plots",
     "plot_neighbors": "evaluation.plots",
     "read": "datasets.reading",
     "sweep": "evaluation.validation",

@@ -58,15 +58,14 @@ def _use(new_estimator: Callable[[], Any]) -> None:
     features = random.normal(size=(_N_ROWS, _N_FEATURES))
     labels = (features[:, :3] > 0) | (np.arange(3) == features[:, :3].argmax(axis=1)[:, None])
     for X in (features, features.astype(np.float32)):
-        if new_estimator().takes_bags:
-            bags = np.split(X, _N_ROWS // 3)
-            new_estimator().fit(bags, labels[::3]).predict(bags)
-            continue
         for rows in (X, sparse.csr_array(X), _with_long_indices(X)):
-            model = new_estimator().fit(rows, labels)
-            model.add(rows, labels)
-            model.predict(rows)
-            model.kneighbors(rows[:1])
+            model, examples, y = new_estimator(), rows, labels
+            if model.takes_bags:
+                examples, y = sh.Bags(rows, np.arange(0, _N_ROWS + 1, 3)), labels[::3]
+            model.fit(examples, y).predict(examples)
+            if hasattr(model, "add"):
+                model.add(examples, y)
+                model.kneighbors(examples[:1])
 
 
 def _with_long_indices(features: np.ndarray) -> sparse.csr_array:

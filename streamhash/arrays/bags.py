@@ -70,6 +70,7 @@ class BagReader(View):
         super().__init__(instances, (len(offsets) - 1, instances.shape[1]))
         self.offsets, self.names, self.chunk_rows = offsets, instances.names, 1
         self.treatment, self.file_keys = instances.treatment, instances.file_keys
+        self.bag_name = instances.bag_name
 
     def __getstate__(self) -> dict[str, Any]:
         """Send the bags' sizes, which mostly take a byte each where offsets take eight."""

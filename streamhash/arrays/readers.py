@@ -43,6 +43,8 @@ class Reader:
         How the columns of a raw table became these features, if they had to be treated.
     class_name
         The name of the column of classes that these labels were made from, if they were.
+    bag_name
+        The name of the column that gathered these instances into bags, if one did.
     """
 
     shape: tuple[int, ...]
@@ -59,6 +61,7 @@ class Reader:
     file_keys: Sequence[str] = ()
     treatment: "Treatment | None" = None
     class_name: str | None = None
+    bag_name: str | None = None
 
     @property
     def name(self) -> str | None:

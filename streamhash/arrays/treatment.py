@@ -77,9 +77,12 @@ class Treatment(NamedTuple):
         return " and ".join(options)
 
 
-def column_entries(treatment: Treatment | None, class_name: str | None, weight_name: str | None) -> dict[str, Any]:
+def column_entries(
+    treatment: Treatment | None, class_name: str | None, weight_name: str | None, bag_name: str | None
+) -> dict[str, Any]:
     """Return what the description of a model or a data set says about its raw columns. Plain numbers need nothing."""
-    entries = {"treatment": treatment and treatment._asdict(), "class_name": class_name, "weight_name": weight_name}
+    entries: dict[str, Any] = {"class_name": class_name, "weight_name": weight_name, "bag_name": bag_name}
+    entries["treatment"] = treatment and treatment._asdict()
     return {name: entry for name, entry in entries.items() if entry}
 
 

@@ -136,7 +136,7 @@ def describe(table: Table, block: TableBlock) -> Description:
         "feature_names": table.feature_names,
         "label_names": table.label_names,
         "id_name": table.id_name,
-    } | column_entries(table.treatment, table.class_name, table.weight_name)
+    } | column_entries(table.treatment, table.class_name, table.weight_name, table.bag_name)
 
 
 def require_alike(found: Description, where: str, settled: Description, location: str) -> None:

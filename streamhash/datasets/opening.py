@@ -90,7 +90,7 @@ def as_table(opened: Contents | Table, request: Request, where: str) -> Table:
     rules = RowRules(features.names, columns.label_names, request.labels_are, False, request.advice_for_gaps)
     checked = _checked_blocks(opened, rules._replace(weight_name=columns.weight_name))
     blocks = request.bad_rows.good_rows(checked, where, "bag" if isinstance(features, BagReader) else "row")
-    names = columns.id_name, columns.treatment, columns.class_name, columns.weight_name
+    names = columns.id_name, columns.treatment, columns.class_name, columns.weight_name, columns.bag_name
     return Table(where, features.names, columns.label_names, False, blocks, *names)
 
 

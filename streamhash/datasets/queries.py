@@ -8,7 +8,7 @@ from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.arrays.types import ArrayLike
 from streamhash.datasets.gathering import open_all
 from streamhash.datasets.opening import as_table, open_unit
-from streamhash.datasets.requests import find_units, for_model
+from streamhash.datasets.requests import find_units, for_model, with_roles
 from streamhash.datasets.spool import Spool
 from streamhash.formats.request import Request
 from streamhash.storage.manifest import Manifest
@@ -30,3 +30,14 @@ def raw_features(data: ArrayLike, manifest: Manifest) -> Reader:
     features = Spool().rows(table._replace(blocks=chain([first, second], table.blocks))).features
     features.in_memory = True  # so that the work stays in this process, as for any frame
     return features
+
+
+def raw_bags(data: ArrayLike, manifest: Manifest) -> BagReader:
+    """Do the same for a table with a row for each instance, and a column that names its bag."""
+    units, request = find_units(data, for_model(with_roles(Request(), ["features"]), manifest), None)
+    bags = open_all(units, request).features
+    if not isinstance(bags, BagReader):
+        raise ValueError(f"The model takes bags, but {units[0][0]} has no column that names each row's bag.")
+    for reader in (bags, bags.inner):
+        reader.lazy, reader.in_memory = not is_frame(data), is_frame(data)
+    return bags

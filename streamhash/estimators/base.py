@@ -137,7 +137,7 @@ class StoredEstimator(HasStore, BaseEstimator):
             **learned.notes,
         }
         weight_name = rows.columns["weights"].reader.name if "weights" in rows.columns else None
-        description |= column_entries(features.treatment, labels.class_name, weight_name)
+        description |= column_entries(features.treatment, labels.class_name, weight_name, features.bag_name)
         manifest = replace(manifest, features=(*manifest.features, *format_features(description)))
         needed = (*manifest.features, *ENCODERS.features(encoder.kind), *HEADS.features(head.kind))
         size = sum(array.nbytes for array in arrays.values())

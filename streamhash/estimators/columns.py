@@ -32,7 +32,7 @@ def _as_fitted(manifest: Manifest, X: ArrayLike, name: str) -> Reader:
     treatment = Treatment.stored_in(manifest.description)
     if treatment and treatment.hashes and is_instance(X, "pandas", "Series") and X.name in treatment.columns:
         X = X.to_frame()
-    if _is_paths(X) or (treatment and is_frame(X) and (treatment.hashes or _is_named(X))):
+    if is_paths(X) or (treatment and is_frame(X) and (treatment.hashes or _is_named(X))):
         return _parsed(manifest, X)
     if not treatment:
         try:
@@ -47,7 +47,8 @@ def _as_fitted(manifest: Manifest, X: ArrayLike, name: str) -> Reader:
     return Filled(reader, treatment) if not treatment.hashes and reader.shape[1] == treatment.n_numbers else reader
 
 
-def _is_paths(X: ArrayLike) -> bool:
+def is_paths(X: ArrayLike) -> bool:
+    """Say whether a value names one file or several."""
     return isinstance(X[0] if isinstance(X, list | tuple) and X else X, str | os.PathLike)
 
 

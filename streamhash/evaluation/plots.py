@@ -1,4 +1,4 @@
-"""Draw cross-validation results, and a prediction beside its neighbours."""
+"""Draw cross-validation results, a prediction beside its neighbours, and the instances of a bag."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -9,12 +9,16 @@ import numpy as np
 import pandas as pd
 
 from streamhash import metrics
+from streamhash.arrays.bags import BagReader
+from streamhash.arrays.frames import is_frame
 from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.types import ArrayLike, is_sparse
+from streamhash.datasets.bags import holds_bags
 from streamhash.datasets.outputs import whole_file
 from streamhash.errors import one_of
 from streamhash.evaluation.validation import BASELINE
 from streamhash.measures import HIGHER_IS_BETTER
+from streamhash.miml.queries import fitted_bags
 from streamhash.storage.locations import Location
 
 if TYPE_CHECKING:
@@ -22,9 +26,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from streamhash.estimators.indexed import IndexedEstimator
+    from streamhash.miml.mimlh import MIMLH
+    from streamhash.miml.neural import NeuralHashMIML
 
 _MAX_COLUMNS = 3  # of panels
 _MAX_TICK_CHARACTERS = 30  # more do not fit side by side under a panel
+_MAX_INSTANCES, _MAX_LABELS, _MAX_NAME = 40, 30, 60  # in the plot of a bag; the last counts characters
 
 
 def _text(value: object) -> str:
@@ -121,7 +128,7 @@ def plot_neighbors(
     model : estimator
         A fitted model that keeps its rows.
     row : array of shape (n_features,) or (1, n_features)
-        The row's features.
+        The row's features. For a model of bags, it is one bag.
     path : path or URL, optional
         Where to save the picture, in the format that it ends in.
     n_neighbors : int, default=5
@@ -131,12 +138,7 @@ def plot_neighbors(
     -------
     matplotlib.figure.Figure
     """
-    if isinstance(row, pd.Series):
-        row = row.to_frame().T.infer_objects()
-    elif is_sparse(row) or np.ndim(row) == 1:
-        row = row.reshape(1, -1) if hasattr(row, "reshape") else [row]
-    if np.shape(row)[0] != 1:
-        raise ValueError(f"plot_neighbors takes one row, but got {np.shape(row)[0]}.")
+    row = _one_bag(model, row) if model.takes_bags else _one_row(row)
     titles, shares = (_weighted_parts if hasattr(model, "explain") else _neighbours)(model, row, n_neighbors)
     names = list(map(_text, model.label_names_ or range(len(shares[0]))))
     rotation = 90 if sum(map(len, names)) > _MAX_TICK_CHARACTERS else 0
@@ -146,6 +148,25 @@ def plot_neighbors(
         axes.set_xticks(range(len(names)), names, rotation=rotation)
         axes.set_title(_text(title), size=10)
     return _finish(figure, path)
+
+
+def _one_row(row: ArrayLike) -> ArrayLike:
+    if isinstance(row, pd.Series):
+        row = row.to_frame().T.infer_objects()
+    elif is_sparse(row) or np.ndim(row) == 1:
+        row = row.reshape(1, -1) if hasattr(row, "reshape") else [row]
+    if np.shape(row)[0] != 1:
+        raise ValueError(f"plot_neighbors takes one row, but got {np.shape(row)[0]}.")
+    return row
+
+
+def _one_bag(model: Any, bag: ArrayLike) -> BagReader:
+    """Take the instances of a bag, the rows of a table that name the same bag, or `Bags` of one."""
+    is_table = is_frame(bag) and model._description.get("bag_name") in list(bag.columns)
+    bags = fitted_bags(model._opened.snapshot, bag if is_table or holds_bags(bag) else [bag])
+    if bags.shape[0] != 1:
+        raise ValueError(f"The plot takes one bag, but got {bags.shape[0]}.")
+    return bags
 
 
 def _neighbours(model: Any, row: ArrayLike, n_neighbors: int) -> tuple[list[str], list[np.ndarray]]:
@@ -164,3 +185,69 @@ def _weighted_parts(model: Any, row: ArrayLike, n_neighbors: int) -> tuple[list[
         name = f"{one} (distance {distance})" if source == "neighbor" else source
         titles.append(f"{name}: {weight:.1%}")
     return titles, [parts["weight"].to_numpy() @ labels, *labels]
+
+
+def plot_instances(
+    model: "MIMLH | NeuralHashMIML", bag: ArrayLike, path: Location | None = None, *, names: Sequence[str] | None = None
+) -> "Figure":
+    """Draw the score of each instance of a bag for each label, under the scores of the bag as a whole.
+
+    Red speaks for a label, and blue against it. A dot marks the top instance of each label that the bag gets. Of a
+    large bag, the 40 instances with the highest scores are drawn, and of many labels, the bag's top 30.
+
+    Parameters
+    ----------
+    model : MIMLH or NeuralHashMIML
+        A fitted model.
+    bag : array of shape (n_instances, n_features), frame or Bags
+        One bag.
+    path : path or URL, optional
+        Where to save the picture, in the format that it ends in.
+    names : list of str, optional
+        A name for each instance, such as its text. By default, instances go by their position.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> bags = list(np.random.default_rng(0).normal(size=(200, 3, 8)))
+    >>> model = MIMLH().fit(bags, [bag[:, :2].max(axis=0) > 1 for bag in bags])
+    >>> figure = plot_instances(model, bags[0], names=["left", "middle", "right"])
+    """
+    if not getattr(model, "takes_bags", False):
+        raise TypeError(f"plot_instances takes a model of bags, not a {type(model).__name__}.")
+    bags = _one_bag(model, bag)
+    scores, (of_bag,) = np.asarray(model.instance_scores(bags)), np.asarray(model.decision_function(bags))
+    if names is not None and len(names) != len(scores):
+        raise ValueError(f"The bag has {len(scores)} instances, but there are {len(names)} names.")
+    labels = _highest(of_bag, _MAX_LABELS)
+    tops = {label: scores[:, label].argmax() for label in labels[np.asarray(model.predict(bags))[0, labels] == 1]}
+    merit = scores[:, labels].max(axis=1)
+    merit[list(tops.values())] = np.inf
+    instances = _highest(merit, _MAX_INSTANCES)
+
+    figure, (axes,) = _panels(1)
+    cells = np.vstack([of_bag[labels], scores[np.ix_(instances, labels)]])
+    limit = np.abs(cells).max() or 1
+    figure.colorbar(axes.imshow(cells, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto"), label="score")
+    axes.axhline(0.5, color="black")
+    dots = np.searchsorted(labels, list(tops)), 1 + np.searchsorted(instances, list(tops.values()))
+    axes.scatter(*dots, color="black", s=12)
+    rows = ["whole bag", *(_shortened(name) for name in (instances if names is None else np.array(names)[instances]))]
+    axes.set_yticks(range(len(rows)), rows)
+    columns = labels if model.label_names_ is None else np.array(model.label_names_)[labels]
+    axes.set_xticks(range(len(labels)), list(map(_shortened, columns)), rotation=90)
+    figure.set_size_inches(2 + 0.35 * len(labels) + 0.08 * max(map(len, rows)), 1.8 + 0.28 * len(rows))
+    return _finish(figure, path)
+
+
+def _highest(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the positions of the highest values, in their own order."""
+    return np.sort(np.argsort(-values, kind="stable")[:count])
+
+
+def _shortened(name: object) -> str:
+    text = " ".join(str(name).split())
+    return _text(text if len(text) <= _MAX_NAME else text[: _MAX_NAME - 1] + "…")

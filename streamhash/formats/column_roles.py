@@ -171,6 +171,7 @@ class _Chooser:
         if "features" in self._request.roles:
             self._take_hashed(expected)
         self._take_same("weights", expected.weight_name)
+        self._take_same("bag", expected.bag_name)
         if "labels" not in self.chosen:
             self._take_same("classes", expected.class_name)
         if "features" not in self.chosen:

@@ -41,6 +41,7 @@ class Contents(NamedTuple):
             treatment=treatment,
             class_name=self.labels.class_name if self.labels else None,
             weight_name=self.weights.name if self.weights else None,
+            bag_name=self.features.bag_name,
         )
 
     def named(self, columns: Expected) -> "Contents":
@@ -48,6 +49,7 @@ class Contents(NamedTuple):
         features, labels, ids, weights = self
         for reader in [features, features.inner] if isinstance(features, BagReader) else [features]:
             reader.names, reader.treatment = None if columns.treatment else columns.feature_names, columns.treatment
+            reader.bag_name = columns.bag_name
         if labels:
             labels.names, labels.class_name = columns.label_names, columns.class_name
         if ids:
@@ -62,7 +64,7 @@ class Contents(NamedTuple):
         if not isinstance(features, BagReader):
             return self._replace(features=change(features))
         bags = BagReader(change(features.inner), features.offsets)
-        bags.file_keys = features.file_keys
+        bags.file_keys, bags.bag_name = features.file_keys, features.bag_name
         return self._replace(features=bags)
 
     def outline(self) -> list[str]:

@@ -38,6 +38,7 @@ class Expected(NamedTuple):
     treatment: Treatment | None = None
     class_name: str | None = None
     weight_name: str | None = None
+    bag_name: str | None = None
 
     @classmethod
     def from_description(cls, description: dict[str, Any], text_ids: bool) -> "Expected":
@@ -53,6 +54,7 @@ class Expected(NamedTuple):
             treatment=treatment,
             class_name=description.get("class_name"),
             weight_name=description.get("weight_name"),
+            bag_name=description.get("bag_name"),
         )
 
     def with_names_of(self, later: "Expected") -> "Expected":
@@ -61,6 +63,7 @@ class Expected(NamedTuple):
             feature_names=self.feature_names or later.feature_names,
             label_names=self.label_names or later.label_names,
             id_name=self.id_name or later.id_name,
+            bag_name=self.bag_name or later.bag_name,
         )
 
     @property
@@ -200,7 +203,11 @@ class Request:
         wanted = [getattr(self, name) for name in ROLE_OF_OPTION]
         if expected := self.expected:
             wanted += [expected.feature_names, expected.label_names, expected.id_name, expected.class_name]
-            wanted += [expected.weight_name, expected.treatment.columns if expected.treatment else None]
+            wanted += [
+                expected.bag_name,
+                expected.weight_name,
+                expected.treatment.columns if expected.treatment else None,
+            ]
         return {name for names in wanted for name in literal_names(names)}
 
     def for_labels_alone(self) -> "Request":

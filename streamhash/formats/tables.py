@@ -54,6 +54,7 @@ class Table(NamedTuple):
     treatment: Treatment | None = None
     class_name: str | None = None
     weight_name: str | None = None
+    bag_name: str | None = None
 
     def expected(self) -> Expected:
         """Return the columns that later files must match, as far as they are known before any row has been read."""
@@ -67,6 +68,7 @@ class Table(NamedTuple):
             treatment=treatment,
             class_name=self.class_name,
             weight_name=self.weight_name,
+            bag_name=self.bag_name,
         )
 
     def without_names(self) -> "Table":
@@ -114,6 +116,7 @@ def new_table(
         request.new_treatment(n_numbers, feature_names, layout.text, layout.categories),
         next(iter(layout.classes), None),
         next(iter(layout.weights), None),
+        next(iter(layout.bag), None),
     )
 
 

@@ -18,12 +18,14 @@ def soft_maxima(scores: np.ndarray, offsets: np.ndarray, sharpness: np.ndarray) 
     """
     pooled = np.empty((len(offsets) - 1, len(sharpness)), scores.dtype)
     for bag in range(len(pooled)):
-        own = scores[offsets[bag] : offsets[bag + 1]]
+        start, stop = offsets[bag], offsets[bag + 1]
         for label in range(len(sharpness)):
-            largest, total = own[:, label].max(), np.int64(0)
-            for instance in range(len(own)):
-                total += np.int64(np.exp(sharpness[label] * (own[instance, label] - largest)) * _UNITS + 0.5)
-            pooled[bag, label] = largest + np.log(total / _UNITS / len(own)) / sharpness[label]
+            largest, total = scores[start, label], np.int64(0)
+            for instance in range(start, stop):
+                largest = max(largest, scores[instance, label])
+            for instance in range(start, stop):
+                total += np.int64(np.exp(sharpness[label] * (scores[instance, label] - largest)) * _UNITS + 0.5)
+            pooled[bag, label] = largest + np.log(total / _UNITS / (stop - start)) / sharpness[label]
     return pooled
 
 
@@ -51,7 +53,8 @@ def summarise(values: np.ndarray, n_columns: int, offsets: np.ndarray) -> np.nda
     for bag in range(len(summaries)):
         means, highs, lows = summaries[bag], summaries[bag, n_columns:], summaries[bag, 2 * n_columns :]
         size = offsets[bag + 1] - offsets[bag]
-        totals[:], highs[:n_columns], lows[:n_columns] = 0, -np.inf, np.inf
+        for column in range(n_columns):
+            totals[column], highs[column], lows[column] = 0, -np.inf, np.inf
         for instance in range(offsets[bag], offsets[bag + 1]):
             for column in range(n_columns):
                 value = values[instance, column]
@@ -64,20 +67,21 @@ def summarise(values: np.ndarray, n_columns: int, offsets: np.ndarray) -> np.nda
 
 
 @kernel
-def join_entries(
-    values: np.ndarray, slots: np.ndarray, columns: np.ndarray, starts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Add up the entries of each column in CSR rows, and scale each row to length 1. Returns the same four arrays."""
+def add_up_entries(values: np.ndarray, columns: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Add up the entries of each column in sorted CSR rows, and scale each row to length 1.
+
+    Returns the sums that are not 0, the position of an entry of each, and where the rows now start.
+    """
     sums, kept = np.empty(len(values), np.float32), np.empty(len(values), np.int64)
     new_starts, size = np.zeros(len(starts), np.int64), 0
     for row in range(len(starts) - 1):
-        order = starts[row] + np.argsort(columns[starts[row] : starts[row + 1]])
         total, squares = np.int64(0), 0.0
-        for place, entry in enumerate(order):
+        for entry in range(starts[row], starts[row + 1]):
             total += np.int64(values[entry] * _UNITS)
-            if total and (place + 1 == len(order) or columns[order[place + 1]] != columns[entry]):
+            if total and (entry + 1 == starts[row + 1] or columns[entry + 1] != columns[entry]):
                 sums[size], kept[size] = total / _UNITS, entry
-                squares, total, size = squares + np.float64(sums[size]) ** 2, np.int64(0), size + 1
-        sums[new_starts[row] : size] /= np.float32(np.sqrt(squares))
+                squares, total, size = squares + np.float64(sums[size]) * sums[size], np.int64(0), size + 1
+        for entry in range(new_starts[row], size):
+            sums[entry] /= np.float32(np.sqrt(squares))
         new_starts[row + 1] = size
-    return sums[:size], slots[kept[:size]], columns[kept[:size]], new_starts
+    return sums[:size], kept[:size], new_starts

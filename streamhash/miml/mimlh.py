@@ -234,8 +234,8 @@ class MIMLH(StoredEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            If both their columns and the model's have names, they are matched by name.
+        bags : Bags, list of 2-D arrays, frame or path
+            Columns with names are matched by name. A table needs the column of bags that the fit's had.
 
         Returns
         -------
@@ -249,8 +249,8 @@ class MIMLH(StoredEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            If both their columns and the model's have names, they are matched by name.
+        bags : Bags, list of 2-D arrays, frame or path
+            Columns with names are matched by name. A table needs the column of bags that the fit's had.
 
         Returns
         -------
@@ -264,8 +264,8 @@ class MIMLH(StoredEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            If both their columns and the model's have names, they are matched by name.
+        bags : Bags, list of 2-D arrays, frame or path
+            Columns with names are matched by name. A table needs the column of bags that the fit's had.
 
         Returns
         -------

@@ -77,8 +77,8 @@ class NeuralHashMIML(NeuralEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            If both their columns and the model's have names, they are matched by name.
+        bags : Bags, list of 2-D arrays, frame or path
+            Columns with names are matched by name. A table needs the column of bags that the fit's had.
 
         Returns
         -------
@@ -92,8 +92,8 @@ class NeuralHashMIML(NeuralEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            If both their columns and the model's have names, they are matched by name.
+        bags : Bags, list of 2-D arrays, frame or path
+            Columns with names are matched by name. A table needs the column of bags that the fit's had.
 
         Returns
         -------
@@ -110,8 +110,8 @@ class NeuralHashMIML(NeuralEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            If both their columns and the model's have names, they are matched by name.
+        bags : Bags, list of 2-D arrays, frame or path
+            Columns with names are matched by name. A table needs the column of bags that the fit's had.
 
         Returns
         -------
@@ -125,8 +125,8 @@ class NeuralHashMIML(NeuralEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            If both their columns and the model's have names, they are matched by name.
+        bags : Bags, list of 2-D arrays, frame or path
+            Columns with names are matched by name. A table needs the column of bags that the fit's had.
 
         Returns
         -------

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from streamhash.arrays.bags import BagBlock
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.pooling import join_entries, summarise
+from streamhash.kernels.pooling import add_up_entries, summarise
 from streamhash.kernels.scaling import scale_columns
 from streamhash.learning.bags.instances import InstanceInputs, PreparedBags
 from streamhash.learning.network.inputs import Prepared
@@ -28,8 +29,22 @@ class Summaries(NamedTuple):
         summaries = summarise(bags.dense, len(self.instances.of_rows.numeric), bags.offsets)
         dense = np.empty_like(summaries)
         scale_columns(frozen(summaries), frozen(self.centres), frozen(self.factors), 1.0, dense)
-        values, slots, columns, starts = join_entries(bags.values, bags.slots, bags.columns, bags.starts[bags.offsets])
-        return Prepared(dense, frozen(values), frozen(slots), starts, frozen(columns))
+        starts = bags.starts[bags.offsets]
+        order = _order_in_rows(bags.columns, starts)
+        values, kept, starts = add_up_entries(bags.values[order], bags.columns[order], starts - starts[0])
+        return Prepared(
+            dense, frozen(values), frozen(bags.slots[order[kept]]), starts, frozen(bags.columns[order[kept]])
+        )
+
+
+def _order_in_rows(columns: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return the positions of the entries of CSR rows, with each row's sorted by their columns."""
+    entries = np.arange(starts[0], starts[-1])
+    if not len(entries):
+        return entries
+    rows = sparse.csr_array((entries, columns[entries], starts - starts[0]), (len(starts) - 1, int(columns.max()) + 1))
+    rows.sort_indices()
+    return rows.data
 
 
 def learn_summaries(instances: InstanceInputs, bags: BagBlock) -> Summaries:

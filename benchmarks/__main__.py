@@ -13,7 +13,7 @@ GROUPS = {
     "speed": ["search", "training", "memory", "billion", "startup", "release"],
     "production": ["cluster", "additions", "ingestion", "tables"],
     "distributions": ["network", "accuracy", "one_pass"],
-    "miml": ["bags", "bag_speed"],
+    "miml": ["bag_network", "bags", "bag_speed"],
 }
 NAMES = [name for names in GROUPS.values() for name in names]
 

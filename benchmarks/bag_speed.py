@@ -1,5 +1,6 @@
-"""MIMLH against a textbook MIMLNN, and on a million bags."""
+"""MIMLH against a textbook MIMLNN, and both estimators on a million bags. Arguments choose among the `PARTS`."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from scipy.spatial.distance import cdist
 import streamhash as sh
 from benchmarks.bags import PAPER, split
 from benchmarks.common import duration, heading, in_new_process, median_times, row, timed, times
+
+N_QUERIES = 20_000
 
 
 def pair_by_pair(bags, targets):
@@ -74,25 +77,39 @@ def write_bags(path, n):
     return path
 
 
-def fit_and_score(path):
+def fit_and_score(model, path, store):
+    """Fit on all bags but the last, and predict those. The kernels are loaded first, by a fit on a few bags."""
     with dask.config.set({"streamhash.memory": "1GB"}):
         data = sh.read(path)
-        return timed(lambda: sh.MIMLH().fit(data.features, data.labels).score(data.features, data.labels))
+        bags, labels = data.features, data.labels
+        model.fit(bags[:300], labels[:300]).score(bags[:10], labels[:10])
+        fitting, _ = timed(model.fit, bags[:-N_QUERIES], labels[:-N_QUERIES], store=store, overwrite=True)
+        return fitting, *timed(model.score, bags[-N_QUERIES:], labels[-N_QUERIES:])
 
+
+def from_disk():
+    columns = "Bags", "Model", "Fit", "Against 100,000", f"Predict {N_QUERIES:,}", "Peak resident", "Avg. precision"
+    heading("Bags of 9 × 64 float32 from Zarr, budget 1GB", *columns)
+    with tempfile.TemporaryDirectory() as folder:
+        first = {}
+        for n in (100_000, 1_000_000):
+            path = write_bags(Path(folder, "bags.zarr"), n + N_QUERIES)
+            for model in (sh.NeuralHashMIML(), sh.MIMLH()):
+                (fitting, predicting, score), peak = in_new_process(fit_and_score, model, path, Path(folder, "model"))
+                ratio = times(fitting / first.setdefault(type(model), fitting))
+                row(
+                    f"{n:,}",
+                    f"`{model}`",
+                    duration(fitting),
+                    ratio,
+                    duration(predicting),
+                    f"{peak:.2f} GB",
+                    f"{score:.3f}",
+                )
+
+
+PARTS = {part.__name__: part for part in (on_reuters, from_disk)}
 
 if __name__ == "__main__":
-    on_reuters()
-    heading(
-        "Bags of 9 × 64 float32 from Zarr, budget 1GB",
-        "Bags",
-        "Fit and predict",
-        "Against 100,000",
-        "Peak resident",
-        "Avg. precision",
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        first = None
-        for n in (100_000, 1_000_000):
-            (taken, score), peak = in_new_process(fit_and_score, write_bags(Path(folder, "bags.zarr"), n))
-            first = first or taken
-            row(f"{n:,}", duration(taken), times(taken / first), f"{peak:.2f} GB", f"{score:.3f}")
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()

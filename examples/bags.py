@@ -1,6 +1,7 @@
 """Say which digits a sheet of handwriting holds, without ever being told which image shows which.
 
-The images are the optical digits that come with scikit-learn (Alpaydin and Kaynak, UCI repository).
+The images are the optical digits that come with scikit-learn (Alpaydin and Kaynak, UCI repository). The plot that
+it leaves in the current folder needs Matplotlib.
 """
 
 import tempfile
@@ -16,9 +17,18 @@ bags = [images[sheet] for sheet in sheets]
 labels = np.array([np.isin(np.arange(10), digits[sheet]) for sheet in sheets])
 
 with tempfile.TemporaryDirectory() as store:
-    sh.MIMLH().fit(bags[:600], labels[:600], store=store)
+    sh.NeuralHashMIML().fit(bags[:600], labels[:600], store=store)
     model = sh.load(store)
 
 for truth, predicted in zip(labels[600:605], model.predict(bags[600:605]), strict=True):
     print(f"holds {np.flatnonzero(truth)}, predicted {np.flatnonzero(predicted)}")
-print(f"Average precision on 100 new sheets: {model.score(bags[600:], labels[600:]):.3f} ({model.hasher_} hashing)")
+print(f"Average precision on 100 new sheets: {model.score(bags[600:], labels[600:]):.3f}")
+
+scores = np.split(model.instance_scores(bags[600:]), np.cumsum([len(bag) for bag in bags[600:-1]]))
+found = [
+    digits[sheet[own[:, digit].argmax()]] == digit
+    for sheet, own in zip(sheets[600:], scores, strict=True)
+    for digit in set(digits[sheet])
+]
+print(f"The top image for a digit on a sheet shows that digit: {np.mean(found):.0%}")
+sh.plot_instances(model, bags[0], "instances.png", names=[f"image of a {digit}" for digit in digits[sheets[0]]])

@@ -69,7 +69,9 @@ def test_quickstart(capsys):
 
 def test_bags_example(capsys):
     runpy.run_path(EXAMPLES / "bags.py")
-    assert float(re.search(r"sheets: (\S+)", capsys.readouterr().out)[1]) > 0.85
+    output = capsys.readouterr().out
+    assert float(re.search(r"sheets: (\S+)", output)[1]) > 0.9
+    assert float(re.search(r"that digit: (\d+)%", output)[1]) > 85
 
 
 def test_daily_additions_can_be_rerun(capsys):

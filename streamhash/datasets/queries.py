@@ -37,7 +37,8 @@ def raw_bags(data: ArrayLike, manifest: Manifest) -> BagReader:
     units, request = find_units(data, for_model(with_roles(Request(), ["features"]), manifest), None)
     bags = open_all(units, request).features
     if not isinstance(bags, BagReader):
-        raise ValueError(f"The model takes bags, but {units[0][0]} has no column that names each row's bag.")
+        column = manifest.description.get("bag_name", "bag")
+        raise ValueError(f"The model takes bags, but {units[0][0]} has no column {column!r} to name each row's bag.")
     for reader in (bags, bags.inner):
         reader.lazy, reader.in_memory = not is_frame(data), is_frame(data)
     return bags

@@ -65,3 +65,17 @@ def test_a_row_for_each_vote():
     assert "Fitted NeuralHashLDL on 100 rows" in summary
     predicted = pd.read_csv(io.StringIO(run("predict model items.parquet").stdout), index_col="id")
     assert (predicted.columns.tolist(), predicted.iloc[[0, -1]].idxmax(axis=1).tolist()) == (["007", "NA"],) * 2
+
+
+def test_a_classifier_writes_classes_or_probabilities():
+    films = FILMS.assign(best=FILMS.filter(like="stars").idxmax(axis=1))[["film", "title", "best"]]
+    films[:150].to_csv("old.csv", index=False)
+    films[150:].drop(columns="best").to_csv("new.csv", index=False)
+    run("fit old.csv --ids film --text title --classes best --method classifier --to model")
+    classes = pd.read_csv(io.StringIO(run("predict model new.csv").stdout), index_col="id")
+    chances = pd.read_csv(io.StringIO(run("predict model new.csv --probabilities").stdout), index_col="id")
+    assert list(chances) == sorted(set(films.best))
+    assert classes["class"].tolist() == chances.idxmax(axis=1).tolist()
+    assert (classes["class"].to_numpy() == films.best[150:]).mean() > 0.9
+    run("fit old.csv --ids film --text title --classes best --method neural --to shares")
+    assert "is for classifiers" in run("predict shares new.csv --probabilities", status=1).stderr

@@ -29,6 +29,7 @@ class Case(NamedTuple):
 
 
 RBF = {"kernel": "rbf", "n_landmarks": 200}
+ONE_EPOCH = {"epochs": 1, "hidden": 32}
 CASES = {
     "BCLDL": [
         Case("many labels", 64, 12_000, {"n_bits": 16}),
@@ -51,6 +52,16 @@ CASES = {
         Case("many labels", 64, 500, {"n_bits": 32, "kernel": "rbf", "n_landmarks": 50}),
         Case("wide and sparse", 70, 1000, RBF),
         Case("one chunk", 32, 9000, RBF | {"n_bits": 64, "standardize": False}),
+    ],
+    "NeuralHashLDL": [
+        Case("many labels", 64, 3000, ONE_EPOCH),
+        Case("wide and sparse", 160, 3000, ONE_EPOCH),
+        Case("one chunk", 48, 18_000, ONE_EPOCH),
+        Case("one chunk", 32, 1000, {"hidden": [4096, 4096]}, runs=False),
+    ],
+    "NeuralHashMIML": [
+        Case("wide and sparse", 160, 1000, ONE_EPOCH),
+        Case("one chunk", 128, 5000, ONE_EPOCH),
     ],
     "MIMLH": [
         Case("many labels", 64, 400, {"embed_labels": True, "hasher": "wta"}),
@@ -80,11 +91,11 @@ def make_rows(n, n_features, n_labels):
 
 
 def make_examples(name, n, n_features, n_labels, lazy=False):
-    size = BAG_SIZE if name == "MIMLH" else 1
+    size = BAG_SIZE if "MIML" in name else 1
     X, y = make_rows(size * n, n_features, n_labels)
     if lazy:
         X = da.from_array(X, chunks=-1, name=False)
-    if name == "MIMLH":
+    if "MIML" in name:
         return sh.Bags(X, np.arange(0, size * n + 1, size)), y[::size] > np.median(y)
     return X, y
 

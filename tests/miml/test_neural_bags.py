@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import signal
 
 import dask
 import dask.array as da
@@ -220,6 +221,7 @@ def test_sentences_of_articles_from_the_command_line(tmp_path, monkeypatch):
         return result.stdout
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
     make_articles(300).drop(columns="topic").to_csv("old.csv", index=False)
     (new := make_articles(20, 1))[["article", "sentence"]].to_csv("new.csv", index=False)
     run("fit old.csv --bag article --text sentence --labels is_* --set epochs=15 --to model")

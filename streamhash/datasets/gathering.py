@@ -61,6 +61,7 @@ class _Gatherer:
             return
         if isinstance(opened, Table) and opened.has_bags:
             self._bag_tables.append(opened)
+            self._file_keys += keys
             self._request = self._request.after(opened.expected())
             return
         if isinstance(opened, Contents):

@@ -15,7 +15,7 @@ from streamhash.datasets.gathering import open_data
 from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.ledger import MOVED, Ledger, Origin
 from streamhash.datasets.requests import ReadOptions, find_units, for_model, make_request, require_files, with_roles
-from streamhash.datasets.reruns import PROBED_IDS, SortedFiles, SortedVotes, live_ids, warn_of_repeats
+from streamhash.datasets.reruns import PROBED_IDS, SortedFiles, SortedVotes, first_stored, live_ids, warn_of_repeats
 from streamhash.datasets.selection import select_stored
 from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.columns import require_takes_weights
@@ -137,6 +137,8 @@ def add_files(
             new, files.n_skipped = additions, 0
         stored = () if replacing else live_ids(before.files, manifest.segments)
         new = _with_votes(new, request, votes, stored)
+    elif model.takes_bags:
+        new = _bags_together(new, request)
 
     n_rows = n_files = 0
     probes = []
@@ -150,6 +152,8 @@ def add_files(
             continue
         require_labels(contents, addition.source)
         require_suitable(contents, model)
+        if addition.source.is_file and not replacing:
+            _require_new_bags(contents, addition.source, before)
         keys = [origin.key for origin in origins if origin.key not in manifest.keys]
         row_arrays = _row_arrays(contents, model)
         if "weight_name" in manifest.description:  # a weight of 1 would be on another scale
@@ -179,17 +183,37 @@ def _additions(
     for unit in units:
         source = unit[0]
         if source.format != "store":
-            yield _Addition(unit, [ledger.origin_of(one) for one in unit], partial(_open_unit, unit, request))
+            yield _Addition(unit, [ledger.origin_of(one) for one in unit], partial(_open_units, [unit], request))
             continue
         data = Ingested.newest(open_files(source.location, source.options))
         for origins, serials, amendment in receipts_to_add(model, data, replacing):
             yield _Addition(unit, origins, partial(_open_stored, data, serials, request), amendment)
 
 
-def _open_unit(unit: Unit, request: Request) -> Contents:
-    """Each unit is a commit of its own, and so reports its own bad rows."""
-    request = replace(request, bad_rows=BadRowLog(request.bad_rows.skip))
-    return open_data([unit], request)
+def _open_units(units: Sequence[Unit], request: Request) -> Contents:
+    """These are a commit of their own, and so report their own bad rows."""
+    return open_data(units, replace(request, bad_rows=BadRowLog(request.bad_rows.skip)))
+
+
+def _bags_together(additions: list[_Addition], request: Request) -> list[_Addition]:
+    """Return one addition for all new files, since the rows of a bag may lie in any of them."""
+    files = [addition for addition in additions if addition.source.is_file]
+    if len(files) < 2:
+        return additions
+    origins, units = [origin for one in files for origin in one.origins], [one.unit for one in files]
+    others = [addition for addition in additions if not addition.source.is_file]
+    return [*others, _Addition(units[0], origins, partial(_open_units, units, request))]
+
+
+def _require_new_bags(contents: Contents, source: Source, model: Snapshot) -> None:
+    """Refuse further rows of a stored bag, which would become a second bag. In ARFF, each line is a whole bag."""
+    if contents.features.bag_name and contents.ids and source.format != "arff":
+        ids = contents.ids.read(0, contents.ids.shape[0])
+        if (bag := first_stored(model.files, model.manifest.segments, ids)) is not None:
+            raise ValueError(
+                f"{model.files.location} already has the bag {bag!r}. Add all rows of a bag in one run, or pass "
+                f"{option('replace', True)} to replace the bag whole."
+            )
 
 
 def _with_votes(

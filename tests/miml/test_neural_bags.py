@@ -248,6 +248,12 @@ def test_sentences_of_articles_from_the_command_line(tmp_path, monkeypatch):
 
     run("add model old.csv")
     assert len(sh.load("model").index_) == 300
+    later = make_articles(30, 2).drop(columns="topic").assign(article=lambda table: table.article + " later")
+    for number, rows in enumerate([later[:40], later[40:89], later[89:]]):
+        rows.to_csv(f"later{number}.csv", index=False)
+    assert fitted.add_files(["later0.csv", "later1.csv"]) == sh.Added(rows=30, files=2, skipped=0)
+    with pytest.raises(ValueError, match=f"already has the bag '{later.article[89]}'"):
+        fitted.add_files("later*.csv")
     sh.NeuralHashLDL(epochs=1).fit(BAGS.instances[:9], np.ones((9, 2)), store="rows")
     assert "models of bags" in CliRunner().invoke(app, ["predict", "rows", "new.csv", "--instances"]).output
 

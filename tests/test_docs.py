@@ -1,6 +1,6 @@
 """Every example and every code block in the docs runs, and the references are current."""
 
-import doctest
+import inspect
 import os
 import re
 import runpy
@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -46,18 +45,16 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
         )
 
 
-def test_the_references_are_current():
-    for path, text in runpy.run_path(ROOT / "docs" / "generate.py")["pages"]():
-        assert path.read_text(encoding="utf-8") == text, "run python docs/generate.py"
+def test_the_tables_of_commands_are_current():
+    generator = runpy.run_path(ROOT / "docs" / "generate.py")
+    assert generator["PAGE"].read_text(encoding="utf-8") == generator["current_text"](), "run python docs/generate.py"
 
 
-def test_the_examples_in_docstrings():
-    examples = re.findall(r"```pycon\n(.*?)```", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.S)
-    names = {"np": np, "sh": sh} | {name: getattr(sh, name) for name in sh.__all__}
-    test = doctest.DocTestParser().get_doctest("\n".join(examples), names, "api.md", None, 0)
-    failed, attempted = doctest.DocTestRunner().run(test)
-    assert attempted
-    assert not failed
+def test_the_api_page_links_each_public_name_to_its_source():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    links = dict(re.findall(r"\[`sh\.(\w+)`\]\(\.\./(.*?)\)", text))
+    modules = {name: inspect.getmodule(getattr(sh, name)).__name__ for name in sh.__all__}
+    assert links == {name: module.replace(".", "/") + ".py" for name, module in modules.items()}
 
 
 @pytest.mark.slow

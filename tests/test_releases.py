@@ -2,13 +2,13 @@
 
 import ast
 import json
-import runpy
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from public_names import options, public
 
 import streamhash as sh
 
@@ -18,13 +18,12 @@ CASES = json.loads((STORES / "answers.json").read_text(encoding="utf-8"))
 
 
 def interface():
-    docs = runpy.run_path(HERE.parent / "docs" / "generate.py")
-    for title, _, members in docs["public"]():
+    for title, _, members in public():
         yield title
         yield from (f"{title.split('(')[0]}.{heading}" for heading, _ in members)
-    for command, options in docs["options"]().items():
+    for command, accepted in options().items():
         yield from (
-            f"streamhash {command} {flag}" for option in options for flag in option.opts + option.secondary_opts
+            f"streamhash {command} {flag}" for option in accepted for flag in option.opts + option.secondary_opts
         )
 
 

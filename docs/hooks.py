@@ -1,0 +1,43 @@
+"""MkDocs hooks that give the site a page wherever the Markdown links to a file outside docs/.
+
+In a repository browser, api.md links each public name to its source, and other pages link to the scripts in examples/.
+On the site, those links lead to a page that is drawn from the name's docstrings, and to a page that shows the script.
+"""
+
+import re
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+
+DOCS = Path(__file__).parent
+NAME_LINK = re.compile(r"\[`sh\.(\w+)`\]\(\.\./streamhash/[\w/]+\.py\)")
+EXAMPLE_LINK = re.compile(r"\]\(\.\./(examples/[\w.]+)\)")
+LANGUAGES = {".py": "python", ".sh": "bash"}
+
+
+def listed_names() -> list[str]:
+    """Return the public names in the order of api.md."""
+    return NAME_LINK.findall((DOCS / "api.md").read_text(encoding="utf-8"))
+
+
+def on_config(config: MkDocsConfig) -> None:
+    """Add the public names to the navigation."""
+    (section,) = (entry for entry in config.nav if isinstance(entry, dict) and "API reference" in entry)
+    section["API reference"] += [{name: f"api/{name}.md"} for name in listed_names()]
+
+
+def on_files(files: Files, config: MkDocsConfig) -> None:
+    """Add a page for each public name and for each example."""
+    for name in listed_names():
+        files.append(File.generated(config, f"api/{name}.md", content=f"::: streamhash.{name}\n"))
+    for script in sorted((DOCS.parent / "examples").glob("*")):
+        if script.suffix in LANGUAGES:
+            code = script.read_text(encoding="utf-8")
+            page = f"# examples/{script.name}\n\n````{LANGUAGES[script.suffix]}\n{code}````\n"
+            files.append(File.generated(config, f"examples/{script.name}.md", content=page))
+
+
+def on_page_markdown(markdown: str, **_: object) -> str:
+    """Point the links at those pages."""
+    return EXAMPLE_LINK.sub(r"](\1.md)", NAME_LINK.sub(r"[`sh.\1`](api/\1.md)", markdown))

@@ -1,0 +1,62 @@
+site_name: streamhash
+site_description: Learn from data too big for memory by turning rows into short binary codes
+use_directory_urls: false # so that the built pages can also be opened as files
+exclude_docs: |
+  *.py
+  __pycache__/
+hooks: [docs/hooks.py]
+watch: [examples, streamhash]
+
+nav:
+  - Manual:
+      - guide.md
+      - estimators.md
+      - evaluation.md
+      - bags.md
+      - tables.md
+      - formats.md
+      - search.md
+      - store.md
+      - cluster.md
+      - performance.md
+  - commands.md
+  - API reference: [api.md] # the hook adds a page for each name that this one lists
+  - contributing.md
+not_in_nav: /examples/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # web fonts would be fetched from the network
+  features: [content.code.copy, navigation.footer, navigation.indexes, search.highlight]
+
+markdown_extensions:
+  - toc: { permalink: true }
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 1
+            inherited_members: true
+            members_order: alphabetical
+            merge_init_into_class: true
+            separate_signature: true
+            line_length: 80
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false

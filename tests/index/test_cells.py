@@ -237,3 +237,12 @@ def test_cells_are_built_and_searched_on_a_cluster_and_in_an_object_store(client
     assert len(manifest_of(model).cells.parts) > 2
     np.testing.assert_allclose(predicted, mean_of_nearest(codes[:40], codes[1:], y[1:], 20), atol=1e-12)
     check(sh.HammingIndex.open(s3.url, storage_options=s3.options), codes, np.arange(1, 12_000), codes[:1], 5, 1)
+
+
+def test_the_copies_of_a_code_are_all_found_though_the_search_ends_at_their_cell():
+    codes = np.tile(make_smooth_codes(4000, 64), (3, 1))
+    with budget("1MB"):  # different tasks choose the cells of a code's copies
+        index = compacted(codes, 64)
+    index.delete(range(100))
+    for k in (1, 3):
+        check(index, codes, np.arange(100, len(codes)), codes[:300], k, 0)

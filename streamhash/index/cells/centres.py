@@ -40,7 +40,7 @@ class Centres(NamedTuple):
     """The centres of the cells, and a quick way to a near one.
 
     A code finds the nearest of a few hubs, and then the nearest centre on that hub's shortlist. Now and then that is
-    not the nearest of all, which can cost a search some time but no row.
+    not the nearest of all, which can cost a search some time but no row. Searches rely on equal codes getting one cell.
     """
 
     codes: np.ndarray

@@ -14,6 +14,7 @@ import numpy as np
 
 from streamhash.arrays.offsets import ceil_div, filled
 from streamhash.index.cells.directory import Directory
+from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.centres import rank_centres
 from streamhash.kernels.hits import HIT_COLUMNS, MIN_HITS, Progress, visit_pages
@@ -27,6 +28,7 @@ NONE_HIDDEN = frozen(np.empty(0, np.uint8))
 _EXACT_PROBES = 16  # with one more for every 8 neighbours, these cells leave the limits nearly final
 _VISITS = 1024  # the room for each query in an exact search. If they need more, fewer queries go at a time.
 _HITS = 256  # the same for its hits
+_FINISHED = -MAX_BITS - 1  # no page comes within this limit
 _MIN_THREAD_QUERIES = 8  # fewer take less time than waking a thread
 
 
@@ -97,20 +99,28 @@ class Search:
         nearest = min(1, n_probes)
         return [
             lambda first: plan_ranked(cells, ranked, (0, nearest), state.limits, first, room),
-            lambda first: plan_ranked(cells, ranked, (nearest, n_probes), state.limits, first, room),
+            lambda first: plan_ranked(cells, ranked, (nearest, n_probes), self._unsettled_limits(), first, room),
             lambda first: plan_rest(cells, ranked, state.queries, self._open_limits(), first, room),
         ]
 
+    def _unsettled_limits(self) -> np.ndarray:
+        """Return the limits, less those of the queries that want only their own code and have found it.
+
+        All rows with one code lie in one cell, so no other cell has anything for such a query.
+        """
+        limits = self.state.limits
+        return np.where((limits == 0) & (self.state.counts[:, 0] > 0), _FINISHED, limits)
+
     def _open_limits(self) -> np.ndarray:
-        """Return the limits, with -1 for the queries that may stop after their nearest cells."""
-        state = self.state
+        """Return those limits, less the ones of the queries that may stop after their nearest cells."""
+        state, limits = self.state, self._unsettled_limits()
         if self._effort.usual_limit < 0:
-            return state.limits
+            return limits
         goes_on = state.limits > self._effort.usual_limit
         if len(state.hidden):
             within = np.arange(state.hidden_counts.shape[1]) <= state.limits[:, None]
             goes_on |= (state.hidden_counts * within).sum(axis=1) > state.k
-        return np.where(goes_on, state.limits, -1)
+        return np.where(goes_on, limits, _FINISHED)
 
     def visit(self, pages: Pages, visits: np.ndarray) -> None:
         """Make visits to pages that are in memory."""

@@ -12,6 +12,7 @@ nav:
       - guide.md
       - estimators.md
       - evaluation.md
+      - changes.md
       - bags.md
       - tables.md
       - formats.md

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from streamhash.evaluation.plots import plot as plot
     from streamhash.evaluation.plots import plot_instances as plot_instances
     from streamhash.evaluation.plots import plot_neighbors as plot_neighbors
+    from streamhash.evaluation.scoring import measure as measure
     from streamhash.evaluation.validation import evaluate as evaluate
     from streamhash.evaluation.validation import sweep as sweep
     from streamhash.handle import StoreHandle as StoreHandle
@@ -65,6 +66,7 @@ _HOMES = {
     "fit_files": "estimators.files",
     "ingest": "datasets.reading",
     "load": "loading",
+    "measure": "evaluation.scoring",
     "methods": "registry",
     "metrics": "metrics",
     "plot": "evaluation.plots",

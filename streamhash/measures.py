@@ -1,6 +1,8 @@
 """What each measure is for one row, and the pass that averages several at once."""
 
+import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,10 +11,12 @@ import numpy as np
 from streamhash.arrays.inputs import as_matrix, as_reader, in_order, require_same_order
 from streamhash.arrays.names import folded
 from streamhash.arrays.readers import Reader
-from streamhash.arrays.types import ArrayLike, Block
+from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_dense, as_distributions, as_label_sets, as_weights, require_finite
 from streamhash.runtime.blocks import Column, Prepare
 from streamhash.runtime.passes import Rows
+from streamhash.runtime.planner import Output, lazy_values
+from streamhash.runtime.queries import map_rows
 
 # Takes blocks of true and of predicted rows. It gives NaN for a row that the measure leaves out.
 PerRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -140,6 +144,23 @@ def _aligned(y_true: ArrayLike, other: ArrayLike, other_name: str) -> tuple[Read
     return true, predicted
 
 
+def _columns(names: Sequence[str], y_true: ArrayLike, other: ArrayLike) -> dict[str, Column]:
+    """Return the predictions and then the truth. Lazy predictions lead, so that they are read in their own chunks."""
+    has_scores = any(name in RANKING_MEASURES for name in names)
+    other_name = "y_score" if has_scores else "y_pred"
+    true, predicted = _aligned(y_true, other, other_name)
+    prepare: Callable[..., np.ndarray] = as_distributions if names[0] in DISTRIBUTION_MEASURES else as_label_sets
+    prepare_other: Prepare = partial(_as_scores if has_scores else prepare, name=other_name)
+    return {
+        other_name: Column.dense(predicted, prepare_other),
+        "y_true": Column.dense(true, partial(prepare, name="y_true")),
+    }
+
+
+def _ranks_rows(columns: dict[str, Column]) -> bool:
+    return "y_score" in columns and columns["y_true"].reader.shape[1] == 1
+
+
 def means(
     names: Sequence[str],
     y_true: ArrayLike,
@@ -152,20 +173,13 @@ def means(
     `other` holds scores if a ranking measure is among the names, and `decide` then gives the label sets. With one
     label there is nothing to rank within a row, so the rows are ranked, which holds 24 bytes for each in memory.
     """
-    has_scores = any(name in RANKING_MEASURES for name in names)
-    other_name = "y_score" if has_scores else "y_pred"
-    true, predicted = _aligned(y_true, other, other_name)
-    prepare: Callable[..., np.ndarray] = as_distributions if names[0] in DISTRIBUTION_MEASURES else as_label_sets
-    prepare_other: Prepare = partial(_as_scores if has_scores else prepare, name=other_name)
-    columns = {  # lazy predictions come first, so that they are read in their own chunks
-        other_name: Column.dense(predicted, prepare_other),
-        "y_true": Column.dense(true, partial(prepare, name="y_true")),
-    }
+    columns = _columns(names, y_true, other)
+    other_name, _ = columns
     if sample_weight is not None:
         columns["sample_weight"] = Column(as_reader(sample_weight, "sample_weight"), as_weights)
         if len(shape := columns["sample_weight"].reader.shape) != 1:
             raise ValueError(f"sample_weight must be a 1-D array, but has shape {shape}.")
-    across_rows = has_scores and true.shape[1] == 1
+    across_rows = _ranks_rows(columns)
     per_row = [name for name in names if not (across_rows and name in RANKING_MEASURES)]
     with Rows(columns) as rows:
         if not rows.n:
@@ -188,3 +202,30 @@ def mean_of(name: str, y_true: ArrayLike, other: ArrayLike, sample_weight: Array
             wanted += " and a false one"
         raise ValueError(f"{name} needs {wanted}.")
     return mean
+
+
+def row_values(name: str, y_true: ArrayLike, other: ArrayLike) -> Result:
+    """Return one measure for each row. That is lazy if either array is."""
+    columns = _columns([name], y_true, other)
+    if _ranks_rows(columns):
+        raise ValueError(f"With one label, {name} ranks the rows against each other, so no row has a value of its own.")
+    with Rows(columns) as rows:  # this also counts the rows of both, and compares the counts
+        if not any(column.reader.lazy for column in rows.columns.values()):
+            return np.concatenate(rows.reduce(partial(_listed_values, name), list(columns)))
+    return lazy_values(partial(_values, name), [_lazily(column) for column in rows.columns.values()])
+
+
+def _values(name: str, predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
+    return PER_ROW[name](true, predicted).astype(np.float64) if len(true) else np.empty(0)
+
+
+def _listed_values(name: str, predicted: np.ndarray, true: np.ndarray) -> list[np.ndarray]:
+    return [_values(name, predicted, true)]
+
+
+def _lazily(column: Column) -> ArrayLike:
+    """Return the checked rows as a Dask array, wherever they lie."""
+    reader = copy.copy(column.reader)
+    reader.lazy = True
+    dtype = column.prepare(np.ones((1, reader.shape[1]))).dtype
+    return map_rows(replace(column, reader=reader), np.asarray, Output(reader.shape[1], dtype), "Measuring")

@@ -19,6 +19,15 @@ def make_rows(ids, version=0):
     return frame.assign(id=list(ids))
 
 
+def make_bag_rows(ids, version=0):
+    """A frame with two or three rows for each bag. A bag has a label if some row has much of one feature."""
+    rows = make_rows([f"{one}/{row}" for one in ids for row in range(2 + sum(str(one).encode()) % 2)], version)
+    owners = {str(one): one for one in ids}
+    rows["bag"] = [owners[name.rpartition("/")[0]] for name in rows.pop("id")]
+    rows[LABELS] = (rows.groupby("bag")[FEATURES[:3]].transform("max") > 0.7).astype(int).to_numpy()
+    return rows
+
+
 def as_dict(frame):
     return dict(zip(frame["id"], frame[FEATURES + LABELS].to_numpy().tolist(), strict=True))
 

@@ -78,9 +78,24 @@ def test_daily_additions_can_be_rerun(capsys):
 
 
 @pytest.mark.slow
-def test_the_nightly_script_can_be_rerun():
+def test_doubtful_rows_are_found(capsys):
+    runpy.run_path(EXAMPLES / "doubtful_rows.py")
+    assert int(re.search(r"(\d+) of the top 20", capsys.readouterr().out)[1]) >= 18
+
+
+@pytest.mark.slow
+def test_the_nightly_script_corrects_erases_and_refits():
     shell('"$EXAMPLES/nightly.sh"')
-    first = pd.read_parquet("nightly.parquet")
-    shell('"$EXAMPLES/nightly.sh"')
-    assert first.shape == (100, 6)
-    pd.testing.assert_frame_equal(pd.read_parquet("nightly.parquet"), first)
+    assert pd.read_parquet("nightly.parquet").shape == (100, 6)
+    films = pd.read_csv("exports/day-1.csv")
+    for folder in ("corrections", "erasures"):
+        Path(folder).mkdir()
+    films[:2].filter(regex="film|stars").assign(stars_1=10**9).to_csv("corrections/1.csv", index=False)
+    films[1:3][["film"]].to_csv("erasures/1.csv", index=False)
+    films[-50:].to_csv("checked.csv", index=False)
+    for max_kl, is_refitted in ((1, False), (0, True)):
+        weights = set(Path("nightly-model.zarr/weights").iterdir())
+        shell(f'KEEP=0s MAX_KL={max_kl} "$EXAMPLES/nightly.sh"')
+        model = sh.load("nightly-model.zarr")
+        assert (len(model.index_), model.get(["film-0"])[1][0, 0].round(3)) == (2998, 1)
+        assert (set(Path("nightly-model.zarr/weights").iterdir()) != weights) == is_refitted

@@ -11,6 +11,7 @@ from pathlib import Path
 import dask
 import numpy as np
 import pytest
+from changing import Shop, assert_holds, make_rows
 from oracles import make_bags, make_data
 
 import streamhash as sh
@@ -36,6 +37,15 @@ np.testing.assert_allclose(sh.load("bags").decision_function(given["bags_queries
 np.testing.assert_array_equal(sh.read("data").features, given["data"])
 with pytest.raises(sh.StoreError, match="format version 2"):
     sh.HammingIndex.open("newer")
+
+with pytest.raises(sh.StoreError, match="format version 2"):
+    sh.read("changing/data")
+synced = sh.load("changing/model")
+assert sorted(synced.kneighbors(np.zeros((1, 4)), 99)[1][0]) == [*range(1, 41)]
+synced.delete([5])
+synced.compact()
+rows = sh.read("changing/file-0.parquet")
+sh.BCLDL(n_bits=20).fit(rows.features, rows.labels, ids=rows.ids, store="changing/first")
 
 model.save("copied")
 model.delete([5])
@@ -94,11 +104,21 @@ def test_both_releases_share_stores(first_release, tmp_path, monkeypatch):
     sh.HammingIndex.create(8, "newer")
     newer = Manifest(n_bits=8, number=2, features=("structure:later",))
     Path("newer/commits/000000000002.json").write_bytes(codec.encode(newer))
+    shop = Shop(tmp_path / "changing")
+    shop.folder.mkdir()
+    shop.ingest(make_rows(range(40)))
+    shop.fit()
+    shop.ingest(make_rows([1, 40], 1), replace=True).delete([0])
+    sh.load(shop.model).sync(shop.data)
 
     environment = os.environ | {"PYTHONPATH": str(first_release)}
     subprocess.run([sys.executable, "-c", SCRIPT, str(first_release)], env=environment, check=True)
 
     assert (sh.load("old").recall, sh.load("ridge").recall) == (1.0, 0.9)
+    with pytest.raises(ValueError, match=r"deleted: 1 row\(s\), such as 5"):
+        sh.load(shop.model).refit(shop.data)
+    assert sh.load("changing/first").sync(shop.data) == sh.Synced(added=1, replaced=1, deleted=1)
+    assert_holds(sh.load("changing/first"), shop.stored())
     assert type(sh.load("subclass")) is sh.BCTable
     for name, first in (("copied", 0), ("large", 6)):
         with dask.config.set({"streamhash.memory": "1MB"}):  # so that both are read in pieces

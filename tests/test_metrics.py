@@ -1,3 +1,4 @@
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -93,3 +94,36 @@ def test_labels_that_partly_agree_in_name_are_not_matched_by_position():
     assert sh.metrics.chebyshev(true, true.add_prefix("predicted_")) == 0
     with pytest.raises(ValueError, match="'d'"):
         sh.metrics.chebyshev(true, true.set_axis(list("bad"), axis=1))
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_a_value_for_each_row(name):
+    true, predicted, measure = make_data(seed=0)[1], make_data(seed=1)[1], getattr(sh.metrics, name)
+    expected = list(map(ORACLES[name], true, predicted))
+    with dask.config.set(scheduler=lambda *args, **options: pytest.fail("computed")):
+        lazy = [
+            measure(da.from_array(true * 100, 7), da.from_array(predicted, (50, 3)), per_row=True),
+            measure(pd.DataFrame(true), da.from_array(predicted, 50), per_row=True),
+        ]
+    assert all(isinstance(values, da.Array) and values.shape == (len(true),) for values in lazy)
+    for values in (*dask.compute(*lazy), measure(true, predicted, per_row=True).tolist()):
+        np.testing.assert_allclose(values, expected)
+
+
+@pytest.mark.parametrize("convert", [np.array, lambda rows: da.from_array(np.array(rows), 2)])
+def test_values_for_each_row_of_label_sets(convert):
+    true, scores = convert([[1, 0, 0], [0, 0, 0], [0, 1, 1]]), [[3, 2, 1], [1, 2, 3], [3, 2, 1]]
+    for name, expected in {
+        "one_error": [0, np.nan, 1],
+        "coverage": [0, np.nan, 2],
+        "ranking_loss": [0, np.nan, 1],
+    }.items():
+        np.testing.assert_array_equal(getattr(sh.metrics, name)(true, scores, per_row=True), expected)
+    np.testing.assert_array_equal(sh.metrics.accuracy(true, [[1, 0, 0]] * 3, per_row=True), [1, 0, 0])
+    for name in ("roc_auc", "average_precision", "coverage"):
+        with pytest.raises(ValueError, match="ranks the rows against each other"):
+            getattr(sh.metrics, name)(true[:, :1], [[1], [2], [3]], per_row=True)
+    with pytest.raises(ValueError, match="have 2 rows, but y_true have 3"):
+        sh.metrics.coverage(true, scores[:2], per_row=True)
+    with pytest.raises(ValueError, match="y_true row 1"):
+        np.asarray(sh.metrics.kl_divergence(true, scores, per_row=True))

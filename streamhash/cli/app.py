@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer, echo
 
 import streamhash as sh
-from streamhash.cli import changes, queries, upkeep
+from streamhash.cli import changes, judging, queries, upkeep
 from streamhash.cli.options import with_shared_options
 
 app = Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -24,7 +24,8 @@ COMMANDS: dict[Callable[..., None], str] = {
     changes.delete: "delete model.zarr withdrawn.csv --ids film",
     queries.predict: "predict model.zarr new.csv --to predictions.parquet",
     queries.search: "search model.zarr new.csv --neighbors 5",
-    queries.evaluate: "evaluate data.zarr --folds 5 --plot measures.png",
+    judging.score: "score model.zarr checked.csv --max-kl 0.2",
+    judging.evaluate: "evaluate data.zarr --folds 5 --plot measures.png",
     upkeep.info: "info model.zarr --json",
     upkeep.verify: "verify model.zarr",
     upkeep.compact: "compact model.zarr",

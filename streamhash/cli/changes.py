@@ -93,8 +93,9 @@ def sync(model: Model, data: Ingested, running: Running) -> None:
 def refit(model: Model, data: Ingested, running: Running) -> None:
     """Learn again from the model's data set, with the same parameters and options."""
     with session(running) as summarise:
-        loaded = load_indexed(model).refit(data)
-        summarise(f"Fitted {type(loaded).__name__} again. {model} holds {len(loaded.index_)} rows.")
+        loaded: Any = sh.load(model).refit(data)
+        size = f" {model} holds {len(loaded.index_)} rows." if hasattr(loaded, "index_") else ""
+        summarise(f"Fitted {type(loaded).__name__} again.{size}")
 
 
 def delete(

@@ -1,16 +1,15 @@
 """The commands that print or write results."""
 
 import sys
-from json import loads
 from typing import Annotated, Any
 
 from typer import Option
 
 import streamhash as sh
-from streamhash.cli.models import load_indexed, new_estimator, with_recall
-from streamhash.cli.options import Data, Json, Learning, Model, Overwrite, Reading, Recall, Running
+from streamhash.cli.models import load_indexed, with_recall
+from streamhash.cli.options import Data, Model, Overwrite, Reading, Recall, Running
 from streamhash.cli.session import session
-from streamhash.cli.text import print_report, printable
+from streamhash.cli.text import printable
 
 Output = Annotated[
     str | None, Option(metavar="FILE", help="A .csv, .parquet, .zarr or .npy file. By default, CSV on stdout.")
@@ -94,26 +93,3 @@ def search(
         queries = sh.read(data, like=loaded, **reading.arguments())
         distances, ids = loaded.kneighbors(queries.features, neighbors)
         output(ids if is_npy(to) else (distances, ids), None, to, overwrite, ids=queries.ids)
-
-
-def evaluate(
-    data: Data,
-    learning: Learning,
-    reading: Reading,
-    running: Running,
-    folds: Annotated[int, Option(help="Number of folds.")] = 10,
-    plot: Annotated[str | None, Option(metavar="FILE", help="Draw the measures to a .png, .svg or .pdf file.")] = None,
-    json: Json = False,
-) -> None:
-    """Cross-validate, beside the baseline of predicting the mean."""
-    with session(running):
-        dataset = sh.read(data, only=["features", "labels"], **reading.arguments())
-        estimator = new_estimator(learning, dataset)
-        results = sh.evaluate(estimator, dataset.features, dataset.labels, folds=folds, sample_weight=dataset.weights)
-        if json:
-            print_report(loads(results.to_json(orient="index")), as_json=True)
-        else:
-            means = results.loc[:, :"predict_time"].T.rename_axis(columns=None)
-            print(means.to_string(float_format="{:.4f}".format))
-        if plot:
-            sh.plot(results, plot)

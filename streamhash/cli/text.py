@@ -57,10 +57,11 @@ def print_report(fields: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(fields, indent=2))
         return
+    width = max(14, *map(len, fields))
     for name, value in fields.items():
         if name == "checks":
-            value = f"\n{'':15}".join(map(check_in_words, value[-MAX_CHECKS:]))
+            value = f"\n{'':{width}} ".join(map(check_in_words, value[-MAX_CHECKS:]))
         if isinstance(value, dict):
             value = [f"{key}={setting}" for key, setting in value.items()]
         if value is not None:
-            print(printable(f"{name:14} {listed(value) if isinstance(value, list) else value}"))
+            print(printable(f"{name:{width}} {listed(value) if isinstance(value, list) else value}"))

@@ -1,6 +1,6 @@
 """Bags of instances, as users hold them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -26,6 +26,8 @@ class Bags:
     offsets : array of shape (n_bags + 1,)
         Where each bag starts, and then where the last one stops. They are held in memory.
     """
+
+    _file_keys: Sequence[str] = ()  # as a reader has them, if these are all bags of an ingested data set
 
     def __init__(self, instances: ArrayLike, offsets: ArrayLike) -> None:
         self.instances = instances
@@ -90,7 +92,9 @@ def as_bag_reader(bags: ArrayLike, wanted: list[str] | None = None) -> Reader:
     if isinstance(bags, Reader):
         return bags
     if isinstance(bags, Bags):
-        return BagReader(as_matrix(bags._reader, "instances", wanted), bags.offsets)
+        reader = BagReader(as_matrix(bags._reader, "instances", wanted), bags.offsets)
+        reader.file_keys = bags._file_keys
+        return reader
     if not isinstance(bags, list | tuple) and not holds_bags(bags):
         raise TypeError(f"bags must be Bags or a list of 2-D arrays, not {type(bags).__name__}.")
     return bags_from_list(bags, wanted)

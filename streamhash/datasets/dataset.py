@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from streamhash.arrays.bags import BagReader
+from streamhash.arrays.inputs import as_reader
 from streamhash.arrays.types import ArrayLike
 from streamhash.datasets import upkeep
 from streamhash.datasets.bags import Bags
@@ -60,6 +61,8 @@ class Dataset:
         The names of the columns. Features that were hashed or filled have none.
     weights : Dask array of shape (n_rows,)
         How much each row counts. Pass them to `fit` as `sample_weight`.
+    groups : Dask array of shape (n_rows,)
+        Which rows belong together. Pass them to `evaluate`.
     column_options : dict
         Those of `text`, `categories`, `missing`, `classes` and `weights` that the columns were read with.
     added : Added
@@ -72,6 +75,7 @@ class Dataset:
     feature_names: list[str] | None = None
     label_names: list[str] | None = None
     weights: ArrayLike = field(default=None, kw_only=True)
+    groups: ArrayLike = field(default=None, kw_only=True)
     column_options: dict[str, Any] | None = field(default=None, kw_only=True)
     added: Added | None = field(default=None, kw_only=True, repr=False, compare=False)
     _stored: "_Stored | None" = field(default=None, init=False, repr=False, compare=False)
@@ -165,11 +169,21 @@ def to_dataset(contents: Contents, added: Added | None = None) -> Dataset:
     features: ArrayLike = None
     if isinstance(contents.features, BagReader):
         features = Bags(to_dask(contents.features.inner), contents.features.offsets)
+        features._file_keys = contents.features.file_keys
     elif contents.features.shape[1]:
         features = to_dask(contents.features)
     labels, ids, weights = (to_dask(reader) if reader else None for reader in contents[1:])
     names, options = (contents.features.names, contents.label_names), _column_options(contents.expected())
     return Dataset(features, labels, ids, *names, weights=weights, column_options=options, added=added)
+
+
+def columns_of(dataset: Dataset) -> Expected:
+    """Return the columns that other files must have to go with a `Dataset`."""
+    if dataset.features is None:
+        raise ValueError("like must have features, but this Dataset was read without them.")
+    features = dataset.features.instances if isinstance(dataset.features, Bags) else dataset.features
+    others = (None if one is None else as_reader(one, "like") for one in (dataset.labels, dataset.ids, dataset.weights))
+    return Contents(as_reader(features, "features"), *others).expected()
 
 
 def _column_options(columns: Expected) -> dict[str, Any] | None:

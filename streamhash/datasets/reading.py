@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from streamhash.arrays.types import ArrayLike
 from streamhash.datasets.checks import require_ids, require_labels, require_suitable
-from streamhash.datasets.dataset import Dataset, attached, to_dataset
+from streamhash.datasets.dataset import Dataset, attached, columns_of, to_dataset
 from streamhash.datasets.gathering import open_data
+from streamhash.datasets.groups import open_with_groups
 from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.ingestion import Ingestion
 from streamhash.datasets.requests import find_units, for_model, make_request, require_files, with_roles
@@ -38,6 +39,7 @@ def read(
     classes: str | None = None,
     labels_from: Paths | ArrayLike = None,
     weights: str | None = None,
+    groups: str | None = None,
     separator: str | None = None,
     decimal: str | None = None,
     thousands: str | None = None,
@@ -70,6 +72,9 @@ def read(
         Another table that has the labels or the classes. It is joined by `ids`, and its rows with one id are summed.
     weights : name, optional
         The column that says how much each row counts.
+    groups : name, optional
+        A column of integers or text that says which rows belong together, for `evaluate`. It is no feature unless it
+        is named as one.
     separator, decimal, thousands : str, optional
         The marks of a text file, where the file leaves them open.
     encoding : str, default="utf-8"
@@ -82,7 +87,7 @@ def read(
         Whether to drop bad rows with a warning. By default, the first is an error.
     storage_options : dict, optional
         The configuration of an object store.
-    like : fitted estimator or ingested Dataset, optional
+    like : fitted estimator or Dataset, optional
         Find the columns by the names that this model was fitted on, or that this data set has, and leave the others
         out. Its labels are not needed, and are read only if `only` lists them.
     only : str or list of str, optional
@@ -120,7 +125,9 @@ def read(
     }
     required = _listed_roles(only)
     request = with_roles(make_request("read", options), required or (_ALL_ROLES if like is None else _ROLES_OF_QUERIES))
-    if isinstance(like, Dataset):
+    if isinstance(like, Dataset) and like._stored is None:
+        request = dataclasses.replace(request, expected=columns_of(like))
+    elif isinstance(like, Dataset):
         stored = like._ingested().commit
         if required == ["ids"]:
             stored.require_ids("look for")
@@ -130,10 +137,12 @@ def read(
             raise TypeError(f"like must be a fitted streamhash estimator, not {type(like).__name__}.")
         request = for_model(request, like._opened.snapshot.manifest)
     units, request = find_units(path, request, storage_options)
-    source, commit = units[0][0], None
-    if len(units) == 1 and source.format == "store" and not request.vote_units:
+    source, commit, group_values = units[0][0], None, None
+    if len(units) == 1 and source.format == "store" and not request.vote_units and groups is None:
         commit = Ingested.newest(open_files(source.location, source.options))
-    if commit and not skip_bad_rows:
+    if groups is not None:
+        contents, group_values = open_with_groups(units, request, groups)
+    elif commit and not skip_bad_rows:
         contents = select_stored(commit.contents(), request, str(source))
     else:
         contents = open_data(units, request)
@@ -143,7 +152,8 @@ def read(
         require_ids(contents, str(units[0][0]))
     if like is not None and not isinstance(like, Dataset) and "features" in request.roles:
         require_suitable(contents, like)
-    return attached(to_dataset(contents), commit, request) if commit else to_dataset(contents)
+    dataset = dataclasses.replace(to_dataset(contents), groups=group_values)
+    return attached(dataset, commit, request) if commit else dataset
 
 
 def _listed_roles(only: str | Sequence[str] | None) -> list[str]:

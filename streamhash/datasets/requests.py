@@ -16,14 +16,8 @@ from streamhash.storage.manifest import Manifest
 
 ReadOptions = Mapping[str, Any]  # the keyword arguments of `read` that say how files are parsed
 
-_OPTIONS = {field.name for field in fields(Request)} - {
-    "bad_rows",
-    "expected",
-    "roles",
-    "found_classes",
-    "vote_units",
-    "corrects",
-} | {"skip_bad_rows"}
+_NOT_SHARED = {"bad_rows", "expected", "roles", "found_classes", "vote_units", "corrects", "groups"}
+_OPTIONS = {field.name for field in fields(Request)} - _NOT_SHARED | {"skip_bad_rows"}
 
 
 def make_request(caller: str, options: ReadOptions) -> Request:

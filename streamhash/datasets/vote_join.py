@@ -4,7 +4,6 @@ Every query is fixed text. Users' ids reach DuckDB only as data, and their names
 """
 
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamhash.runtime.budget import current_budget
-from streamhash.runtime.scratch import ScratchError, scratch_folder
+from streamhash.runtime.scratch import ScratchError, scratch_folder, scratch_subfolder
 from streamhash.runtime.threads import thread_count
 from streamhash.settings import option
 
@@ -166,7 +165,7 @@ def _summed(batches: Iterator[_Entries], n_items: int, columns: np.ndarray) -> I
 def vote_join() -> Iterator[VoteJoin]:
     """Give an empty join, whose files are removed at the end of the `with` block."""
     memory = max(_BYTES_PER_THREAD, current_budget().work)
-    with tempfile.TemporaryDirectory(dir=scratch_folder(), prefix="streamhash-") as folder:
+    with scratch_subfolder() as folder:
         config = {
             "memory_limit": f"{memory}B",
             "threads": str(min(thread_count(), memory // _BYTES_PER_THREAD)),

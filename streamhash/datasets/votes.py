@@ -84,7 +84,8 @@ def open_with_late_votes(
     require_ids(items, sides.items)
     assert items.ids
     has_bags = stored.has_bags or isinstance(items.features, BagReader)
-    reader = VoteReader(request, request.ids or items.ids.name or request.bag or ("bag*" if has_bags else None))
+    of_votes = replace(request, groups=None)
+    reader = VoteReader(of_votes, request.ids or items.ids.name or request.bag or ("bag*" if has_bags else None))
     with vote_join() as join:
         for start, stop in pairwise(cut([Column(items.ids, np.asarray)]) if units else [0, 0]):
             join.add_items(items.ids.read(start, stop))

@@ -14,13 +14,15 @@ from streamhash.arrays.readers import Reader
 from streamhash.arrays.treatment import Treatment, column_entries, format_features, require_treated
 from streamhash.arrays.types import ArrayLike
 from streamhash.errors import ConflictError, whole_number
+from streamhash.estimators.following import with_first_record
 from streamhash.estimators.heads import HEADS, Head
+from streamhash.estimators.keeping import Refits
 from streamhash.hashing.encoder import ENCODERS, Encoder, Spec, rebuild_encoder, spec_of_first_release
 from streamhash.index.cells.building import build_cells, schema_before_cells
 from streamhash.index.codes import n_words
 from streamhash.index.copying import copy_store
 from streamhash.index.snapshot import Snapshot
-from streamhash.index.store import HasStore, Store
+from streamhash.index.store import Store
 from streamhash.index.writing import write_rows
 from streamhash.registry import stored_class
 from streamhash.runtime import progress
@@ -66,7 +68,7 @@ class Learned(NamedTuple):
     sample: Mapping[str, np.ndarray] = {}
 
 
-class StoredEstimator(HasStore, BaseEstimator):
+class StoredEstimator(Refits, BaseEstimator):
     """An encoder, a head and perhaps an index, in one store.
 
     All fitted state lives in the store's commit, so one look at it gives an encoder and rows that agree. A subclass
@@ -147,7 +149,7 @@ class StoredEstimator(HasStore, BaseEstimator):
                 schema = schema_before_cells(manifest, rows.n)
                 manifest = manifest.appended(write_rows(rows, encoder.encode, writer, schema))
                 manifest = manifest.with_cells(build_cells(rows.executor, writer.files, writer, manifest))
-            return replace(manifest, weights=writer.write("weights", arrays))
+            return with_first_record(replace(manifest, weights=writer.write("weights", arrays)), rows)
 
     @classmethod
     def _from_store(cls, store: Store) -> Self:

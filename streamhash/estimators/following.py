@@ -115,7 +115,9 @@ def with_first_record(manifest: Manifest, rows: Rows) -> Manifest:
     """Give a fit's manifest a record, if all that it was given is the whole of one data set, untouched."""
     readers = [column.reader for column in rows.columns.values() if not isinstance(column.reader, Ones)]
     found = {() if reader.on_dask else tuple(positions_in(reader.file_keys)) for reader in readers}
-    if len(found) > 1 or len(positions := found.pop()) != 1 or positions[0].has_ids != ("ids" in rows.columns):
+    if len(found) > 1 or len(positions := found.pop()) != 1:
+        return manifest
+    if manifest.n_bits and positions[0].has_ids != ("ids" in rows.columns):
         return manifest
     return Record.of_fit(positions[0], manifest).stored_in(manifest)
 

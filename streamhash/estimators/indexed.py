@@ -13,11 +13,10 @@ from streamhash.arrays.inputs import as_matrix
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import share, whole_number
-from streamhash.estimators.base import Learned, StoredEstimator, code_names, weight_bytes
+from streamhash.estimators.base import StoredEstimator, code_names, weight_bytes
 from streamhash.estimators.checking import Checking
 from streamhash.estimators.columns import fitted_features, fitted_labels, require_labels
-from streamhash.estimators.following import warn_of_discarded, with_first_record
-from streamhash.estimators.heads import Head
+from streamhash.estimators.following import warn_of_discarded
 from streamhash.estimators.keeping import FollowsData
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
@@ -36,7 +35,6 @@ from streamhash.index.writing import rows_to_store
 from streamhash.runtime import queries
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import hold_weights
-from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest
@@ -122,9 +120,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
             n_bits=int(self.n_bits),
             n_labels=labels.reader.shape[1],
             id_kind=id_kind,
-            keys={
-                key: ["fit", 0] for key in only_files(features.reader.file_keys)
-            },  # so that these files are not added
+            keys={key: ["fit", 0] for key in only_files(features.reader.file_keys)},  # `add_files` skips these
             features=(*needed, *STRUCTURES.features(self._structure_class.kind)),
         )
         with rows_to_store(columns, RowSchema.of(manifest)) as rows:
@@ -132,11 +128,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
                 raise ValueError("features have 0 rows, and a fit needs at least 1.")
             warn_of_discarded(transaction, features.reader.file_keys)
             return self._learn_and_commit(rows, head, manifest, transaction)
-
-    def _write(
-        self, rows: Rows, learned: Learned, head: Head, manifest: Manifest, transaction: Transaction
-    ) -> Manifest:
-        return with_first_record(super()._write(rows, learned, head, manifest, transaction), rows)
 
     def add(
         self, X: ArrayLike, y: ArrayLike, *, ids: ArrayLike = None, key: str | None = None, replace: bool = False

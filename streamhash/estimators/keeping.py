@@ -1,4 +1,4 @@
-"""The methods by which an estimator that keeps its rows follows a data set that changes."""
+"""The methods by which an estimator follows a data set that changes."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, cast
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from streamhash.datasets.dataset import Dataset
+    from streamhash.estimators.base import StoredEstimator
     from streamhash.estimators.indexed import IndexedEstimator
 
 
@@ -28,8 +29,34 @@ class Synced:
     deleted: int
 
 
+class Refits(HasStore):
+    """A part of `StoredEstimator`. The work is imported when it is needed, as it would slow the start of a query."""
+
+    def refit(self, data: "Dataset | Location", *, storage_options: Options = None) -> Self:
+        """Learn again from the model's data set, in one commit. The old model goes on serving until then.
+
+        The parameters, the columns and their options, the ids, the keys and `checks_` stay. If rows were added, deleted
+        or replaced in the model alone, this raises a `ValueError` that says how to make the data set agree.
+
+        Parameters
+        ----------
+        data : Dataset, path or URL
+            The data set. Its newest commit is used.
+        storage_options : dict, optional
+            The configuration of the object store that has it.
+
+        Returns
+        -------
+        self
+        """
+        from streamhash.estimators import refitting, tracing
+
+        refitting.refit(cast("StoredEstimator", self), tracing.files_of(data, storage_options))
+        return self
+
+
 class FollowsData(HasStore):
-    """A part of `IndexedEstimator`. The work is imported when it is needed, as it would slow the start of a query."""
+    """A part of `IndexedEstimator`, whose work is imported in the same way."""
 
     def sync(self, data: "Dataset | Location", *, storage_options: Options = None) -> Synced:
         """Take in whatever an ingested data set has gained, corrected or lost, in one commit. A rerun does nothing.
@@ -62,28 +89,6 @@ class FollowsData(HasStore):
         from streamhash.estimators import syncing, tracing
 
         return syncing.sync(cast("IndexedEstimator", self), tracing.files_of(data, storage_options))
-
-    def refit(self, data: "Dataset | Location", *, storage_options: Options = None) -> Self:
-        """Learn again from the model's data set, in one commit. The old model goes on serving until then.
-
-        The parameters, the columns and their options, the ids, the keys and `checks_` stay. If rows were added, deleted
-        or replaced in the model alone, this raises a `ValueError` that says how to make the data set agree.
-
-        Parameters
-        ----------
-        data : Dataset, path or URL
-            The data set. Its newest commit is used.
-        storage_options : dict, optional
-            The configuration of the object store that has it.
-
-        Returns
-        -------
-        self
-        """
-        from streamhash.estimators import syncing, tracing
-
-        syncing.refit(cast("IndexedEstimator", self), tracing.files_of(data, storage_options))
-        return self
 
     @property
     def checks_(self) -> "pd.DataFrame":

@@ -1,4 +1,4 @@
-"""Bring a model up to date with its data set, or learn it again from that."""
+"""Bring a model up to date with its data set."""
 
 import logging
 from collections.abc import Sequence
@@ -10,10 +10,9 @@ import numpy as np
 from streamhash.datasets.history import n_removed, position_of, receipts_in, removed_since
 from streamhash.datasets.ingested import Ingested
 from streamhash.errors import ConflictError, warn
-from streamhash.estimators.checking import with_earlier_checks
-from streamhash.estimators.following import Record, Refitting, Span, tally, within
+from streamhash.estimators.following import Record, Span, tally, within
 from streamhash.estimators.keeping import Synced
-from streamhash.estimators.tracing import afresh, as_fitted, heirs, model_serials, require_followed, row_arrays
+from streamhash.estimators.tracing import afresh, as_fitted, heirs, model_serials, open_both, row_arrays
 from streamhash.index import changes, sample
 from streamhash.index.ids import DEFAULT
 from streamhash.index.removal import without_serials
@@ -21,9 +20,7 @@ from streamhash.index.segments import read_serials
 from streamhash.index.snapshot import Snapshot
 from streamhash.storage.files import Files
 from streamhash.storage.groups import GroupWriter
-from streamhash.storage.locations import open_files
 from streamhash.storage.manifest import Manifest
-from streamhash.storage.transaction import Change, Outcome, require_generation
 
 if TYPE_CHECKING:
     from streamhash.estimators.indexed import IndexedEstimator
@@ -90,22 +87,11 @@ class _Plan(changes.Amendment):
         return Record(position_of(data.files, data.manifest), record.spans, agreed).stored_in(manifest)
 
 
-def _begin(model: "IndexedEstimator", files: Files) -> tuple[Snapshot, Ingested]:
-    """Open the newest commit of each. The model comes first, so that it cannot be ahead of the data set."""
-    store = model._opened
-    snapshot = store.newest()
-    require_generation(store.files, snapshot.manifest, store.snapshot.manifest)
-    store.move_to(snapshot)
-    data = Ingested.newest(files)
-    require_followed(model, snapshot.manifest, data)
-    return snapshot, data
-
-
 def sync(model: "IndexedEstimator", files: Files) -> Synced:
     """Do the work of `IndexedEstimator.sync`."""
     for _ in range(_ATTEMPTS):
         try:
-            return _sync(model, *_begin(model, files))
+            return _sync(model, *open_both(model, files))
         except _OvertakenError:
             logger.info("Another writer changed %s during a sync. Starting again.", model._opened.files.location)
     raise ConflictError(
@@ -201,41 +187,3 @@ def _first_plan(model: "IndexedEstimator", snapshot: Snapshot, data: Ingested) -
         warning = f"Deleted from the model what {where} lacks: {found.extra}."
     counts = Synced(added=found.missing.count, replaced=found.differing.count, deleted=found.extra.count)
     return _Plan(snapshot.manifest, data, record, removed[removed < n_alike], drop_from=n_alike), counts, warning
-
-
-class _Refit(Refitting):
-    """Carries a model's keys and checks over to its next generation, which follows the data set from here."""
-
-    old: Manifest
-    data: Ingested
-
-    def commit(self, change: Change) -> Outcome:
-        def carried_over(empty: Manifest) -> Manifest | None:
-            new = change(empty)
-            assert new
-            keys = self.old.keys | {key: ["fit", 0] for key in self.data.manifest.keys if key not in self.old.keys}
-            new = with_earlier_checks(replace(new, keys=keys), self.old)
-            return Record.of_fit(position_of(*self.data), new).stored_in(new)
-
-        return super().commit(carried_over)
-
-
-def refit(model: "IndexedEstimator", files: Files) -> None:
-    """Do the work of `IndexedEstimator.refit`."""
-    snapshot, data = _begin(model, files)
-    manifest, record, place = snapshot.manifest, Record.of(snapshot.manifest), model._opened.files
-    transaction = _Refit.replacing(open_files(None, None) if place.in_memory else place, overwrite=True)
-    if not place.in_memory:  # so that the commit fails if any row has changed since the ones that are compared here
-        transaction.base = manifest
-    transaction.old, transaction.data = manifest, data
-    if record is None or record.agreed != tally(manifest):
-        from streamhash.estimators.comparing import Comparison, diverged  # pandas is slow to import
-
-        if record and data.id_kind != DEFAULT:
-            own = diverged(model, snapshot, data, record).changes
-        else:
-            own = Comparison(model, snapshot, data).changes
-        if own:
-            raise ValueError(f"A refit would discard changes, so nothing was done. {own.explained(data)}")
-    rows = as_fitted(data.contents(), manifest, data.files.location)
-    model._fit(rows.features, rows.labels, rows.ids, transaction, **row_arrays(rows))

@@ -1,7 +1,7 @@
 """Open the data set that a model follows, and go from its serial numbers to the model's."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,20 +11,21 @@ from streamhash.datasets.history import Removed, log_blocks, position_of
 from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.requests import for_model
 from streamhash.datasets.selection import select_stored
+from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.following import Record
+from streamhash.estimators.indexed import IndexedEstimator
 from streamhash.formats.contents import Contents, require_weights_alike
 from streamhash.formats.request import Request
 from streamhash.index.ids import DEFAULT, INT64, STRING
 from streamhash.index.schema import Weights
+from streamhash.index.snapshot import Snapshot
 from streamhash.settings import option
 from streamhash.storage import log
 from streamhash.storage.files import Files
 from streamhash.storage.locations import Location, Options, open_files
 from streamhash.storage.manifest import Manifest
+from streamhash.storage.transaction import require_generation
 from streamhash.storage.urls import is_url
-
-if TYPE_CHECKING:
-    from streamhash.estimators.indexed import IndexedEstimator
 
 _IDS = {DEFAULT: "no ids", INT64: "integer ids", STRING: "text ids"}
 
@@ -52,7 +53,18 @@ def is_followed(record: Record, data: Ingested) -> bool:
     return has_all_rows and position_of(data.files, data.manifest, record.position) == record.position
 
 
-def require_followed(model: "IndexedEstimator", manifest: Manifest, data: Ingested) -> None:
+def open_both(model: StoredEstimator, files: Files) -> tuple[Snapshot, Ingested]:
+    """Open the newest commit of a model and of its data set. The model comes first, so that it cannot be ahead."""
+    store = model._opened
+    snapshot = store.newest()
+    require_generation(store.files, snapshot.manifest, store.snapshot.manifest)
+    store.move_to(snapshot)
+    data = Ingested.newest(files)
+    _require_followed(model, snapshot.manifest, data)
+    return snapshot, data
+
+
+def _require_followed(model: StoredEstimator, manifest: Manifest, data: Ingested) -> None:
     """Refuse a data set that is not the model's, or that has no labels, or other ids or columns."""
     record, where = Record.of(manifest), data.files.location
     if record and not is_followed(record, data):
@@ -60,7 +72,7 @@ def require_followed(model: "IndexedEstimator", manifest: Manifest, data: Ingest
         if record.position.generation == data.manifest.generation:
             cause = "lacks changes that the model has taken from it, so it must be an older or a separate copy"
         raise ValueError(f"{where} {cause}. Nothing was changed. {afresh()}")
-    if manifest.id_kind != data.id_kind:
+    if isinstance(model, IndexedEstimator) and manifest.id_kind != data.id_kind:
         raise ValueError(
             f"The model has {_IDS[manifest.id_kind or DEFAULT]}, but {where} has {_IDS[data.id_kind]}, so their rows "
             f"cannot be matched. {afresh()}"
@@ -69,7 +81,8 @@ def require_followed(model: "IndexedEstimator", manifest: Manifest, data: Ingest
         raise ValueError(f"{where} has no labels. Ingest its files again with {option('labels')}.")
     rows = as_fitted(data.rows_of(data.manifest.segments[:1]), manifest, where)
     require_suitable(rows, model)
-    model._columns_to_add(model._opened.snapshot, rows.features, rows.labels, **row_arrays(rows))
+    if isinstance(model, IndexedEstimator):
+        model._columns_to_add(model._opened.snapshot, rows.features, rows.labels, **row_arrays(rows))
 
 
 def as_fitted(rows: Contents, manifest: Manifest, where: str) -> Contents:

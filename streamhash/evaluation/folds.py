@@ -82,7 +82,10 @@ def _seeded_rows(split: Split, number: int, training: bool, stretch: int) -> np.
 
 
 class MarkedFold(Members):
-    """The training rows or the test rows of one fold, from the fold of each row. They are held as a bit for each."""
+    """The training rows or the test rows of one fold, from the fold of each row. They are held as a bit for each.
+
+    A mask of the members is such a list of folds, in which the fold True is the wanted one.
+    """
 
     def __init__(self, folds: np.ndarray, number: int, training: bool) -> None:
         starts = range(0, len(folds), _MARKED_ROWS)

@@ -18,6 +18,7 @@ from streamhash.arrays.types import ArrayLike, Block, is_instance
 from streamhash.arrays.values import as_distributions, as_features, as_label_sets, as_weights, require_finite, stack
 from streamhash.datasets.bags import Bags, as_bag_reader, holds_bags
 from streamhash.estimators.base import StoredEstimator
+from streamhash.estimators.neural.base import NeuralEstimator
 from streamhash.estimators.neural.classes import BlendedClasses
 from streamhash.estimators.neural.heads import label_sets
 from streamhash.evaluation.copies import SORTING_BYTES
@@ -53,23 +54,47 @@ class Task:
         The names of what is measured.
     """
 
-    measures: tuple[str, ...] = DISTRIBUTION_MEASURES
     _prepare_features: Prepare = staticmethod(as_features)
     _prepare_labels: Prepare = staticmethod(as_distributions)
 
     def __init__(self, features: Reader, y: ArrayLike) -> None:
         self.features, self.labels = features.with_sizes(), as_matrix(y, "labels").with_sizes()
+        self.measures = self.measures_for(self.labels.shape[1])
+
+    @staticmethod
+    def measures_for(n_labels: int) -> tuple[str, ...]:
+        """Return the names of what is measured."""
+        return DISTRIBUTION_MEASURES
+
+    def for_test_set(self, X: ArrayLike, y: ArrayLike) -> "Task":
+        """Return the same task on other rows, whose columns are matched with these by name."""
+        other = self._on_rows(X, self._test_labels(y))
+        for role in ("features", "labels"):
+            found, wanted = getattr(other, role).shape[1], getattr(self, role).shape[1]
+            if found != wanted:
+                raise ValueError(f"there are {found} {role}, but the training rows have {wanted}.")
+        return other
+
+    def _on_rows(self, X: ArrayLike, labels: Reader) -> "Task":
+        return type(self)(as_matrix(X, "features", self.features.names), labels)
+
+    def _test_labels(self, y: ArrayLike) -> Reader:
+        return as_matrix(y, "labels", self.labels.names)
 
     def _rows(self, features: Reader, labels: Reader) -> Rows:
         return Rows(
             {"features": Column(features, self._prepare_features), "labels": Column.dense(labels, self._prepare_labels)}
         )
 
-    def checked_fingerprints(self) -> Reader:
-        """Return the fingerprints of each row's features and labels.
+    def check_rows(self) -> None:
+        """Name any bad row by its place in the data, which a fold would not know."""
+        with self._rows(self.features, self.labels) as rows:
+            if not rows.n:
+                raise ValueError("There are no rows.")
+            rows.reduce(_checked, ["features", "labels"])
 
-        The pass also names any bad row by its place in the data, which a fold would not know.
-        """
+    def checked_fingerprints(self) -> Reader:
+        """Return the fingerprints of each row's features and labels. The pass also does what `check_rows` does."""
         with self._rows(self.features, self.labels) as rows:
             if rows.n < 2:
                 raise ValueError(f"Cross-validation needs at least 2 rows, but there are {rows.n}.")
@@ -91,12 +116,13 @@ class Task:
             blocks = rows.reduce(_listed, ["features", "labels"])
         return stack([block for block, _ in blocks]), stack([block for _, block in blocks])
 
-    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: Reader | None) -> list[float]:
+    @classmethod
+    def measure(cls, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: ArrayLike) -> list[float]:
         """Return the measures of a fitted model on some rows."""
         predicted = model.predict(features)
         if not isinstance(model, StoredEstimator):  # a plain regression can leave the simplex
             predicted = np.maximum(np.asarray(predicted), 2.0**-52)
-        return means(self.measures, labels, predicted, sample_weight=weights)
+        return means(cls.measures_for(labels.shape[1]), labels, predicted, sample_weight=weights)
 
     def _measure_constant(self, labels: Reader, mean: np.ndarray, weights: Reader | None) -> list[float]:
         return means(self.measures, labels, _Repeated(mean, labels), sample_weight=weights)
@@ -115,6 +141,11 @@ class Task:
             fitted - start,
             time.perf_counter() - fitted,
         ]
+
+
+def _checked(features: Block, labels: np.ndarray) -> int:
+    require_finite(features)
+    return len(labels)
 
 
 def _of_labels(labels: np.ndarray) -> np.ndarray:
@@ -147,24 +178,36 @@ class _Repeated(Reader):
         return np.tile(self._row, (stop - start, 1))
 
 
+def _measure_probabilities(
+    names: tuple[str, ...], model: Estimator, features: ArrayLike, labels: ArrayLike, weights: ArrayLike
+) -> list[float]:
+    decide = partial(label_sets, model._description["chosen"]["always_labelled"])
+    return means(names, labels, model.predict_proba(features), decide, weights)
+
+
 class _BagTask(Task):
     """Bags with label sets. The baseline scores each label by how common it is."""
 
     _prepare_features = staticmethod(as_instances)
     _prepare_labels = staticmethod(as_label_sets)
 
-    def __init__(self, features: Reader, y: ArrayLike) -> None:
-        super().__init__(features, y)
-        self.measures = _SET_MEASURES
-        if self.labels.shape[1] == 1:
-            self.measures = ("accuracy", "roc_auc", *self.measures)
+    @staticmethod
+    def measures_for(n_labels: int) -> tuple[str, ...]:
+        return ("accuracy", "roc_auc", *_SET_MEASURES) if n_labels == 1 else _SET_MEASURES
+
+    def _on_rows(self, X: ArrayLike, labels: Reader) -> Task:
+        return _BagTask(as_bag_reader(X, self.features.names), labels)
 
     def loaded(self, features: Reader, labels: Reader) -> tuple[ArrayLike, np.ndarray]:
         block, sets = super().loaded(features, labels)
         return Bags(block.instances, block.offsets), sets.astype(np.int8)
 
-    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: Reader | None) -> list[float]:
-        return means(self.measures, labels, model.decision_function(features), decide, weights)
+    @classmethod
+    def measure(cls, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: ArrayLike) -> list[float]:
+        names = cls.measures_for(labels.shape[1])
+        if isinstance(model, NeuralEstimator):
+            return _measure_probabilities(names, model, features, labels, weights)
+        return means(names, labels, model.decision_function(features), decide, weights)
 
     def _measure_constant(self, labels: Reader, mean: np.ndarray, weights: Reader | None) -> list[float]:
         return means(self.measures, labels, _Repeated(2 * mean - 1, labels), decide, weights)
@@ -176,12 +219,19 @@ class _ClassifierTask(Task):
     _prepare_labels = staticmethod(as_label_sets)
 
     def __init__(self, features: Reader, y: ArrayLike) -> None:
-        super().__init__(features, BlendedClasses.for_labels(y).column(y).reader)
-        self.measures = ("accuracy", *(["roc_auc"] if self.labels.shape[1] == 1 else []), *_SET_MEASURES)
+        self._head = BlendedClasses.for_labels(y)
+        super().__init__(features, self._head.column(y).reader)
 
-    def measure(self, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: Reader | None) -> list[float]:
-        decide = partial(label_sets, model._description["chosen"]["always_labelled"])
-        return means(self.measures, labels, model.predict_proba(features), decide, weights)
+    @staticmethod
+    def measures_for(n_labels: int) -> tuple[str, ...]:
+        return ("accuracy", *(["roc_auc"] if n_labels == 1 else []), *_SET_MEASURES)
+
+    def _test_labels(self, y: ArrayLike) -> Reader:
+        return self._head.column(y, self.labels.names).reader
+
+    @classmethod
+    def measure(cls, model: Estimator, features: ArrayLike, labels: ArrayLike, weights: ArrayLike) -> list[float]:
+        return _measure_probabilities(cls.measures_for(labels.shape[1]), model, features, labels, weights)
 
     def _measure_constant(self, labels: Reader, mean: np.ndarray, weights: Reader | None) -> list[float]:
         decide = partial(label_sets, mean.sum() > 1 - 1e-9)
@@ -208,6 +258,9 @@ class _RawTask(Task):
             prints = pd.util.hash_pandas_object(texts, index=False)
         super().__init__(ArrayReader(np.column_stack([np.arange(len(table), dtype=np.uint64), prints])), y)
 
+    def _on_rows(self, X: ArrayLike, labels: Reader) -> Task:
+        return _RawTask(X, labels)
+
     @staticmethod
     def _fingerprints(features: Block, labels: np.ndarray) -> np.ndarray:
         return np.column_stack([features[:, 1], _of_labels(labels)])
@@ -226,6 +279,13 @@ def task_for(estimator: Estimator, X: ArrayLike, y: ArrayLike) -> Task:
     if not isinstance(estimator, StoredEstimator) and _stays_raw(estimator, X):
         return _RawTask(X, y)
     return Task(as_matrix(X, "features"), y)
+
+
+def task_class_of(model: StoredEstimator) -> type[Task]:
+    """Return the kind of task that one of our estimators is measured by."""
+    if model.takes_bags:
+        return _BagTask
+    return _ClassifierTask if isinstance(model, NeuralHashClassifier) else Task
 
 
 def _stays_raw(estimator: Estimator, X: ArrayLike) -> bool:

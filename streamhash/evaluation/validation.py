@@ -1,5 +1,6 @@
 """Cross-validate an estimator, or a grid of its settings, beside the baseline of predicting the mean."""
 
+import copy
 import logging
 import tempfile
 import time
@@ -15,12 +16,12 @@ from sklearn.model_selection import ParameterGrid
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.types import ArrayLike
 from streamhash.arrays.values import as_weights
-from streamhash.errors import whole_number
+from streamhash.datasets.bags import holds_bags
 from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.columns import require_takes_weights
 from streamhash.estimators.indexed import IndexedEstimator
-from streamhash.evaluation.copies import folds_with_copies_together
-from streamhash.evaluation.folds import FoldReader, MarkedFold, Members, SeededFold, Split
+from streamhash.evaluation.folds import FoldReader, Members
+from streamhash.evaluation.splits import Division, Folds, given_folds, is_number, random_folds
 from streamhash.evaluation.tasks import Estimator, Side, Task, task_for
 from streamhash.index.schema import Weights
 from streamhash.ldl.ridge import RidgeHashLDL
@@ -41,10 +42,12 @@ def evaluate(
     X: ArrayLike,
     y: ArrayLike,
     *,
-    folds: int = 10,
+    folds: Folds = 10,
     random_state: int = 0,
     scratch: Location | None = None,
     sample_weight: ArrayLike = None,
+    groups: ArrayLike = None,
+    test: Sequence[ArrayLike] | None = None,
 ) -> pd.DataFrame:
     """Cross-validate an estimator, beside the baseline of predicting the mean.
 
@@ -53,18 +56,23 @@ def evaluate(
     estimator : estimator
         One of streamhash's, or any that follows scikit-learn, such as a pipeline.
     X : array of shape (n_rows, n_features), or bags
-        The features. Copies of a row are held out together.
+        The features.
     y : array of shape (n_rows, n_labels)
         The label distributions, or the label sets of bags.
-    folds : int, default=10
-        The number of folds.
+    folds : int, splitter or list of (train, test), default=10
+        A number of random folds, in which the copies of a row are held out together. Or one of scikit-learn's
+        splitters, such as `TimeSeriesSplit()`, or the row numbers of each fold's two sides.
     random_state : int, default=0
-        Seeds the division into folds.
+        Seeds the division into random folds.
     scratch : path, optional
         Where the folds' models are stored if the data is on disk. By default it is Dask's `temporary-directory`. On a
         cluster, it must be a folder that all machines share.
     sample_weight : array of shape (n_rows,), optional
         How much each row counts, in the fits and in the measures. An estimator that cannot use weights is refused.
+    groups : array of shape (n_rows,), optional
+        The rows of a group are held out together, as by `GroupKFold`. If `folds` is a splitter, it is given these.
+    test : (X, y) or (X, y, sample_weight), optional
+        A fixed test set, in place of folds. The estimator is fitted once on all rows, and the deviations are NaN.
 
     Returns
     -------
@@ -73,7 +81,16 @@ def evaluate(
         folds, `fit_time` and `predict_time` in seconds, and each measure's deviation, as `<measure>_std`.
     """
     return sweep(
-        estimator, X, y, {}, folds=folds, random_state=random_state, scratch=scratch, sample_weight=sample_weight
+        estimator,
+        X,
+        y,
+        {},
+        folds=folds,
+        random_state=random_state,
+        scratch=scratch,
+        sample_weight=sample_weight,
+        groups=groups,
+        test=test,
     )
 
 
@@ -83,10 +100,12 @@ def sweep(
     y: ArrayLike,
     grid: Mapping[str, Sequence[Any]],
     *,
-    folds: int = 10,
+    folds: Folds = 10,
     random_state: int = 0,
     scratch: Location | None = None,
     sample_weight: ArrayLike = None,
+    groups: ArrayLike = None,
+    test: Sequence[ArrayLike] | None = None,
 ) -> pd.DataFrame:
     """Cross-validate each combination of some settings.
 
@@ -95,7 +114,7 @@ def sweep(
 
     Parameters
     ----------
-    estimator, X, y, folds, random_state, scratch, sample_weight
+    estimator, X, y, folds, random_state, scratch, sample_weight, groups, test
         As for `evaluate`.
     grid : dict
         The values to try for each parameter, such as `{"n_bits": [32, 64], "n_neighbors": [10, 30]}`.
@@ -114,34 +133,53 @@ def sweep(
     if sample_weight is not None:
         require_takes_weights(estimator)
         weights = _checked_weights(sample_weight, task.labels)
-    prints = task.checked_fingerprints()
-    n_rows = prints.shape[0]
-    split = Split(n_rows, whole_number("folds", folds, 2, n_rows), whole_number("random_state", random_state, 0))
-    row_folds = folds_with_copies_together(prints, split)
-    del prints
-
-    def side(number: int, training: bool) -> Side:
-        members: Members
-        members = SeededFold(split, number, training) if row_folds is None else MarkedFold(row_folds, number, training)
-        return Side(
-            FoldReader(task.features, members),
-            FoldReader(task.labels, members),
-            FoldReader(weights, members) if weights else None,
-        )
+    whole = Side(task.features, task.labels, weights)
+    if test is None:
+        n_folds, divisions = _divide(task, X, folds, groups, random_state)
+        sides = ((_part(whole, one.train), _part(whole, one.test), task) for one in divisions)
+    elif groups is not None or not is_number(folds):
+        raise ValueError("A test set takes the place of folds, so it goes with neither groups nor a splitter.")
+    else:
+        n_folds, sides = 1, (one for one in [(whole, *_test_side(task, test))])
 
     results = []
-    with progress.progress("Cross-validating", split.n_folds):
-        for number in range(split.n_folds):
-            train, test = side(number, True), side(number, False)
+    with progress.progress("Cross-validating", n_folds):
+        for train, held_out, test_task in sides:
             with progress.hidden():
-                tried = _try_settings(estimator, settings, task, train, test, scratch)
-                results.append([*tried, task.baseline(train, test)])
-            logger.info("Fold %d of %d is done", number + 1, split.n_folds)
+                tried = _try_settings(estimator, settings, (task, test_task), train, held_out, scratch)
+                results.append([*tried, task.baseline(train, held_out)])
+            logger.info("Fold %d of %d is done", len(results), n_folds)
             progress.advance(1)
     frame = _summary(results, [type(estimator).__name__] * len(settings) + [BASELINE], task.measures)
     for name in reversed(list(grid)):
         frame.insert(0, name, np.array([*(setting[name] for setting in settings), None], object))
     return frame
+
+
+def _divide(task: Task, X: ArrayLike, folds: Folds, groups: ArrayLike, seed: int) -> tuple[int, Iterator[Division]]:
+    if groups is None and is_number(folds):
+        return random_folds(task.checked_fingerprints(), folds, seed)
+    task.check_rows()
+    return given_folds(folds, X if task.features.in_memory and not holds_bags(X) else None, task.labels, groups)
+
+
+def _part(whole: Side, members: Members) -> Side:
+    weights = FoldReader(whole.weights, members) if whole.weights else None
+    return Side(FoldReader(whole.features, members), FoldReader(whole.labels, members), weights)
+
+
+def _test_side(task: Task, test: Sequence[ArrayLike]) -> tuple[Side, Task]:
+    """Check a test set now, since a fault in it would otherwise show only after the fit."""
+    if not isinstance(test, tuple | list) or len(test) not in (2, 3):
+        raise TypeError(f"test must be (X, y) or (X, y, sample_weight), but is {test!r:.80}.")
+    X, y, sample_weight = (*test, None)[:3]
+    try:
+        tested = task.for_test_set(X, y)
+        tested.check_rows()
+        weights = None if sample_weight is None else _checked_weights(sample_weight, tested.labels)
+    except ValueError as error:
+        raise ValueError(f"In the test set: {error}") from None
+    return Side(copy.copy(tested.features), tested.labels, weights), tested
 
 
 def _summary(results: list[list[list[float]]], models: list[str], measures: Sequence[str]) -> pd.DataFrame:
@@ -171,14 +209,20 @@ def _store_option(estimator: Estimator, features: Reader, scratch: Location | No
 
 
 def _try_settings(
-    estimator: Estimator, settings: list[Setting], task: Task, train: Side, test: Side, scratch: Location | None
+    estimator: Estimator,
+    settings: list[Setting],
+    tasks: tuple[Task, Task],
+    train: Side,
+    test: Side,
+    scratch: Location | None,
 ) -> list[list[float]]:
-    """Return the measures and then the two times of each setting on one fold."""
+    """Return the measures and then the two times of each setting on one fold. Each side has its task."""
+    task, test_task = tasks
     training: tuple[ArrayLike, ArrayLike] = train.features, train.labels
     testing: tuple[ArrayLike, ArrayLike] = test.features, test.labels
     weighting: dict[str, ArrayLike] = {"sample_weight": train.weights} if train.weights else {}
     if not isinstance(estimator, StoredEstimator):
-        training, testing = task.loaded(*training), task.loaded(*testing)
+        training, testing = task.loaded(*training), test_task.loaded(*testing)
         weighting = {name: _loaded(weights) for name, weights in weighting.items()}
     elif not test.features.in_memory:
         test.features.lazy = True  # so that predictions are measured a block at a time

@@ -45,10 +45,16 @@ class Layout(NamedTuple):
         return list(dict.fromkeys(name for names in self for name in names))
 
 
+class _SettledLayout(Layout):
+    """The layout of a file whose roles a model or earlier files have settled, so that no option can change them."""
+
+
 def advice_for_text(name: str, layout: Layout) -> str:
     """Say which option would take a column that should hold numbers, and does not."""
     if name in layout.weights:
         return "Weights are numbers."
+    if isinstance(layout, _SettledLayout):
+        return "The column held numbers in the rows that the model or the data set was made from, so mend this one."
     taking = f"words, pass {option('text', name)}, and if it holds kinds, {option('categories', name)}"
     if name in layout.labels:
         taking = f"a class for each row, pass {option('classes', name)}"
@@ -81,7 +87,8 @@ def choose_columns(
     if request.expected:
         chooser.check_unused(request.expected)
     read = [name for name, role in ROLE_OF_OPTION.items() if role in request.roles]
-    layout = Layout._make(chooser.chosen.get(name, []) if name in read else [] for name in Layout._fields)
+    kind = _SettledLayout if request.expected else Layout
+    layout = kind._make(chooser.chosen.get(name, []) if name in read else [] for name in Layout._fields)
     if "features" in request.roles and not (layout.features or layout.text or layout.categories):
         raise ValueError(f"{where} has no column left for the features. It holds {join_names(columns)}.")
     counts = Counter(columns)
@@ -123,7 +130,7 @@ class _Chooser:
         self._request = request
         self._where = where
         self._widths = widths
-        self._index = set(index)
+        self._not_features = set(index)
         self._set_aside: set[str] = set()
         self.chosen: dict[str, list[str]] = {}
 
@@ -142,6 +149,8 @@ class _Chooser:
                 self.chosen[role] = match_names(wanted, self._names, role, self._where)
         for role in ("text", "categories"):
             self._narrow(role, gives_way_to=("labels", "classes"))
+        if self._request.groups is not None:
+            self._not_features.update(match_names(self._request.groups, self._names, "groups", self._where))
         self._narrow("features", gives_way_to=("labels", "classes", "ids", "bag", "text", "categories"))
 
     def _narrow(self, role: str, gives_way_to: Sequence[str]) -> None:
@@ -162,6 +171,8 @@ class _Chooser:
         self.chosen[role] = kept
 
     def _has_default_role(self, name: str) -> bool:
+        if folded(name) in literal_names(self._request.groups):
+            return True
         if is_label_column(name):
             return self._request.labels is None
         return any(folded(name) in DEFAULT_NAMES[role] and role not in self.chosen for role in ("ids", "bag"))
@@ -244,7 +255,7 @@ class _Chooser:
             self.chosen["labels"] = self._label_lists(self.free()) or list(filter(is_label_column, self.free()))
         if self.chosen["classes"]:  # such columns are likely to give the class away, so they are no features either
             self._set_aside.update(self.chosen.pop("labels"))
-        self._set_aside |= self._index
+        self._set_aside |= self._not_features
         if "features" not in self.chosen and "features" in self._request.roles:
             self.chosen["features"] = self._default_features()
 

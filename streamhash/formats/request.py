@@ -133,6 +133,7 @@ class Request:
     classes: Names = None
     labels_from: ArrayLike = None
     weights: Names = None
+    groups: Names = None
     bad_rows: BadRowLog = field(default_factory=BadRowLog)
     expected: Expected | None = None
     roles: tuple[str, ...] = ROLES
@@ -200,7 +201,7 @@ class Request:
     @property
     def spelt_out(self) -> set[str]:
         """The folded names of the columns that the user, a model or an earlier file asks for. Globs match none."""
-        wanted = [getattr(self, name) for name in ROLE_OF_OPTION]
+        wanted = [getattr(self, name) for name in (*ROLE_OF_OPTION, "groups")]
         if expected := self.expected:
             wanted += [expected.feature_names, expected.label_names, expected.id_name, expected.class_name]
             wanted += [

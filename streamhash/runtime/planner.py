@@ -218,6 +218,14 @@ def _unmarked(chunk: Block, mark: object) -> Block:
     return chunk
 
 
+def lazy_values(function: Callable[..., np.ndarray], matrices: "Sequence[da.Array]") -> "da.Array":
+    """Return a number for each row of some lazy matrices, from a function of the same rows of each."""
+    import dask.array as da
+
+    indexed = [part for matrix in matrices for part in (matrix, "ij")]
+    return da.blockwise(function, "i", *indexed, concatenate=True, meta=np.empty(0), token="values")
+
+
 class Output(NamedTuple):
     """One 2-D result of a query."""
 

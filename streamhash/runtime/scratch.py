@@ -1,13 +1,17 @@
 """The one kind of scratch file. It lies in Dask's `temporary-directory` with no name, so it goes with its process."""
 
+import fcntl
+import glob
 import mmap
 import os
 import pickle
 import shutil
+import socket
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -24,6 +28,7 @@ from streamhash.arrays.values import size_of, stack
 from streamhash.runtime.threads import ProcessLock
 
 _CACHE_LINE = 64
+_LOCK = "in-use.lock"
 _SPILL_SHARE = 4  # by default, blocks that could be read again take at most a quarter of the free disk
 _MIN_MAPPED_BYTES = 1 << 20  # each mapping holds a descriptor, so fewer bytes are copied out of it
 
@@ -56,6 +61,23 @@ def open_scratch() -> IO[bytes]:
 def path_of(file: IO[bytes]) -> str:
     """Return a path by which libraries, and other processes on this machine, can open a scratch file."""
     return file.name if isinstance(file.name, str) else f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+
+@contextmanager
+def scratch_subfolder() -> Iterator[str]:
+    """Give a folder, for a library that needs one. Those that killed processes have left on this machine go first."""
+    prefix = f"streamhash-{socket.gethostname()}-"  # a lock may not reach other machines that share the folder
+    for lock in scratch_folder().glob(f"{glob.escape(prefix)}*/{_LOCK}"):
+        with suppress(OSError), open(lock, "r+b") as held:  # it may be in use, or another user's
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(lock.parent)
+    with (
+        tempfile.TemporaryDirectory(dir=scratch_folder(), prefix=prefix, ignore_cleanup_errors=True) as folder,
+        open(Path(folder, "new"), "wb") as own,
+    ):
+        fcntl.flock(own, fcntl.LOCK_EX)
+        os.rename(own.name, Path(folder, _LOCK))  # so that nobody finds it before it is locked
+        yield folder
 
 
 def spill_room() -> int:

@@ -13,6 +13,7 @@ import numpy as np
 
 Content = Sequence[bytes | bytearray | memoryview]  # buffers, to be written one after another
 TEMPORARY = ".unfinished-"  # starts the name of a file that is no part of any store or result
+_TRIAL = b"trial"
 _LOST_AND_FOUND = "lost+found"  # formatting a volume leaves this folder at its root
 
 
@@ -77,6 +78,10 @@ class Files:
     def remove(self, folder: str) -> int:
         """Remove a folder and all in it. Return the bytes freed."""
         raise NotImplementedError
+
+    def remove_unfinished(self, folder: str, before: float) -> int:
+        """Remove the temporary files that killed writers left in a folder before a time. Return the bytes freed."""
+        return 0
 
     def pin(self, live: Iterable[str], dead: Iterable[str]) -> "Files":
         """Return the files for readers of a new commit, which uses the folders `live` and has dropped `dead`."""
@@ -150,8 +155,11 @@ class LocalFiles(Files):
         temporary = target.with_name(temporary_name())
         changed_folders = _make_folder(target.parent)
         try:
-            _write_synced(temporary, [content])
-            move(temporary, target)
+            while True:
+                _write_synced(temporary, [content])
+                with suppress(FileNotFoundError):  # a vacuum has taken it for a killed writer's
+                    move(temporary, target)
+                    break
         finally:
             temporary.unlink(missing_ok=True)
         for folder in [target.parent, *changed_folders]:
@@ -180,7 +188,7 @@ class LocalFiles(Files):
         first, second = folder / temporary_name(), folder / temporary_name()
         problem = f"no file can be written in {folder}"
         try:
-            first.write_bytes(b"trial")
+            first.write_bytes(_TRIAL)
             problem = "its file system gives no hard links, which commits need"
             os.link(first, second)
         except OSError as error:
@@ -212,6 +220,16 @@ class LocalFiles(Files):
                     freed += size
             with suppress(OSError):  # an outlived writer is still filling it; the next vacuum takes it
                 os.rmdir(parent)
+        return freed
+
+    def remove_unfinished(self, folder: str, before: float) -> int:
+        freed = 0
+        for file in (self._root / folder).glob(f"{TEMPORARY}*"):
+            with suppress(FileNotFoundError):  # its writer has finished
+                status = file.stat()
+                if status.st_mtime < before and status.st_size > len(_TRIAL):  # a trial could not start again
+                    file.unlink()
+                    freed += status.st_size
         return freed
 
 

@@ -75,4 +75,5 @@ def vacuum(files: Files, age: int) -> int:
         expired.append((number, len(content) - len(VACUUMED)))
     for number, _ in reversed(expired):  # oldest first, so that a rerun after a crash finds the rest
         files.replace(log.commit_path(number), VACUUMED)
-    return sum(size for _, size in expired) + sum(files.remove(path) for path in sorted(old - needed))
+    unfinished = files.remove_unfinished("commits", cutoff / 1e6)  # they may name ids that have been erased since
+    return unfinished + sum(size for _, size in expired) + sum(files.remove(path) for path in sorted(old - needed))

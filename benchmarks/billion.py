@@ -1,7 +1,8 @@
 """Single queries on stores far beyond the budget: what they read and how long they take. Needs Linux.
 
-This takes half an hour and 45 GB of temporary space. A billion rows with their labels would take about 70 GB, so
-`predict` gets a quarter of them, unless the number is given: `python -m benchmarks.billion 1000000000`.
+This takes an hour or so and 55 GB of temporary space. Name parts to run only those, as in
+`python -m benchmarks.billion 100M`. A billion rows with their labels would take about 70 GB, so `predict` gets a
+quarter of them, and `predict-1000M` runs only if it is named.
 """
 
 import os
@@ -172,13 +173,18 @@ def predictions(store, n_rows):
     check_predict(store, queries[:1], report("one `predict`", "2GB", store, opened_predict, queries)[0])
 
 
+PARTS = {
+    "100M": partial(
+        searches, title="100M codes, 20 labels, 128 bits", budget="256MB", kind=(64, 20, 128), n_rows=10**8
+    ),
+    "1000M": partial(searches, title="1,000M codes, 6 labels, 64 bits", budget="2GB", kind=(16, 6, 64), n_rows=10**9),
+    "predict": partial(predictions, n_rows=250_000_000),
+    "predict-1000M": partial(predictions, n_rows=10**9),
+}
+
 if __name__ == "__main__":
     columns = "Read (at most)", "Share of the store", "Requests", "Time", "With a cold file cache", "Peak resident"
     heading("Stores beyond the budget", "Work", *columns)
-    for part in (
-        partial(searches, title="100M codes, 20 labels, 128 bits", budget="256MB", kind=(64, 20, 128), n_rows=10**8),
-        partial(searches, title="1,000M codes, 6 labels, 64 bits", budget="2GB", kind=(16, 6, 64), n_rows=10**9),
-        partial(predictions, n_rows=int(sys.argv[1]) if sys.argv[1:] else 250_000_000),
-    ):
+    for name in sys.argv[1:] or ["100M", "1000M", "predict"]:
         with tempfile.TemporaryDirectory() as folder:
-            part(folder)
+            PARTS[name](folder)

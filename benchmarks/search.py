@@ -85,9 +85,16 @@ def random_codes(folder):
         indexes, _ = built(f"4M random, {n_bits} bits", codes, folder)
         compare(f"4M random, {n_bits} bits, 256 queries", indexes, codes, queries)
         compare(f"4M random, {n_bits} bits, 1 query", indexes, codes, queries[:32], singly=True)
+
+
+def small_index(folder):
+    """We use one thread here, and so does faiss, which can take far longer to wake a second one than to search."""
+    random = np.random.default_rng(0)
     codes, queries = (random.integers(0, 2**64, (n, 1), np.uint64) for n in (10_000, 1000))
     indexes, _ = built("10,000 random, 64 bits", codes, folder)
+    faiss.omp_set_num_threads(1)
     compare("10,000 random, 64 bits, 1 query", indexes, codes, queries, singly=True)
+    faiss.omp_set_num_threads(THREADS)
 
 
 def learned_codes(folder, title, model, codes, rows, recall):
@@ -121,6 +128,7 @@ def fitted(model, X, y, folder):
 
 def main(folder):
     random_codes(folder)
+    small_index(folder)
     for n_labels, n_bits, recall in ((6, 64, None), (20, 128, 0.98)):
         store, codes = fitted(sh.BCLDL(n_bits=n_bits), *learnable(N, n_labels=n_labels), folder)
         rows = learnable(10_000, n_labels=n_labels, seed=1)[0]

@@ -108,7 +108,12 @@ def kernel():
     _, X, y = words.load()
     with tempfile.TemporaryDirectory() as folder:
         model, taken, peak = fitted_on_words(sh.RidgeHashLDL(kernel="rbf"), X[: TEST.start], y[: TEST.start], folder)
-        row(f"`{model}`", f"{kl(y[TEST], model.predict(X[TEST])):.4f}", duration(taken), f"{peak:.2f} GB")
+        row(
+            '`RidgeHashLDL(kernel="rbf")`',
+            f"{kl(y[TEST], model.predict(X[TEST])):.4f}",
+            duration(taken),
+            f"{peak:.2f} GB",
+        )
 
 
 def dense():

@@ -10,6 +10,7 @@ from streamhash.arrays.readers import Reader, View
 from streamhash.arrays.types import Block, Matrix, is_sparse
 from streamhash.arrays.values import as_features, stack
 from streamhash.arrays.views import Selection
+from streamhash.display import columns_in_words
 from streamhash.settings import option
 
 # What a store with a treatment lists among its format's features. The number goes up if any feature changes.
@@ -84,6 +85,17 @@ def column_entries(
     entries: dict[str, Any] = {"class_name": class_name, "weight_name": weight_name, "bag_name": bag_name}
     entries["treatment"] = treatment and treatment._asdict()
     return {name: entry for name, entry in entries.items() if entry}
+
+
+def features_in_words(count: int, names: list[str] | None, treatment: Treatment | None) -> str:
+    """Describe features for display: by their names, or by the raw columns that they were made from."""
+    if treatment is None:
+        return columns_in_words(count, names)
+    kinds = {"text": treatment.text, "categories": treatment.categories}
+    parts = [f"{kind} {columns_in_words(len(columns), columns)}" for kind, columns in kinds.items() if columns]
+    if treatment.n_numbers:
+        parts.append(f"numbers {columns_in_words(treatment.n_numbers, treatment.numbers)}")
+    return "; ".join([*parts, "gaps filled"] if treatment.fills else parts)
 
 
 def format_features(description: Mapping[str, Any]) -> tuple[str, ...]:

@@ -10,8 +10,10 @@ from streamhash.arrays.inputs import as_reader
 from streamhash.arrays.types import ArrayLike
 from streamhash.datasets import upkeep
 from streamhash.datasets.bags import Bags
+from streamhash.datasets.facts import facts_of
 from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.selection import select_stored
+from streamhash.display import as_html, as_text
 from streamhash.formats.contents import Contents
 from streamhash.formats.request import Expected, Request
 from streamhash.index.store import Store
@@ -42,7 +44,7 @@ class Added:
     replaced: int = field(default=0, repr=False, compare=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Dataset:
     """Lazy arrays with one row for each example. Whatever the data lacks is None.
 
@@ -79,6 +81,12 @@ class Dataset:
     column_options: dict[str, Any] | None = field(default=None, kw_only=True)
     added: Added | None = field(default=None, kw_only=True, repr=False, compare=False)
     _stored: "_Stored | None" = field(default=None, init=False, repr=False, compare=False)
+
+    def __repr__(self) -> str:
+        return as_text("Dataset", facts_of(self, self._stored.commit if self._stored else None))
+
+    def _repr_html_(self) -> str:
+        return as_html("Dataset", facts_of(self, self._stored.commit if self._stored else None))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has the arrays alone."""

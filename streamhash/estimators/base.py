@@ -8,12 +8,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags
+from sklearn.utils import Tags, estimator_html_repr
 
 from streamhash.arrays.readers import Reader
 from streamhash.arrays.treatment import Treatment, column_entries, format_features, require_treated
 from streamhash.arrays.types import ArrayLike
+from streamhash.display import Facts, as_html, as_text
 from streamhash.errors import ConflictError, whole_number
+from streamhash.estimators.facts import facts_of
 from streamhash.estimators.following import with_first_record
 from streamhash.estimators.heads import HEADS, Head
 from streamhash.estimators.keeping import Refits
@@ -98,6 +100,19 @@ class StoredEstimator(Refits, BaseEstimator):
     def _spec_of_first_release(self, description: Description, names: Collection[str]) -> Spec:
         """Return the spec of an encoder that 0.1.0 stored as these arrays."""
         return spec_of_first_release(names)
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        return as_text(super().__repr__(N_CHAR_MAX), self._facts())
+
+    def _repr_html_(self) -> str:
+        return as_html(super().__repr__(), self._facts()) if self._facts() else estimator_html_repr(self)
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
+        """scikit-learn's own, which a notebook prefers, would pass over `_repr_html_`."""
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+    def _facts(self) -> Facts:
+        return facts_of(self._opened.snapshot, self.takes_bags) if self.__sklearn_is_fitted__() else {}
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_store")

@@ -7,44 +7,36 @@ vaderSentiment package: https://github.com/cjhutto/vaderSentiment
 import json
 import tempfile
 from importlib.resources import files
-from pathlib import Path
 
-import h5py
 import numpy as np
-from sklearn.feature_extraction.text import HashingVectorizer
+import pandas as pd
 
 import streamhash as sh
 
 SHOWN = ["cheerful", "gloomy", "friendliness"]
+RATINGS = [f"{rating:+}" for rating in range(-4, 5)]
 
-lines = (files("vaderSentiment") / "vader_lexicon.txt").read_text(encoding="utf-8").splitlines()
-words = np.array([line.split("\t")[0] for line in lines], object)
-votes = np.array([np.bincount(np.add(json.loads(line.split("\t")[3]), 4), minlength=9) for line in lines])
-spelling = HashingVectorizer(analyzer="char_wb", ngram_range=(3, 5), n_features=2**13, dtype=np.float32)
-held_out = (np.random.default_rng(0).random(len(words)) < 0.1) | np.isin(words, SHOWN)
+# A table with each word, and how many people gave it each rating.
+lexicon = (files("vaderSentiment") / "vader_lexicon.txt").read_text(encoding="utf-8")
+entries = [line.split("\t") for line in lexicon.splitlines()]
+words = pd.DataFrame([np.bincount(np.add(json.loads(entry[3]), 4), minlength=9) for entry in entries], columns=RATINGS)
+words["word"] = [entry[0] for entry in entries]
+is_held_out = (np.random.default_rng(0).random(len(words)) < 0.1) | words.word.isin(SHOWN)
+train, test = words[~is_held_out], words[is_held_out]
 
-with tempfile.TemporaryDirectory() as folder:
-    # Stand in for data that is already on disk.
-    with h5py.File(Path(folder, "words.h5"), "w") as file:
-        features = spelling.transform(words[~held_out])
-        for part in ("data", "indices", "indptr"):
-            file[f"features/{part}"] = getattr(features, part)
-        file["features"].attrs["shape"] = features.shape
-        file["labels"] = votes[~held_out]
-        file["ids"] = words[~held_out]
+with tempfile.TemporaryDirectory() as store:
+    print(f"Fitting on {len(train)} words. The first run also compiles the kernels, which takes about a minute.\n")
+    sh.fit_files(sh.NeuralHashLDL(), train, text="word", labels=RATINGS, ids="word", store=store)
 
-    data = sh.read(Path(folder, "words.h5"))
-    print(f"Fitting on {data.features.shape[0]} words. The first run also compiles the kernels.\n")
-    sh.BCLDL(n_bits=128, n_neighbors=20).fit(data.features, data.labels, ids=data.ids, store=Path(folder, "words.zarr"))
+    model, queries = sh.load(store), pd.DataFrame({"word": SHOWN})
+    print("Predicted ratings of words that it has not seen:")
+    print(pd.DataFrame(model.predict(queries), SHOWN, RATINGS).to_string(float_format="{:.0%}".format))
+    print(f"\nWhat the prediction for {SHOWN[0]!r} is made of:")
+    parts = model.explain(queries[:1], n_neighbors=3).drop(columns="row")
+    print(parts.to_string(index=False, float_format="{:.0%}".format))
+    predicted = model.predict(test)
 
-    model = sh.load(Path(folder, "words.zarr"))
-    queries = spelling.transform(SHOWN)
-    print(f"{'rating':14}" + "".join(f"{rating:+5}" for rating in range(-4, 5)) + "   nearest words")
-    for word, shares, nearest in zip(SHOWN, model.predict(queries), model.kneighbors(queries, 3)[1], strict=True):
-        print(f"{word:14}" + "".join(f"{share:5.0%}" for share in shares) + "   " + ", ".join(nearest))
-
-    predicted = model.predict(spelling.transform(words[held_out]))
-    mean = np.broadcast_to(votes[~held_out].mean(axis=0), predicted.shape)
-    print(f"\nChebyshev distance on {held_out.sum()} held-out words (lower is better):")
-    print(f"  streamhash      {sh.metrics.chebyshev(votes[held_out], predicted):.3f}")
-    print(f"  always the mean {sh.metrics.chebyshev(votes[held_out], mean):.3f}")
+truth, mean = test[RATINGS].to_numpy(), np.broadcast_to(train[RATINGS].mean(), predicted.shape)
+print(f"\nKL divergence on {len(test)} held-out words (lower is better):")
+print(f"  streamhash      {sh.metrics.kl_divergence(truth, predicted):.3f}")
+print(f"  always the mean {sh.metrics.kl_divergence(truth, mean):.3f}")

@@ -8,20 +8,26 @@ hooks: [docs/hooks.py]
 watch: [examples, streamhash]
 
 nav:
+  - Home: index.md
+  - tutorial.md
+  - concepts.md
+  - recipes.md
   - Manual:
-      - guide.md
       - estimators.md
-      - evaluation.md
-      - changes.md
+      - network.md
       - bags.md
+      - guide.md
       - tables.md
       - formats.md
+      - evaluation.md
+      - changes.md
       - search.md
-      - store.md
       - cluster.md
-      - performance.md
+      - store.md
+  - Figures: [accuracy.md, performance.md]
   - commands.md
   - API reference: [api.md] # the hook adds a page for each name that this one lists
+  - upgrading.md
   - contributing.md
 not_in_nav: /examples/
 

@@ -1,6 +1,8 @@
 """Every example and every code block in the docs runs, and the references are current."""
 
 import inspect
+import http.client
+import json
 import os
 import re
 import runpy
@@ -99,3 +101,27 @@ def test_the_nightly_script_corrects_erases_and_refits():
         model = sh.load("nightly-model.zarr")
         assert (len(model.index_), model.get(["film-0"])[1][0, 0].round(3)) == (2998, 1)
         assert (set(Path("nightly-model.zarr/weights").iterdir()) != weights) == is_refitted
+
+
+@pytest.mark.slow
+def test_the_service_answers_and_refuses_bad_rows():
+    model = sh.fit_files(sh.BCTable(), "exports", labels="stars_*", ids="film", store="model.zarr")
+    rows = pd.read_csv("new.csv", nrows=3)
+    with subprocess.Popen(
+        [sys.executable, EXAMPLES / "service.py", "model.zarr", "0"], stdout=subprocess.PIPE
+    ) as server:
+        try:
+            port = int(server.stdout.readline().rpartition(b":")[2])
+
+            def post(table):
+                connection = http.client.HTTPConnection("127.0.0.1", port)
+                connection.request("POST", "/", table.to_json(orient="records"))
+                with connection.getresponse() as response:
+                    return response.status, json.load(response)
+
+            (status, answers), (refusal, message) = post(rows), post(rows.drop(columns="f3"))
+        finally:
+            server.kill()
+    assert (status, refusal) == (200, 400)
+    pd.testing.assert_frame_equal(pd.DataFrame(answers), pd.DataFrame(model.predict(rows), columns=model.label_names_))
+    assert "f3" in message["error"]

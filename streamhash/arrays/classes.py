@@ -5,7 +5,7 @@ from numbers import Real
 
 import numpy as np
 
-from streamhash.arrays.readers import Reader, View
+from streamhash.arrays.readers import ColumnView, Reader
 from streamhash.arrays.types import Block
 from streamhash.arrays.values import BadRow
 
@@ -37,17 +37,18 @@ def _problem_with(value: object) -> str | None:
     if isinstance(value, str | int):
         return None
     if not isinstance(value, Real) or not np.isfinite(float(value)):
-        return f"is {str(value).replace('nan', 'NaN')[:40]}, which is no class. Give it one or drop the row."
+        shown = "NaN" if str(value) == "nan" else str(value)[:40]
+        return f"is {shown}, which is no class. Give it one or drop the row."
     if value % 1:
         return f"is {value}, a continuous value and no class. Classes are integers or text."
     return None
 
 
-class ClassesAsLabels(View):
+class ClassesAsLabels(ColumnView):
     """A 1-D array of classes, as a column of 0 and 1 for each of the known `classes`."""
 
     def __init__(self, inner: Reader, classes: Sequence[Class]) -> None:
-        super().__init__(inner, (inner.shape[0], len(classes)))
+        super().__init__(inner, len(classes))
         self._classes, self.dtype, self.names = classes, np.dtype(np.float64), list(map(str, classes))
 
     @property
@@ -74,14 +75,5 @@ class ClassesAsLabels(View):
         labels[np.arange(len(columns)), columns] = 1
         return labels
 
-    def slice(self, start: int, stop: int) -> Reader:
-        return ClassesAsLabels(self.inner.slice(start, stop), self._classes)
-
-    def boundaries(self) -> list[int] | None:
-        return self.inner.boundaries()
-
-    def with_sizes(self) -> Reader:
-        return ClassesAsLabels(self.inner.with_sizes(), self._classes) if np.isnan(self.shape[0]) else self
-
-    def over(self, source: Reader) -> Reader:
-        return ClassesAsLabels(self.inner.over(source), self._classes)
+    def _of(self, inner: Reader) -> Reader:
+        return ClassesAsLabels(inner, self._classes)

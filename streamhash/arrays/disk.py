@@ -81,7 +81,10 @@ class HDF5Reader(ChunkedReader):
             self.dtype = np.dtype(object)
 
     def _chunks_at_once(self, array: "h5py.Dataset") -> int:
-        """HDF5 decodes one chunk at a time, and reads straight out of a chunk that has no filter."""
+        """Return how many chunks a read holds in memory together.
+
+        HDF5 decodes one chunk at a time, and reads straight out of a chunk that has no filter.
+        """
         return 1 if array.id.get_create_plist().get_nfilters() else 0
 
     def __getstate__(self) -> dict[str, Any]:

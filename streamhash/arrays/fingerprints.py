@@ -6,6 +6,7 @@ from streamhash.arrays.bags import BagBlock
 from streamhash.arrays.types import Block, is_sparse
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, whose multiples spread bits well
+_BATCH_ROWS = 1024
 
 
 def _mixed(words: np.ndarray) -> np.ndarray:
@@ -39,3 +40,9 @@ def fingerprints(block: Block) -> np.ndarray:
         block = block.copy()
         block.sum_duplicates()
     return _sums(_of_values(block.data, block.indices), block.indptr)
+
+
+def batched_fingerprints(block: Block) -> np.ndarray:
+    """Return the `fingerprints` of a large block, a few rows at a time, as they need several copies of each value."""
+    starts = range(0, max(1, block.shape[0]), _BATCH_ROWS)
+    return np.concatenate([fingerprints(block[start : start + _BATCH_ROWS]) for start in starts])

@@ -68,7 +68,7 @@ def _dask_reader(array: ArrayLike) -> Reader:
 
 
 def _xarray_reader(array: ArrayLike, name: str) -> Reader:
-    """The coordinate of an xarray's second dimension names its columns. One over Dask stays lazy."""
+    """Return a reader of an xarray, whose second dimension's coordinate names the columns. Dask data stays lazy."""
     names = None
     if array.ndim == 2 and array.dims[1] in array.coords:
         names = names_of(array.coords[array.dims[1]].values.tolist())

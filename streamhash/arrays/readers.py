@@ -192,6 +192,29 @@ class View(Reader):
         return self.inner.source
 
 
+class ColumnView(View):
+    """Another reader's rows with other columns. It follows that reader's chunks, and can stand over a Dask array."""
+
+    def __init__(self, inner: Reader, n_columns: int) -> None:
+        super().__init__(inner, (inner.shape[0], n_columns))
+
+    def _of(self, inner: Reader) -> Reader:
+        """Return the same view of other rows."""
+        raise NotImplementedError
+
+    def slice(self, start: int, stop: int) -> Reader:
+        return self._of(self.inner.slice(start, stop))
+
+    def boundaries(self) -> list[int] | None:
+        return self.inner.boundaries()
+
+    def with_sizes(self) -> Reader:
+        return self._of(self.inner.with_sizes()) if np.isnan(self.shape[0]) else self
+
+    def over(self, source: Reader) -> Reader:
+        return self._of(self.inner.over(source))
+
+
 class RowRange(View):
     """The rows from `start` to `stop`. If they are in memory, a pickle holds them alone."""
 

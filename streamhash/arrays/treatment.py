@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamhash.arrays.names import folded, positions
-from streamhash.arrays.readers import Reader, View
+from streamhash.arrays.readers import ColumnView, Reader
 from streamhash.arrays.types import Block, Matrix, is_sparse
 from streamhash.arrays.values import as_features, stack
 from streamhash.arrays.views import Selection
@@ -103,8 +103,8 @@ def format_features(description: Mapping[str, Any]) -> tuple[str, ...]:
     return (_FORMAT_FEATURE,) if "treatment" in description else ()
 
 
-def filled(numbers: Block) -> Matrix:
-    """Put 0 in each gap, and append a column for each of the others that is 1 where it had one."""
+def fill_gaps(numbers: Block) -> Matrix:
+    """Put 0 in each gap, and append for each column a second one that is 1 where it had a gap."""
     numbers = as_features(numbers).copy()
     if is_sparse(numbers):
         gaps = numbers.copy()
@@ -117,13 +117,14 @@ def filled(numbers: Block) -> Matrix:
     return np.hstack([numbers, is_gap], dtype=numbers.dtype)
 
 
-class Filled(View):
+class Filled(ColumnView):
     """An array of numbers under a treatment that only fills gaps."""
 
+    treatment: Treatment
+
     def __init__(self, inner: Reader, treatment: Treatment) -> None:
-        super().__init__(inner, (inner.shape[0], treatment.n_features))
+        super().__init__(inner, treatment.n_features)
         self.treatment, self.file_keys, self.mapped = treatment, inner.file_keys, False
-        self._treatment = treatment
         self.dtype = as_features(np.empty(0, inner.dtype)).dtype
 
     @property
@@ -131,19 +132,10 @@ class Filled(View):
         return 2 * self.inner.values_per_row
 
     def read(self, start: int, stop: int) -> Block:
-        return filled(self.inner.read(start, stop))
+        return fill_gaps(self.inner.read(start, stop))
 
-    def slice(self, start: int, stop: int) -> Reader:
-        return Filled(self.inner.slice(start, stop), self._treatment)
-
-    def boundaries(self) -> list[int] | None:
-        return self.inner.boundaries()
-
-    def with_sizes(self) -> Reader:
-        return Filled(self.inner.with_sizes(), self._treatment) if np.isnan(self.shape[0]) else self
-
-    def over(self, source: Reader) -> Reader:
-        return Filled(self.inner.over(source), self._treatment)
+    def _of(self, inner: Reader) -> Reader:
+        return Filled(inner, self.treatment)
 
 
 def treated_alike(reader: Reader, wanted: Treatment, where: str) -> Reader:

@@ -44,8 +44,8 @@ class BadRow(ValueError):
             place += f" of chunk {chunk}"
         problem = self.problem
         if self.column is not None:
-            named = names is not None and self.column < len(names)
-            problem = problem.replace("{column}", repr(names[self.column]) if names and named else str(self.column))
+            column = repr(names[self.column]) if names and self.column < len(names) else str(self.column)
+            problem = problem.replace("{column}", column)
         return ValueError(f"{place} {problem}")
 
 

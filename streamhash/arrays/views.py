@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamhash.arrays.offsets import offsets_of, overlaps
-from streamhash.arrays.readers import ArrayReader, Reader, View
+from streamhash.arrays.readers import ArrayReader, ColumnView, Reader, View
 from streamhash.arrays.types import Block
 from streamhash.arrays.values import stack
 
 
-class Selection(View):
+class Selection(ColumnView):
     """Some of the columns, in a given order."""
 
     def __init__(self, inner: Reader, columns: list[int]) -> None:
-        super().__init__(inner, (inner.shape[0], len(columns)))
+        super().__init__(inner, len(columns))
         self._columns, self.file_keys, self.class_name = columns, inner.file_keys, inner.class_name
         self.names = [inner.names[column] for column in columns] if inner.names else None
 
@@ -25,17 +25,8 @@ class Selection(View):
     def read(self, start: int, stop: int) -> Block:
         return self.inner.read(start, stop)[:, self._columns]
 
-    def slice(self, start: int, stop: int) -> Reader:
-        return Selection(self.inner.slice(start, stop), self._columns)
-
-    def boundaries(self) -> list[int] | None:
-        return self.inner.boundaries()
-
-    def with_sizes(self) -> Reader:
-        return Selection(self.inner.with_sizes(), self._columns) if np.isnan(self.shape[0]) else self
-
-    def over(self, source: Reader) -> Reader:
-        return Selection(self.inner.over(source), self._columns)
+    def _of(self, inner: Reader) -> Reader:
+        return Selection(inner, self._columns)
 
 
 class Reordered(View):

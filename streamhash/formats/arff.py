@@ -47,9 +47,8 @@ def arff_table(source: Source, request: Request) -> Table:
     layout = parser.layout
     blocks = request.bad_rows.good_rows(parser.blocks(lines), str(source), "line")
     names = layout.features or None, layout.labels or None
-    return new_table(str(source), layout, request, blocks, *names, len(layout.features))._replace(
-        has_bags=parser.has_bags
-    )
+    table = new_table(str(source), layout, request, blocks, *names, len(layout.features))
+    return table._replace(has_bags=parser.has_bags)
 
 
 class _Row(NamedTuple):
@@ -189,21 +188,19 @@ class _Parser:
                 problems[number] = str(problem)
                 n_values += len(line)
             else:
-                n_stored = (
-                    sum(map(len, row.instances)) if is_sparse else len(row.instances) * len(self._feature_columns)
-                )
-                n_values += (
-                    1
-                    + n_stored
-                    + len(row.labels)
-                    + sum(1 + len(cell) // _BYTES_PER_VALUE for cell in chain(*row.cells))
-                )
+                n_values += self._n_values(row, is_sparse)
             if n_values > max_values:
                 yield self._to_block(rows, problems, is_sparse)
                 rows, problems, n_values = [], {}, 0
         yield self._to_block(rows, problems, is_sparse)
         if self._rows.has_weights or self._instances.has_weights:
             warn(f"{self._source} gives weights to its rows. They are not used: every row counts once.")
+
+    def _n_values(self, row: _Row, is_sparse: bool) -> int:
+        """Return the memory that a parsed row takes, counted in values. A long text counts as several."""
+        n_numbers = sum(map(len, row.instances)) if is_sparse else len(row.instances) * len(self._feature_columns)
+        n_texts = sum(1 + len(cell) // _BYTES_PER_VALUE for cell in chain(*row.cells))
+        return 1 + n_numbers + n_texts + len(row.labels)
 
     def _split(self, line: str) -> tuple[Values, list[Values]]:
         """Return the cells of a line, and those of each of its instances."""

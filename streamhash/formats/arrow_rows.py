@@ -49,7 +49,10 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def _is_whole_number(kind: pa.DataType) -> bool:
-    """Floats count, as pandas makes them of integers that once had a gap. Their values are checked when read."""
+    """Say whether a type can hold integer ids.
+
+    Floats count, as pandas makes them of integers that once had a gap. Their values are checked when read.
+    """
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale == 0)
 
 

@@ -65,8 +65,9 @@ def find_problems(block: "TableBlock", rules: RowRules) -> Problems:
     if block.cells is not None:
         for row, name in block.cells.empty_rows("classes").items():
             problems[row] = f", column {name!r}: the class is missing."
-        for row, name in {} if rules.fills else block.cells.empty_rows("categories").items():
-            problems[row] = f", column {name!r}: the category is missing.{rules.advice_for_gaps}"
+        if not rules.fills:
+            for row, name in block.cells.empty_rows("categories").items():
+                problems[row] = f", column {name!r}: the category is missing.{rules.advice_for_gaps}"
     return problems | _not_finite(block.features, rules.feature_names, "features", rules.fills, rules.advice_for_gaps)
 
 
@@ -85,9 +86,9 @@ def _column(names: list[str] | None, role: str, column: int) -> str:
 def _bad_distributions(labels: np.ndarray, names: list[str] | None, may_be_zero: bool) -> Problems:
     if not labels.size or labels.min() > 0:
         return {}
-    problems = dict.fromkeys(
-        [] if may_be_zero else np.flatnonzero(~labels.any(axis=1)).tolist(), ": the labels sum to 0."
-    )
+    problems: Problems = {}
+    if not may_be_zero:
+        problems = dict.fromkeys(np.flatnonzero(~labels.any(axis=1)).tolist(), ": the labels sum to 0.")
     for row, column in np.argwhere(labels < 0).tolist():
         problems[row] = f"{_column(names, 'labels', column)}: {labels[row, column]:g} is negative."
     return problems

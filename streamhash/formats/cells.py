@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from streamhash.formats.column_roles import Layout
 
-Column: TypeAlias = pa.Array | pa.ChunkedArray
+ArrowColumn: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def spelled(value: object) -> str:
@@ -37,9 +37,9 @@ def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def as_cells(values: Column | Sequence[str]) -> pa.Array:
+def as_cells(values: ArrowColumn | Sequence[str]) -> pa.Array:
     """Return a column of single values as strings, with no nulls and no spaces around them."""
-    column: Column = values if isinstance(values, Column) else pa.array(values, pa.large_string())
+    column: ArrowColumn = values if isinstance(values, ArrowColumn) else pa.array(values, pa.large_string())
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if pa.types.is_dictionary(column.type):
@@ -64,7 +64,7 @@ class Cells:
         self._layout, self._columns = layout, columns
 
     @classmethod
-    def of(cls, layout: Layout, columns: Sequence[Column | Sequence[str]]) -> "Cells | None":
+    def of(cls, layout: Layout, columns: Sequence[ArrowColumn | Sequence[str]]) -> "Cells | None":
         """Take the values of the columns in `layout.cells`, or return None if there are no such columns."""
         return cls(layout, dict(zip(layout.cells, map(as_cells, columns), strict=True))) if columns else None
 

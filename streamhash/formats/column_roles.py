@@ -30,9 +30,10 @@ class Layout(NamedTuple):
     bag: list[str]
     weights: list[str]
 
-    @property
-    def id_name(self) -> str | None:
-        return self.ids[0] if self.ids else None
+    def name_of(self, role: str) -> str | None:
+        """Return the column of a role that has one at most."""
+        columns = getattr(self, role)
+        return columns[0] if columns else None
 
     @property
     def cells(self) -> list[str]:
@@ -154,7 +155,10 @@ class _Chooser:
         self._narrow("features", gives_way_to=("labels", "classes", "ids", "bag", "text", "categories"))
 
     def _narrow(self, role: str, gives_way_to: Sequence[str]) -> None:
-        """A glob such as "*" leaves out the columns that have another role, whether by name or by default."""
+        """Take out of a role the columns that it gives way to.
+
+        A glob such as "*" leaves out the columns that have another role, whether by name or by default.
+        """
         if role not in self.chosen:
             return
         spelt_out = literal_names(getattr(self._request, role))

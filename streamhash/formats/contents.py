@@ -48,8 +48,8 @@ class Contents(NamedTuple):
         """Note on these readers, which must be new ones, what their columns are."""
         features, labels, ids, weights = self
         for reader in [features, features.inner] if isinstance(features, BagReader) else [features]:
-            reader.names, reader.treatment = None if columns.treatment else columns.feature_names, columns.treatment
-            reader.bag_name = columns.bag_name
+            reader.names = None if columns.treatment else columns.feature_names
+            reader.treatment, reader.bag_name = columns.treatment, columns.bag_name
         if labels:
             labels.names, labels.class_name = columns.label_names, columns.class_name
         if ids:

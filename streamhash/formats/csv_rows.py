@@ -13,7 +13,7 @@ import pyarrow.csv
 
 from streamhash.formats.arrow import to_matrix
 from streamhash.formats.bad_rows import CheckedBlock, Problems, find_problems, split_off
-from streamhash.formats.cells import Cells, Column
+from streamhash.formats.cells import ArrowColumn, Cells
 from streamhash.formats.column_roles import choose_columns
 from streamhash.formats.csv_dialect import Dialect, require_clear_points
 from streamhash.formats.csv_numbers import GAPS, TRUTH_VALUES, is_gap, parse_number
@@ -131,7 +131,7 @@ class RowParser:
         return table
 
     def _to_block(
-        self, numbers: list[np.ndarray], keys: Mapping[str, np.ndarray | None], cells: Sequence[Column | list[str]]
+        self, numbers: list[np.ndarray], keys: Mapping[str, np.ndarray | None], cells: Sequence[ArrowColumn | list[str]]
     ) -> TableBlock:
         features, labels, weights = numbers
         return TableBlock(
@@ -187,7 +187,8 @@ class RowParser:
     def _require_length(self, cells: list[str]) -> None:
         if len(cells) < self._n_named or any(cells[self._n_named :]):
             usual = "the other rows have" if self._request.header is False else "the header has"
-            problem = f" has {len(cells)} cell{'s' * (len(cells) != 1)}, but {usual} {self._n_named}."
+            found = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
+            problem = f" has {found}, but {usual} {self._n_named}."
             if len(cells) > self._n_named:
                 holders = "Cells" if self._cells else "Numbers"
                 problem += f" {holders} that hold commas need quotes, or another separator."
@@ -222,7 +223,7 @@ class RowParser:
         for cell, line in zip(cells, lines, strict=True):
             if not is_integer_id(cell):
                 raise MixedIdsError(
-                    f"{self._source} line {line}, column {self.layout.id_name!r}: {cell[:60]!r} is not a plain integer "
+                    f"{self._source} line {line}, column {self.layout.ids[0]!r}: {cell[:60]!r} is not a plain integer "
                     f"like the ids before it. Pass {option('text_ids', True)} to read all ids as text."
                 )
         return np.array(list(map(int, cells)), np.int64)

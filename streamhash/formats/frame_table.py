@@ -12,7 +12,7 @@ from streamhash.arrays.types import ArrayLike, is_instance
 from streamhash.formats.arrow import is_vector
 from streamhash.formats.arrow_rows import ArrowRows, usual_length
 from streamhash.formats.bad_rows import CheckedBlock
-from streamhash.formats.cells import as_cells, spelled
+from streamhash.formats.cells import ArrowColumn, as_cells, spelled
 from streamhash.formats.column_roles import Layout, advice_for_text, choose_columns
 from streamhash.formats.request import Request
 from streamhash.formats.tables import Table
@@ -72,7 +72,7 @@ def _blocks(table: pa.Table, rows: ArrowRows) -> Iterator[CheckedBlock]:
         yield rows.to_block(some, np.arange(start, start + len(some)))
 
 
-_Converted = tuple[Layout, dict[str, pa.Array | pa.ChunkedArray], dict[str, int]]  # with the widths of the vectors
+_Converted = tuple[Layout, dict[str, ArrowColumn], dict[str, int]]  # with the widths of the vectors
 
 
 def _from_arrow(table: pa.Table, request: Request, where: str) -> _Converted:
@@ -91,7 +91,7 @@ def _from_arrow(table: pa.Table, request: Request, where: str) -> _Converted:
 
 
 def _from_pandas(frame: "pd.DataFrame", request: Request, where: str) -> _Converted:
-    """The levels of the index that have names can be asked for as columns."""
+    """Choose and convert the columns of a pandas frame. The named levels of its index can be asked for too."""
     names = list(map(str, frame.columns))
     series = dict(zip(names, (column for _, column in frame.items()), strict=True))
     index = [name for name in frame.index.names if isinstance(name, str) and name not in series]
@@ -109,7 +109,7 @@ def _width(column: "pd.Series") -> int | None:
     return len(first) if isinstance(first, list | tuple | np.ndarray) else None
 
 
-def _to_arrow(column: "pd.Series", name: str, layout: Layout, where: str) -> pa.Array | pa.ChunkedArray:
+def _to_arrow(column: "pd.Series", name: str, layout: Layout, where: str) -> ArrowColumn:
     if is_instance(column.dtype, "pandas", "SparseDtype"):
         column = column.sparse.to_dense()
     try:

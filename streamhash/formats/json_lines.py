@@ -225,7 +225,7 @@ class _Parser:
             raise ValueError(f", column {field.name!r}: {reason}") from None
 
     def _number(self, value: object, name: str) -> float | None:
-        """Numbers may be in quotes, as some programs write them."""
+        """Return a value as a number, or None for a gap. It may be in quotes, as some programs write numbers."""
         if isinstance(value, float):
             return value
         text = spelled(value).strip()

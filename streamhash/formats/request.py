@@ -204,11 +204,9 @@ class Request:
         wanted = [getattr(self, name) for name in (*ROLE_OF_OPTION, "groups")]
         if expected := self.expected:
             wanted += [expected.feature_names, expected.label_names, expected.id_name, expected.class_name]
-            wanted += [
-                expected.bag_name,
-                expected.weight_name,
-                expected.treatment.columns if expected.treatment else None,
-            ]
+            wanted += [expected.bag_name, expected.weight_name]
+            if expected.treatment:
+                wanted.append(expected.treatment.columns)
         return {name for names in wanted for name in literal_names(names)}
 
     def for_labels_alone(self) -> "Request":
@@ -243,6 +241,6 @@ class Request:
             if self.missing == "fill" and not (self.treatment and self.treatment.fills):
                 raise self.expected.other_treatment_error(option("missing", "fill"))
             return self.treatment
-        return (
-            Treatment(n_numbers, numbers, text, categories, self.missing) if text or categories or self.fills else None
-        )
+        if text or categories or self.fills:
+            return Treatment(n_numbers, numbers, text, categories, self.missing)
+        return None

@@ -112,11 +112,11 @@ def new_table(
         label_names,
         bool(layout.bag),
         blocks,
-        layout.id_name,
+        layout.name_of("ids"),
         request.new_treatment(n_numbers, feature_names, layout.text, layout.categories),
-        next(iter(layout.classes), None),
-        next(iter(layout.weights), None),
-        next(iter(layout.bag), None),
+        layout.name_of("classes"),
+        layout.name_of("weights"),
+        layout.name_of("bag"),
     )
 
 
@@ -125,5 +125,5 @@ def row_rules(
 ) -> RowRules:
     """Return the rules for the rows of a table."""
     labels_are = "sets" if layout.bag else request.labels_are
-    weight_name = next(iter(layout.weights), None)
+    weight_name = layout.name_of("weights")
     return RowRules(feature_names, label_names, labels_are, request.fills, request.advice_for_gaps, weight_name)

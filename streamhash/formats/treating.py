@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow.compute as pc
 
-from streamhash.arrays.treatment import Treatment, filled
+from streamhash.arrays.treatment import Treatment, fill_gaps
 from streamhash.arrays.types import Matrix
 from streamhash.arrays.values import stack
 from streamhash.formats.classes import one_hot
@@ -55,7 +55,7 @@ def _treated(block: TableBlock, table: Table, classes: list[str] | None) -> Tabl
 def _features(block: TableBlock, treatment: Treatment) -> Matrix:
     parts = []
     if treatment.n_numbers:
-        parts.append(filled(block.features) if treatment.fills else block.features)
+        parts.append(fill_gaps(block.features) if treatment.fills else block.features)
     if treatment.hashes:
         from streamhash.formats.hashed_columns import category_features, text_features  # SciPy is slow to import
 

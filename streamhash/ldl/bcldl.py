@@ -9,7 +9,7 @@ import numpy as np
 from streamhash.arrays.readers import ArrayReader
 from streamhash.arrays.types import Matrix, Result
 from streamhash.arrays.values import as_features
-from streamhash.errors import whole_number
+from streamhash.errors import warn, whole_number
 from streamhash.estimators.base import Learned, Seed, generator
 from streamhash.hashing import bcldl
 from streamhash.hashing.encoder import Encoder
@@ -21,7 +21,7 @@ from streamhash.ldl.signal import why_nothing_was_learned
 from streamhash.learning.extremes import warn_of_extreme_row
 from streamhash.learning.sampling import draw_sample, joined, pick_rows
 from streamhash.learning.survey import survey_picks
-from streamhash.learning.verdict import warn_nothing_learned
+from streamhash.learning.verdict import nothing_learned
 from streamhash.learning.workspace import Workspace
 from streamhash.runtime import queries
 from streamhash.runtime.blocks import Column
@@ -89,7 +89,7 @@ def _learn_and_check(rows: Rows, n_bits: int, row_numbers: np.ndarray | None = N
     if fit.survey.may_have_extreme_row(rows.n):
         warn_of_extreme_row(extremes, ArrayReader(features), rows.n, source)
     if targets.shape[1] > 1 and (finding := why_nothing_was_learned(fit, features, targets, rows.n)):
-        warn_nothing_learned(finding, ArrayReader(features), ArrayReader(targets), rows.n)
+        warn(nothing_learned(finding, ArrayReader(features), ArrayReader(targets), rows.n))
     return fit.hash
 
 

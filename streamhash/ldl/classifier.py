@@ -10,6 +10,7 @@ from streamhash.arrays.classes import ClassesAsLabels, distinct_classes
 from streamhash.arrays.inputs import as_reader
 from streamhash.arrays.readers import Ones
 from streamhash.arrays.types import ArrayLike, Block, Result
+from streamhash.arrays.values import BadRow
 from streamhash.errors import warn
 from streamhash.estimators.base import Learned
 from streamhash.estimators.columns import fitted_classes, require_labels
@@ -128,7 +129,7 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
         y = fitted_classes(snapshot, y)
         classes, given = self._classes(snapshot), class_reader(y)
         if classes is not None and given is not None:
-            true = Column(given, _as_objects)
+            true = Column(given, partial(_comparable_with, classes))
         else:
             true = self._head(snapshot).column(y, self.label_names_)
             require_labels(snapshot, true.reader, "the rows")
@@ -153,8 +154,15 @@ def _most_probable(classes: np.ndarray, probabilities: np.ndarray) -> np.ndarray
     return _class_of(classes, probabilities)[:, None]
 
 
-def _as_objects(block: Block) -> np.ndarray:
+def _comparable_with(classes: np.ndarray, block: Block) -> np.ndarray:
+    """Return true classes as objects. Refuse text for a model of numbers and the reverse, as none could match."""
     found, which = distinct_classes(block)
+    (example,) = classes[:1].tolist()
+    for number, value in enumerate(found):
+        if isinstance(value, str) != isinstance(example, str):
+            kind = "text" if isinstance(example, str) else "numbers"
+            problem = f"is {value!r:.60}, but the model's classes are {kind}, such as {example!r:.60}. Convert them."
+            raise BadRow("labels", int(np.argmax(which == number)), problem)
     return np.array(found, object)[which]
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from streamhash.errors import one_of, whole_number
+from streamhash.errors import one_of, warn, whole_number
 from streamhash.estimators.base import Learned, Seed, generator
 from streamhash.hashing.encoder import Encoder
 from streamhash.hashing.kernel import KernelHash
@@ -16,7 +16,7 @@ from streamhash.ldl.base import HashedLDL, warn_of_class_column
 from streamhash.ldl.cuts import principal_components
 from streamhash.ldl.tuning import Tuned, tune
 from streamhash.learning.ridge import Regression, kernel_regression, linear_regression
-from streamhash.learning.verdict import warn_nothing_learned
+from streamhash.learning.verdict import nothing_learned
 from streamhash.learning.workspace import Workspace
 from streamhash.runtime.passes import Rows
 
@@ -119,7 +119,7 @@ class RidgeHashLDL(HashedLDL):
             logger.info("Chose %s, with standardize=%s", tuned, regression.standardized)
             if n_labels > 1 and not (tuned.beats_mean or regression.ridge.beats_mean):
                 finding = "it predicts held-out rows no better than the mean does"
-                warn_nothing_learned(finding, regression.inputs, regression.labels, rows.n)
+                warn(nothing_learned(finding, regression.inputs, regression.labels, rows.n))
             encoder = _encoder(regression, tuned, n_bits, seed, workspace)
         chosen: dict[str, object] = {"n_neighbors": tuned.n_neighbors, "standardize": regression.standardized}
         if tuned.held_out_loss is not None and self._given_neighbours() is None:  # it is that of the tuned number

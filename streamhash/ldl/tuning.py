@@ -175,7 +175,10 @@ def _mean(labels: np.ndarray) -> list[np.ndarray]:
 
 
 def _clearly_best(tried: dict[tuple[int, Design], np.ndarray], n_queries: int) -> tuple[int, Design]:
-    """The best of many noisy trials flatters itself, so each departure from the first setting has a price."""
+    """Return the best of the settings that were tried.
+
+    The best of many noisy trials flatters itself, so each departure from the first setting has a price.
+    """
 
     def priced(setting: tuple[int, Design]) -> float:
         departures = sum(chosen != first for chosen, first in zip(setting, (0, _DESIGNS[0]), strict=True))
@@ -207,6 +210,9 @@ def tune(regression: Regression, n_bits: int, seed: int) -> Tuned:
 
 
 def _for_all_rows(k: int, among: int, ridge: Ridge) -> int:
-    """A k that is most of the sample stays that share of all rows. A small one gains little by growing."""
+    """Scale a number of neighbours that was tuned `among` some rows to all rows.
+
+    A k that is most of the sample stays that share of all rows. A small one gains little by growing.
+    """
     scaled = round(k * (ridge.n / among) ** np.sqrt(k / among))
     return min(scaled, max(k, 1000)) if ridge.n > 200 * len(ridge.centre) else scaled

@@ -37,7 +37,7 @@ def row_as_point(rows: Matrix, number: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Extremes:
-    """Of some rows, the nearest to one point and the farthest from it. If any row is extreme, one of these two is.
+    """The row that is nearest to one point, and the farthest from it. If any row is extreme, one of these two is.
 
     Attributes
     ----------

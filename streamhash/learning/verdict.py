@@ -1,15 +1,9 @@
 """The warning for a fit that has learned nothing."""
 
 from streamhash.arrays.readers import Reader
-from streamhash.errors import warn
 from streamhash.learning.landmarks import column_statistics
 
 _FEW_ROWS = 50
-
-
-def warn_nothing_learned(finding: str, features: Reader, labels: Reader, n_rows: int) -> None:
-    """Warn with the message of `nothing_learned`."""
-    warn(nothing_learned(finding, features, labels, n_rows))
 
 
 def nothing_learned(finding: str, features: Reader, labels: Reader, n_rows: int) -> str:

@@ -84,9 +84,9 @@ def batches_of(rows: Reader, width: int = 0) -> list[slice]:
     return list(batches(rows.shape[0], max(width, int(rows.values_per_row))))
 
 
-def read_batches(rows: Reader, width: int = 0) -> Iterator[Matrix]:
-    """Read one of those batches at a time."""
-    return (rows.read(batch.start, batch.stop) for batch in batches_of(rows, width))
+def read_batches(rows: Reader) -> Iterator[Matrix]:
+    """Read a reader's rows a batch at a time."""
+    return (rows.read(batch.start, batch.stop) for batch in batches_of(rows))
 
 
 def for_batches(function: Callable[[slice], T], slices: Sequence[slice]) -> list[T]:

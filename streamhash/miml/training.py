@@ -9,11 +9,12 @@ import numpy as np
 
 from streamhash.arrays.bags import BagBlock, BagReader
 from streamhash.arrays.readers import ArrayReader
+from streamhash.errors import warn
 from streamhash.learning.copies import count_distinct, distinct_rows, originals_of, row_hashes
 from streamhash.learning.landmarks import COPIES_OF_POINTS, Landmarks
 from streamhash.learning.regression import Moments, Ridge, moments, moments_of_batches, regression_bytes
 from streamhash.learning.sampling import draw_sample, pick_rows
-from streamhash.learning.verdict import warn_nothing_learned
+from streamhash.learning.verdict import nothing_learned
 from streamhash.learning.workspace import Workspace
 from streamhash.miml.bag_sample import BagSample, bag_batches
 from streamhash.miml.describing import TooFewMedoids, describe, describer_needs, learn_describer
@@ -86,7 +87,7 @@ def train(recipe: Recipe, rows: Rows) -> tuple[Stages, Recipe]:
         stage, beats_mean = _stage(recipe, plan, rows, examples, embed=False)
         if not beats_mean:
             finding = "it predicts the labels of held-out bags no better than their frequencies do"
-            warn_nothing_learned(finding, sample.features, ArrayReader(labels.view(np.int8)), rows.n)
+            warn(nothing_learned(finding, sample.features, ArrayReader(labels.view(np.int8)), rows.n))
         stages = [stage]
         if recipe.embed_labels:
             stages.append(_stage(recipe, plan, rows, examples, embed=True)[0])

@@ -1,6 +1,5 @@
 """Run the planner's graphs on threads, on processes or on a cluster, whichever Dask is set to use."""
 
-import logging
 import sys
 import time
 import uuid
@@ -25,7 +24,6 @@ from streamhash.runtime.threads import TaskContext, thread_count
 if TYPE_CHECKING:
     from distributed import Client, Future, Queue
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _UNKNOWN_SLOTS = 64  # planned for while a cluster has no workers, so that those that come find enough tasks
@@ -156,7 +154,10 @@ class Cluster(Executor):
 
     @property
     def room(self) -> int:
-        """If there were no workers at first, this waits for one. Its task makes an adaptive cluster grow."""
+        """The bytes that all workers together may keep.
+
+        If there were no workers at first, this waits for one. Its task makes an adaptive cluster grow.
+        """
         if not self._totals:
             with self._waiting():
                 self._client.submit(int, pure=False).result()

@@ -60,7 +60,7 @@ class NamedArray(da.Array):
         return named(result, lineage)
 
     def map_blocks(self, *args: Any, **options: Any) -> Any:
-        """As for any Dask array. The function may move columns, so the result has no names of its own."""
+        """Map a function as Dask does. It may move columns, so the result has no names of its own."""
         return named(super().map_blocks(*args, **options), Lineage(None, self.lineage.source_names))
 
     def __array_ufunc__(self, numpy_ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

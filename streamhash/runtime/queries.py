@@ -218,7 +218,7 @@ def _plan_lazily(column: Column, query: Query, names: list[str] | None) -> list[
 
 
 def _plan_for_threads(column: Column, query: Query, executor: Executor) -> _Plan:
-    """If there are fewer parts than threads, each task searches on several."""
+    """Plan a lazy query in this process. If there are fewer parts than threads, each task searches on several."""
     plan = _plan(column, query, _state_bytes(query, executor.budget))
     if len(plan.parts) > 1:  # then they run side by side, and share the budget
         plan = _plan(column, query, _state_bytes(query, executor.budget, executor.slots))
@@ -226,7 +226,10 @@ def _plan_for_threads(column: Column, query: Query, executor: Executor) -> _Plan
 
 
 def _plan_for_workers(column: Column, query: Query, executor: Executor) -> _Plan:
-    """If there are fewer parts than slots, tasks share the segments so that each reads only some, or else the rows."""
+    """Plan a lazy query on other processes.
+
+    If there are fewer parts than slots, tasks share the segments so that each reads only some, or else the rows.
+    """
     budget, slots = executor.budget, executor.slots
     state_bytes = _state_bytes(query, budget, executor.slots_per_process)
     plan = _plan(column, query, state_bytes)

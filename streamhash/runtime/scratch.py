@@ -131,7 +131,10 @@ class ScratchFile:
 
     @staticmethod  # cloudpickle would send a class method's code and globals, not its name
     def _reopen(path: str, token: bytes) -> "ScratchFile":
-        """Being out of reach is an error only on reading, since a scheduler elsewhere unpickles tasks too."""
+        """Open the file that a pickle names.
+
+        Being out of reach is an error only on reading, since a scheduler elsewhere unpickles tasks too.
+        """
         if known := _open_files.get(token):
             return known
         file = open(path, "rb") if os.path.isfile(path) and os.access(path, os.R_OK) else None  # noqa: SIM115

@@ -11,14 +11,7 @@ from dataclasses import replace
 from streamhash.errors import ConflictError, StoreError
 from streamhash.storage.codec import decode, encode
 from streamhash.storage.files import Files, not_exclusive
-from streamhash.storage.groups import (
-    GROUP_METADATA,
-    checksum,
-    now,
-    read_required,
-    stamp_of,
-    verify_file,
-)
+from streamhash.storage.groups import GROUP_METADATA, checksum, now, read_required, stamp_of, verify_file
 from streamhash.storage.manifest import Manifest
 
 logger = logging.getLogger(__name__)

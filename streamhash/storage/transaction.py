@@ -115,7 +115,7 @@ class Transaction:
         return Outcome(before, new or before)
 
     def _require_same_rows(self, newest: Manifest | None, replacement: _Replacement) -> None:
-        """A new generation must not discard a change that was made while it was being prepared."""
+        """Refuse a new generation that would discard a change that was made while it was being prepared."""
         if rows_version(newest) != rows_version(self.base):
             _replaceable(self.files, replacement)
             raise ConflictError(

@@ -62,6 +62,13 @@ def test_the_score_is_scikit_learns_accuracy():
     assert model.score(da.from_array(X, (200, -1)), SETS) == pytest.approx(accuracy_score(SETS, model.predict(X)))
 
 
+def test_the_score_refuses_classes_that_could_never_match():
+    with pytest.raises(ValueError, match=r"labels row 0 is '\d', but the model's classes are numbers, such as 0"):
+        quick(epochs=1).fit(X, NUMBERS).score(X, NUMBERS.astype(str))
+    with pytest.raises(ValueError, match="but the model's classes are text, such as '0'"):
+        quick(epochs=1).fit(X, NUMBERS.astype(str)).score(X, NUMBERS)
+
+
 def test_label_sets():
     model = quick(epochs=40).fit(X[:700], pd.DataFrame(2 * SETS[:700] - 1, columns=["a", "b", "c"]))
     probabilities = model.predict_proba(X[700:])

@@ -80,7 +80,7 @@ class NeuralEstimator(IndexedEstimator):
         return whole_number("n_neighbors", self.n_neighbors, 0)
 
     def _neighbours(self, snapshot: Snapshot | None = None) -> int:
-        """If the network predicts alone, searches and the blend are those of the default number."""
+        """Return how many neighbours searches and the blend use. If the network predicts alone, it is the default."""
         return self._voters() or _NEIGHBOURS
 
     def _network(self, snapshot: Snapshot) -> NeuralHash:
@@ -162,7 +162,7 @@ class NeuralEstimator(IndexedEstimator):
         return self._add(X, y, ids, changes.keys_of(key), replace, {Weights.kind: sample_weight})
 
     def _row_columns(self, row_arrays: RowArrays, labels: Column) -> dict[str, Column]:
-        """Every row is stored with a weight, so that rows with one can join rows that were given none."""
+        """Give every row a weight, so that rows with one can join rows that were given none."""
         given = {kind: values for kind, values in (row_arrays or {}).items() if values is not None}
         return super()._row_columns({Weights.kind: Ones(labels.reader), **given}, labels)
 
@@ -285,7 +285,10 @@ def _encoded(network: NeuralHash, block: Block) -> Encoded:
 
 
 def _novelty(usual: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    """If no held-out row had a neighbour but its copies, a row is new unless it is such a copy."""
+    """Return for each row the share of the `usual` distances that are below its mean distance to its neighbours.
+
+    If no held-out row had a neighbour but its copies, a row is new unless it is such a copy.
+    """
     if not len(usual):
         return (distances[:, :1] > 0).astype(np.float64)
     return np.searchsorted(usual, distances.mean(axis=1, keepdims=True).round(6)) / len(usual)

@@ -62,7 +62,7 @@ class BlendedClasses(BlendedHead):
 
     @classmethod
     def for_labels(cls, y: ArrayLike) -> Head:
-        """A table of labels holds label sets, unless it was read from a column of classes."""
+        """Return a head for classes, or one for label sets if y is a table that no column of classes was read as."""
         if reader := class_reader(y):
             return cls(find_classes(reader))
         table = as_matrix(y, "labels")

@@ -31,7 +31,7 @@ def _curve(blend: Blend, k: int) -> np.ndarray:
 
 
 class BlendedHead(Head):
-    """The rows of its store always have weights, so the last column of their votes is the weight."""
+    """A head that applies a `Blend`. Its stored rows always have weights, which are the last column of their votes."""
 
     def __init__(self, blend: Blend = Blend()) -> None:  # noqa: B008
         self.blend = blend

@@ -9,7 +9,7 @@ import numpy as np
 from streamhash.arrays.values import canonical
 from streamhash.estimators.neural.sample import Sample, sample_of_fit
 from streamhash.hashing.neural import NeuralBagHash, NeuralHash
-from streamhash.learning.bags.fitting import fit_bags, in_order
+from streamhash.learning.bags.fitting import canonical_bags, fit_bags
 from streamhash.learning.network.fitting import Fit, fit_network
 from streamhash.learning.network.losses import KL_DIVERGENCE
 from streamhash.learning.network.shuffling import Shuffled, Tidy, shuffle
@@ -32,7 +32,7 @@ class Method(NamedTuple):
 
 
 FOR_ROWS = Method(canonical, fit_network, NeuralHash, 1)
-FOR_BAGS = Method(in_order, fit_bags, NeuralBagHash, 2)
+FOR_BAGS = Method(canonical_bags, fit_bags, NeuralBagHash, 2)
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,7 @@ from streamhash.arrays.types import Block
 from streamhash.hashing.neural import NeuralHash
 from streamhash.index.snapshot import Snapshot
 from streamhash.learning.network.fitting import Fit
-from streamhash.learning.sampling import pick_rows
+from streamhash.learning.sampling import pick_rows, picked
 from streamhash.runtime.passes import Rows
 from streamhash.storage.groups import read_group
 
@@ -79,7 +79,8 @@ def sample_of_fit(fit: Fit, encoder: NeuralHash, n_rows: int) -> Sample:
         distances = np.bitwise_count(codes ^ encoder.encode(page.features)).sum(axis=1, dtype=np.int64)
         labels = page.labels.astype(np.float64)
         parts.append(Sample(page.numbers, codes, predictions, distances, labels, page.weights, np.ones(page.size)))
-        if not (room := room - page.size):
+        room -= page.size
+        if not room:
             break
     sample = joined(parts)
     return sample._replace(shares=sample.shares * n_rows / max(1, sample.size))
@@ -105,10 +106,13 @@ def _draw(
     first_row: int,
 ) -> list[Sample]:
     """Return a block's share of the picked rows. It is in a list, so that shares can be added."""
-    rows = picks[(picks >= first_row) & (picks < first_row + len(weights))] - first_row
-    codes, predictions = encoder.encode_and_predict(features[rows])
-    distances, shares = np.zeros(len(rows), np.int64), np.full(len(rows), share)
-    return [Sample(first_row + rows, codes, predictions, distances, labels[rows], weights[rows], shares)]
+    found = picked(picks, first_row, first_row + np.arange(len(weights)), features, labels, weights)
+    if not found:
+        return []
+    ((serials, features, labels, weights),) = found
+    codes, predictions = encoder.encode_and_predict(features)
+    distances, shares = np.zeros(len(serials), np.int64), np.full(len(serials), share)
+    return [Sample(serials, codes, predictions, distances, labels, weights, shares)]
 
 
 def thinned(sample: Sample, n_stored: int, seed: int) -> Sample:

@@ -28,7 +28,10 @@ _ALWAYS_CHOSEN_ROWS, _MIN_NEW_SHARE = 100_000, 0.01
 
 
 def _uncommitted(manifest: Manifest, writer: GroupWriter) -> Snapshot:
-    """What is cached for it has an owner of its own, since a lost race gives its new rows other serial numbers."""
+    """Return a snapshot of a manifest that has not been committed yet.
+
+    What is cached for it has an owner of its own, since a lost race gives its new rows other serial numbers.
+    """
     return Snapshot(writer.files, manifest, cache.Owner())
 
 
@@ -37,7 +40,7 @@ def _described(manifest: Manifest, **changes: Any) -> Manifest:
 
 
 def _with_blend(manifest: Manifest, blend: Blend) -> Manifest:
-    """The head also notes how many rows had ever been added when its blend was chosen."""
+    """Put a blend into the head, and note how many rows had ever been added when it was chosen."""
     head = manifest.description["head"] | blend._asdict() | {"chosen_at": manifest.next_serial}
     return _described(manifest, head=head)
 

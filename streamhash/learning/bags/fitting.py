@@ -5,14 +5,14 @@ from typing import cast
 import numpy as np
 
 from streamhash.arrays.bags import BagBlock
-from streamhash.arrays.fingerprints import fingerprints
+from streamhash.arrays.fingerprints import batched_fingerprints
 from streamhash.arrays.offsets import offsets_of, rows_in
 from streamhash.arrays.values import canonical
 from streamhash.learning.bags.instances import InstanceInputs, PoolingNetwork
 from streamhash.learning.bags.mixing import learn_mix
 from streamhash.learning.bags.predictor import BagPredictor
 from streamhash.learning.bags.summaries import learn_summaries
-from streamhash.learning.network.fitting import Fit, batch_rows, default_hidden, max_slots, slot_shares, solve
+from streamhash.learning.network.fitting import Fit, default_hidden, max_slots, rows_per_step, slot_shares, solve
 from streamhash.learning.network.folds import Folds
 from streamhash.learning.network.inputs import learn_inputs
 from streamhash.learning.network.losses import CROSS_ENTROPY
@@ -23,16 +23,14 @@ from streamhash.learning.network.training import Problem
 
 MAX_INSTANCES = 4096  # of a bag that the networks learn from. Predictions use all.
 _INSTANCE_HIDDEN = (128,)
-_BATCH_BAGS, _BATCH_INSTANCES = 16, 2048  # a step takes that many bags, or fewer if they are large
-_PRINTED_AT_ONCE = 4096  # instances, as their fingerprints take several temporaries
+_BATCH_INSTANCES = 2048  # if bags are large, a step takes only as many of them as have this many instances
 
 
-def in_order(bags: BagBlock) -> BagBlock:
-    """Sort each bag's instances by their fingerprints, and keep the first. So the order that they came in is lost."""
+def canonical_bags(bags: BagBlock) -> BagBlock:
+    """Sort each bag's instances by their fingerprints, so that their order is lost, and keep up to `MAX_INSTANCES`."""
     instances, sizes = canonical(bags.instances), np.diff(bags.offsets)
-    starts = range(0, max(1, instances.shape[0]), _PRINTED_AT_ONCE)
-    prints = np.concatenate([fingerprints(instances[start : start + _PRINTED_AT_ONCE]) for start in starts])
-    order, kept = np.lexsort((prints, np.repeat(np.arange(len(sizes)), sizes))), np.minimum(sizes, MAX_INSTANCES)
+    order = np.lexsort((batched_fingerprints(instances), np.repeat(np.arange(len(sizes)), sizes)))
+    kept = np.minimum(sizes, MAX_INSTANCES)
     return BagBlock(instances[order[rows_in(bags.offsets[:-1], kept)]], offsets_of(kept))
 
 
@@ -49,10 +47,10 @@ def fit_bags(shuffled: Shuffled, hidden: tuple[int, ...] | None, epochs: int | N
     layers = default_hidden(n_summaries, inputs.n_slots, pages.n_rows) if hidden is None else hidden
     shape = Shape(n_summaries, inputs.n_slots, layers, n_labels)
     whole = Problem(
-        folds, summaries, Network, shape, CROSS_ENTROPY, *shuffled.means, batch_rows(pages.n_rows) // 2, seed
+        folds, summaries, Network, shape, CROSS_ENTROPY, *shuffled.means, rows_per_step(pages.n_rows) // 2, seed
     )
     shape = Shape(inputs.n_dense, inputs.n_slots, _INSTANCE_HIDDEN if hidden is None else hidden, n_labels, n_labels)
-    batch_bags = int(np.clip(_BATCH_INSTANCES / bag_size, 1, batch_rows(pages.n_rows) // 4))
+    batch_bags = int(np.clip(_BATCH_INSTANCES / bag_size, 1, rows_per_step(pages.n_rows) // 4))
     by_instance = whole._replace(inputs=instances, network_class=PoolingNetwork, shape=shape, batch_rows=batch_bags)
     of_instances = solve(by_instance, epochs, shuffled.values_per_row, bag_size)
     of_bags = solve(whole, epochs, shuffled.values_per_row)
@@ -66,12 +64,13 @@ def fit_bags(shuffled: Shuffled, hidden: tuple[int, ...] | None, epochs: int | N
 
 
 def _factors(problem: Problem, held_out: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """If no bags could be spared, the networks were judged on their own bags, which says nothing."""
+    """Learn the factors that mix the two kinds of network, from their predictions for the held-out bags."""
     folds = [problem.folds.held_out(fold) for fold in range(len(held_out))]
     scores = problem.loss.scores_of(np.concatenate([np.stack(pair, axis=2) for pair in held_out]))
     labels, weights = np.concatenate([fold.labels for fold in folds]), np.concatenate([fold.weights for fold in folds])
-    used = slice(None if problem.folds.holds_out else 0)
-    return learn_mix(scores[used], problem.loss.scores_of(problem.mean_labels), labels[used], weights[used])
+    if not problem.folds.holds_out:  # the networks were judged on the bags that they had learned, which says nothing
+        scores, labels, weights = scores[:0], labels[:0], weights[:0]
+    return learn_mix(scores, problem.loss.scores_of(problem.mean_labels), labels, weights)
 
 
 def _pooling(of_instances: Selected, factors: np.ndarray) -> dict[str, list[float]]:

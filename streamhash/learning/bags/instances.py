@@ -47,7 +47,7 @@ class InstanceInputs(NamedTuple):
 
 
 class PoolingNetwork(Network):
-    """It has a further parameter for each label, after its biases, which sets the sharpness of the pooling."""
+    """A network that pools its instances' scores. After its biases, a parameter for each label sets the sharpness."""
 
     @property
     def sharpness(self) -> np.ndarray:

@@ -19,7 +19,7 @@ _INSTANCES = "instances_"  # starts the names of the arrays of the instances' ne
 
 
 class BagPredictor(Predictor):
-    """Its `ensemble` is that of whole bags, and its `inputs` are those of single instances."""
+    """Predicts the labels of bags. Its `ensemble` is that of whole bags, and its `inputs` those of single instances."""
 
     def __init__(self, summaries: Summaries, of_bags: Ensemble, of_instances: Ensemble, factors: np.ndarray) -> None:
         super().__init__(summaries.instances.of_rows, of_bags)

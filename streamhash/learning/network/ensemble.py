@@ -39,7 +39,7 @@ class Ensemble:
         return arrays
 
     def spec(self) -> dict[str, Any]:
-        """Return the JSON that is stored with them."""
+        """Return the JSON that is stored with the weights."""
         shape = self.networks[0].shape
         return {
             "n_networks": len(self.networks),

@@ -63,7 +63,7 @@ def fit_network(shuffled: Shuffled, hidden: tuple[int, ...] | None, epochs: int 
     hidden = default_hidden(inputs.n_dense, inputs.n_slots, pages.n_rows) if hidden is None else hidden
     shape, folds = Shape(inputs.n_dense, inputs.n_slots, hidden, n_labels), Folds(pages, first, inputs, seed)
     loss = KL_DIVERGENCE if shuffled.has_one_label else CROSS_ENTROPY
-    problem = Problem(folds, inputs, Network, shape, loss, *shuffled.means, batch_rows(pages.n_rows), seed)
+    problem = Problem(folds, inputs, Network, shape, loss, *shuffled.means, rows_per_step(pages.n_rows), seed)
     best = solve(problem, epochs, shuffled.values_per_row)
     predictor, shares = Predictor(inputs, best.ensemble(problem)), slot_shares(inputs, shuffled)
     return Fit(problem, first, shares, predictor, best.predictions(problem), best.history(), best.chosen())
@@ -72,7 +72,8 @@ def fit_network(shuffled: Shuffled, hidden: tuple[int, ...] | None, epochs: int 
 def solve(problem: Problem, epochs: int | None, values_per_row: float, instances_per_row: float = 1) -> Selected:
     """Learn a problem's networks if the budget has room for them. This moves the progress bar by one step."""
     shape = problem.shape
-    needs = {"the networks": (2 * max_networks(shape) - 2) * shape.nbytes + training_bytes(shape)}
+    n_kept = 2 * (max_networks(shape) - 1)  # of the best setting and of the one on trial, besides the one in training
+    needs = {"the networks": n_kept * shape.nbytes + training_bytes(shape)}
     with hold(needs, "Use a smaller `hidden`, or fewer features"):
         return select(problem, epochs, values_per_row if shape.n_slots else 0, instances_per_row)
 
@@ -90,7 +91,7 @@ def default_hidden(n_dense: int, n_slots: int, n_rows: int) -> tuple[int, ...]:
     return int(np.clip(_MAX_FIRST_LAYER // max(1, n_dense), 16, first)), second
 
 
-def batch_rows(n_rows: int) -> int:
+def rows_per_step(n_rows: int) -> int:
     """Return how many of so many rows a step takes."""
     if n_rows < _SOME_ROWS:
         return 64
@@ -98,7 +99,7 @@ def batch_rows(n_rows: int) -> int:
 
 
 def slot_shares(inputs: Inputs, shuffled: Shuffled) -> np.ndarray:
-    """Return for each slot how often its column occurs, for each row."""
+    """Return for each slot the mean number of entries that a row has in its column."""
     shares, columns = np.zeros(inputs.n_slots), np.flatnonzero(inputs.slot_of >= 0)
     if shuffled.column_counts is not None:
         shares[inputs.slot_of[columns]] = shuffled.column_counts[columns] / shuffled.pages.n_rows

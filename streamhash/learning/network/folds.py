@@ -71,8 +71,8 @@ class Folds:
         return np.flatnonzero(~self._is_in(page, fold)) if self.holds_out else np.arange(page.size)
 
     def n_training(self, fold: int) -> int:
-        """Return how many of those all pages have."""
-        self.held_out(fold)
+        """Return how many rows a fold's network learns from."""
+        self.held_out(fold)  # this also counts the fold's rows
         return self.pages.n_rows - self._sizes[fold] if self.holds_out else self.pages.n_rows
 
     def held_out(self, fold: int) -> HeldOut:

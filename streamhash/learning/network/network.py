@@ -47,7 +47,7 @@ class Shape(NamedTuple):
 
     @property
     def n_parameters(self) -> int:
-        """That, and the number of all other parameters."""
+        """The number of all parameters but those of the table."""
         return self.n_weights + sum(outputs for _, outputs in self.layers) + self.n_further
 
     @property
@@ -93,7 +93,7 @@ class Network:
         return network
 
     def forward(self, rows: Any, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Return the scores and each hidden layer's activations. `dropout` gives a factor for each of so many."""
+        """Return the scores and each hidden layer's activations. `dropout(n)` gives the factors for n activations."""
         sums = rows.dense @ self.matrices[0]
         sums += self.biases[0]
         if self.shape.n_slots:

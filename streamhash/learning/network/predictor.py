@@ -33,7 +33,7 @@ class Predictor:
         return self.inputs.arrays() | self.ensemble.arrays()
 
     def spec(self) -> dict[str, Any]:
-        """Return the JSON that is stored with that."""
+        """Return the JSON that is stored with the arrays."""
         return self.ensemble.spec()
 
     @classmethod

@@ -109,7 +109,7 @@ def select(problem: Problem, epochs: int | None, entries_per_row: float, instanc
     searched = min(allowed, max(_MAX_SEARCH_EPOCHS, 3 * start.epochs))
     trainer = _Trainer(problem, (n_folds + 1) * min(searched, 12 * start.epochs))
     uneven = folds.mean_of(lambda page: (page.weights / problem.mean_weight) ** 2) > _UNEVEN
-    best = _climb(trainer, start, n_folds, searched, 1 if epochs else 2 if shape.n_slots else 3, uneven)
+    best = _climb(trainer, start, n_folds, searched, _epoch_factor(shape, epochs), uneven)
     if n_networks == n_folds and folds.n_folds >= _MANY_FOLDS:
         return best
     n_whole = min(n_networks, _WHOLE_NETWORKS)
@@ -122,6 +122,13 @@ def _first_settings(shape: Shape, n_rows: int, epochs: int | None) -> Settings:
     if epochs is None:
         epochs = _SPARSE_EPOCHS if shape.n_slots else int(np.clip(_ROWS_SEEN // n_rows, _SPARSE_EPOCHS, _DENSE_EPOCHS))
     return Settings(epochs, *_DROPOUTS[1 if n_rows >= _MANY_ROWS else 2])
+
+
+def _epoch_factor(shape: Shape, epochs: int | None) -> int:
+    """Return the factor by which the search changes the epochs. It is 1 if the user has given them."""
+    if epochs is not None:
+        return 1
+    return 2 if shape.n_slots else 3
 
 
 class _Trainer:

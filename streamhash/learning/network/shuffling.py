@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.fingerprints import fingerprints
+from streamhash.arrays.fingerprints import batched_fingerprints
 from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.types import Block, is_sparse
 from streamhash.arrays.values import canonical, require_finite, size_of
@@ -84,16 +84,9 @@ def _pick(
     positions = shuffled_positions(first_row, first_row + len(weights), n, seed)
     rows = np.flatnonzero((positions < size) & (weights > 0))
     features, sums = tidy(features[rows]), labels.sum(axis=1)
-    page = Page(
-        features, labels[rows].astype(np.float32), weights[rows], first_row + rows, positions[rows], _prints(features)
-    )
+    prints = batched_fingerprints(features)
+    page = Page(features, labels[rows].astype(np.float32), weights[rows], first_row + rows, positions[rows], prints)
     return _Picked(page, sums.min(), sums.max())
-
-
-def _prints(features: Block) -> np.ndarray:
-    """Take the fingerprints a few rows at a time, as that needs several temporaries of 8 bytes for each value."""
-    starts = range(0, max(1, features.shape[0]), _MAX_PAGE_ROWS)
-    return np.concatenate([fingerprints(features[start : start + _MAX_PAGE_ROWS]) for start in starts])
 
 
 def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical) -> Shuffled:

@@ -12,15 +12,67 @@ T = TypeVar("T")
 
 
 class StoreError(Exception):
-    """A store is damaged, or was written in a newer format."""
+    """A store is damaged, or was written in a newer format.
+
+    The message names the file that is missing or altered, or the feature that this release lacks. A reader also gets
+    this error if `vacuum` has removed the commit that it was using, and should then open the store again.
+
+    Examples
+    --------
+    >>> import shutil
+    >>> import tempfile
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+    >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+    >>> shutil.rmtree(f"{store}/segments")
+    >>> try:
+    ...     model.verify()
+    ... except sh.StoreError:
+    ...     print("The store is damaged.")
+    The store is damaged.
+    """
 
 
 class ConflictError(Exception):
-    """Another writer got in the way of a change. Nothing of the change was published."""
+    """Another writer got in the way of a change. Nothing of the change was published.
+
+    Additions and deletions from several processes do not conflict. This happens when one of them meets a refit, or
+    outlives the time that was given to `vacuum`. Call `refresh`, and make the change again.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+    >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+    >>> refitted = sh.BCLDL(n_bits=16).fit(X, y, store=store, overwrite=True)
+    >>> try:
+    ...     model.add(X, y)
+    ... except sh.ConflictError:
+    ...     model.refresh()
+    ...     model.add(X, y)
+    40
+    """
 
 
 class StreamhashWarning(UserWarning):
-    """A call went through, but its input or its result may not be what was meant."""
+    """A call went through, but its input or its result may not be what was meant.
+
+    To make a job fail instead, call `warnings.simplefilter("error", sh.StreamhashWarning)`.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import streamhash as sh
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     value = sh.metrics.one_error([[1], [0]], [[0.9], [0.1]])
+    >>> caught[0].category is sh.StreamhashWarning
+    True
+    >>> print(caught[0].message)
+    With one label, one_error is 0 whatever the scores. Use roc_auc or average_precision.
+    """
 
 
 _held_back: ContextVar[list[str]] = ContextVar("streamhash_warnings")

@@ -27,12 +27,34 @@ def load(store: Location, *, storage_options: Options = None) -> "Model":
     store : path or URL
         Where `fit` or `save` wrote the model.
     storage_options : dict, optional
-        The configuration of an object store.
+        The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
     Returns
     -------
     estimator
         A fitted model of the class that was stored. A user's subclass comes back as the class that it derives from.
+
+    Raises
+    ------
+    FileNotFoundError
+        If there is no store at that place.
+    ValueError
+        If the store holds an index or an ingested data set, and not a model.
+    StoreError
+        If the store is damaged, or needs a newer release.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+    >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+    >>> loaded = sh.load(store)
+    >>> loaded
+    BCLDL(n_bits=8)
+    >>> loaded.predict([[1, 0]]).round(2).tolist()
+    [[0.9, 0.1]]
     """
     opened = Store.open(store, storage_options)
     kind, location = opened.snapshot.manifest.kind, opened.files.location

@@ -68,6 +68,12 @@ def methods() -> "Mapping[str, type[StoredEstimator]]":
     Returns
     -------
     mapping of str to class
-        For example, `sh.methods()["ridge"]` is `RidgeHashLDL`.
+        Each name with its class. The mapping is read-only.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> sh.methods()["ridge"](n_bits=32)
+    RidgeHashLDL(n_bits=32)
     """
     return _Methods()

@@ -37,6 +37,11 @@ def warm_up() -> None:
 
     The machine code is kept on disk, for this version of the package on this kind of processor. So run this once,
     as when building an image. The first run takes a minute or two, and a later one only loads what it left.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> sh.warm_up()  # doctest: +SKIP
     """
     jobs: list[Callable[[], None]] = [_search, _read_raw_table]
     for estimator in sh.methods().values():

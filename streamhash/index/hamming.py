@@ -22,7 +22,22 @@ from streamhash.storage.transaction import Transaction
 
 
 class HammingIndex(Upkeep):
-    """Binary codes on disk or in memory, searched exactly or to a given recall. Make one with `create` or `open`."""
+    """An index of binary codes, on disk or in memory, that is searched by Hamming distance.
+
+    The Hamming distance of two codes is the number of bits in which they differ. Searches are exact unless you ask for
+    a lower recall. Make an index with `HammingIndex.create` or `HammingIndex.open`, and count its rows with `len`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streamhash as sh
+    >>> index = sh.HammingIndex.create(n_bits=8)
+    >>> index.add(np.array([[0b0000], [0b0011], [0b1111]], np.uint8))
+    3
+    >>> distances, ids = index.search(np.array([[0b0111]], np.uint8), k=2)
+    >>> distances.tolist(), ids.tolist()
+    ([[1, 1]], [[1, 2]])
+    """
 
     def __init__(self) -> None:
         raise TypeError("Use HammingIndex.create(n_bits) or HammingIndex.open(store).")
@@ -51,9 +66,26 @@ class HammingIndex(Upkeep):
         store : path or URL, optional
             Where to keep the index. Without it, the index lives in memory.
         overwrite : bool, default=False
-            Whether to replace a store that is there.
+            Whether to replace a store that is already there.
         storage_options : dict, optional
-            The configuration of an object store.
+            The settings of an object store, such as its `endpoint`. By default they come from the environment.
+
+        Returns
+        -------
+        HammingIndex
+            The new index, which has no rows.
+
+        Raises
+        ------
+        FileExistsError
+            If there is a store at that place and `overwrite` is false, or if something else is there.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> index = sh.HammingIndex.create(n_bits=128)
+        >>> index.n_bits, len(index)
+        (128, 0)
         """
         n_bits = whole_number("n_bits", n_bits, 1, MAX_BITS)
         transaction = Transaction.replacing(open_files(store, storage_options), overwrite)
@@ -71,7 +103,30 @@ class HammingIndex(Upkeep):
         store : path or URL
             Where the index is.
         storage_options : dict, optional
-            The configuration of an object store.
+            The settings of an object store, such as its `endpoint`. By default they come from the environment.
+
+        Returns
+        -------
+        HammingIndex
+            The index. It stays on this commit until you call `refresh` or change it.
+
+        Raises
+        ------
+        FileNotFoundError
+            If there is no store at that place.
+        ValueError
+            If the store holds no index.
+        StoreError
+            If the store is damaged, or needs a newer release.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import streamhash as sh
+        >>> store = f"{tempfile.mkdtemp()}/index.zarr"
+        >>> created = sh.HammingIndex.create(128, store)
+        >>> sh.HammingIndex.open(store).n_bits
+        128
         """
         opened = Store.open(store, storage_options)
         if not opened.snapshot.manifest.n_bits:
@@ -85,7 +140,13 @@ class HammingIndex(Upkeep):
 
     @property
     def n_bits(self) -> int:
-        """The length of the codes."""
+        """The length of the codes.
+
+        Returns
+        -------
+        int
+            The number of bits in each code.
+        """
         return self._opened.snapshot.manifest.n_bits
 
     def __len__(self) -> int:
@@ -99,19 +160,40 @@ class HammingIndex(Upkeep):
 
         Parameters
         ----------
-        codes : array of uint64 or of packed uint8
-            One row for each code.
-        ids : array of integers or strings, optional
-            By default, ids count up from 0.
+        codes : array of shape (n_rows, n_words)
+            The codes, as ⌈n_bits / 64⌉ words of uint64 or ⌈n_bits / 8⌉ bytes of uint8. Spare bits must be 0.
+            `np.packbits(bits, axis=1, bitorder="little")` packs an array of bits in this way.
+        ids : array of shape (n_rows,), optional
+            An integer or a string for each row. By default, ids count up from 0. All rows of an index have the same
+            kind of id.
         key : str, optional
-            A name for the change. Repeating it does nothing and returns 0.
+            A name for this change, which makes a job safe to rerun. A second call with the same key does nothing and
+            returns 0.
         replace : bool, default=False
-            Whether to drop the older rows that have these ids.
+            Whether to drop the older rows that have these ids. By default, a repeated id is a second row.
 
         Returns
         -------
         int
             The number of rows that were added.
+
+        Raises
+        ------
+        TypeError
+            If the codes are neither uint64 nor uint8.
+        ValueError
+            If the codes have the wrong width, the key was used for another change, or the index belongs to a model.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streamhash as sh
+        >>> index = sh.HammingIndex.create(n_bits=4)
+        >>> codes = np.packbits([[1, 0, 0, 1], [0, 1, 1, 1]], axis=1, bitorder="little")
+        >>> index.add(codes, ids=["a", "b"], key="monday")
+        2
+        >>> index.add(codes, ids=["a", "b"], key="monday")
+        0
         """
         store = self._writable()
         snapshot = store.snapshot
@@ -125,19 +207,38 @@ class HammingIndex(Upkeep):
 
         Parameters
         ----------
-        codes : array of uint64 or of packed uint8
-            One row for each query. Lazy codes give Dask arrays.
+        codes : array of shape (n_queries, n_words)
+            The queries, as ⌈n_bits / 64⌉ words of uint64 or ⌈n_bits / 8⌉ bytes of uint8. Lazy codes give Dask arrays,
+            and others give NumPy arrays.
         k : int
             How many rows to find. If fewer are stored, the results have fewer columns.
-        allowed : array of ids, optional
-            Only the rows with these ids count.
+        allowed : array of shape (n_allowed,), optional
+            The ids of the only rows that may be found. By default, all rows may.
         recall : float, default=1.0
             At 1 the search is exact. Below 1 it is quicker, and this is the least mean share of the results that are
             no farther than the true k-th neighbour. That takes cells, which `compact` builds in a large index.
 
         Returns
         -------
-        distances, ids : arrays of shape (n_queries, k)
+        distances : array of shape (n_queries, k)
+            The number of bits in which each row that was found differs from the query.
+        ids : array of shape (n_queries, k)
+            The ids of those rows.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streamhash as sh
+        >>> index = sh.HammingIndex.create(n_bits=8)
+        >>> index.add(np.array([[0b0000], [0b0011], [0b1111]], np.uint8))
+        3
+        >>> query = np.array([[0b0001]], np.uint8)
+        >>> distances, ids = index.search(query, k=2)
+        >>> distances.tolist(), ids.tolist()
+        ([[1, 1]], [[0, 1]])
+        >>> distances, ids = index.search(query, k=2, allowed=[1, 2])
+        >>> distances.tolist(), ids.tolist()
+        ([[1, 3]], [[1, 2]])
         """
         snapshot = self._opened.snapshot
         manifest, k, recall = snapshot.manifest, whole_number("k", k, 1), share("recall", recall)
@@ -151,17 +252,34 @@ class HammingIndex(Upkeep):
     def range_search(self, codes: ArrayLike, radius: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Find all rows that are no farther than a radius from each code.
 
+        The results are always NumPy arrays, so they must fit in memory.
+
         Parameters
         ----------
-        codes : array of uint64 or of packed uint8
-            One row for each query.
+        codes : array of shape (n_queries, n_words)
+            The queries, as ⌈n_bits / 64⌉ words of uint64 or ⌈n_bits / 8⌉ bytes of uint8.
         radius : int
             The greatest distance that counts.
 
         Returns
         -------
-        offsets, distances, ids : NumPy arrays
-            The rows of query i are at `offsets[i]:offsets[i + 1]`, in the order that `search` gives.
+        offsets : array of shape (n_queries + 1,)
+            The rows of query i are at `offsets[i]:offsets[i + 1]` in the other two arrays.
+        distances : array of shape (n_found,)
+            The Hamming distances. The rows of a query come nearest first, and then in order of addition.
+        ids : array of shape (n_found,)
+            The ids of those rows.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streamhash as sh
+        >>> index = sh.HammingIndex.create(n_bits=8)
+        >>> index.add(np.array([[0b0000], [0b0011], [0b1111]], np.uint8))
+        3
+        >>> offsets, distances, ids = index.range_search(np.array([[0b0001], [0b1111]], np.uint8), radius=1)
+        >>> offsets.tolist(), distances.tolist(), ids.tolist()
+        ([0, 2, 3], [1, 1, 0], [0, 1, 2])
         """
         snapshot = self._opened.snapshot
         radius = min(whole_number("radius", radius, 0), snapshot.manifest.n_bits)
@@ -179,9 +297,27 @@ class HammingIndex(Upkeep):
         store : path or URL
             Where to write the copy.
         overwrite : bool, default=False
-            Whether to replace a store that is there.
+            Whether to replace a store that is already there.
         storage_options : dict, optional
-            The configuration of an object store.
+            The settings of an object store, such as its `endpoint`. By default they come from the environment.
+
+        Raises
+        ------
+        FileExistsError
+            If there is a store at that place and `overwrite` is false, or if something else is there.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import streamhash as sh
+        >>> index = sh.HammingIndex.create(n_bits=8)
+        >>> index.add(np.array([[0b0000], [0b0011], [0b1111]], np.uint8))
+        3
+        >>> store = f"{tempfile.mkdtemp()}/index.zarr"
+        >>> index.save(store)
+        >>> len(sh.HammingIndex.open(store))
+        3
         """
         self._store = copy_store(self._writable(), store, overwrite, storage_options, None)
 

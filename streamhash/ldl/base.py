@@ -31,17 +31,26 @@ class HashedLDL(IndexedEstimator):
 
         Parameters
         ----------
-        X : array of shape (n_rows, n_features)
-            The features.
+        X : array of shape (n_rows, n_features), frame or path
+            The rows to ask about, dense or sparse. If both their columns and the model's have names, they are matched
+            by name. The text, categories and gaps of a frame or a file are treated as they were in the fit.
         y : array of shape (n_rows, n_labels)
-            The true distributions.
+            The true distributions, as shares, percentages or counts.
         sample_weight : array of shape (n_rows,), optional
-            How much each row counts.
+            How much each row counts. By default, all rows count alike.
 
         Returns
         -------
         float
-            From 0 to 1. Higher is better.
+            The mean over the rows of Σ min(true, predicted). It runs from 0 to 1, and higher is better.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+        >>> round(model.score([[1, 0]], [[7, 3]]), 2)  # it predicts 0.9 and 0.1
+        0.8
         """
         labels = as_matrix(fitted_labels(self._opened.snapshot, y), "labels", self.label_names_)
         warn_of_new_labels(self._opened.snapshot, labels)

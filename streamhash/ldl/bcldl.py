@@ -107,17 +107,20 @@ class BCLDL(_BinaryCoding):
         Learn the bits from this many rows, and so read the data only twice. Every row is still indexed. A dense
         sample must fit half of the budget.
     recall : float, default=1.0
-        Below 1, a large model finds its neighbours more quickly, and at least this share of the true ones on average.
-        `set_params` changes it with no refit.
+        At 1, the search for neighbours is exact. Below 1, a large model searches more quickly, and finds at least this
+        share of the true neighbours on average. `set_params` changes it with no refit.
     random_state : int, Generator, RandomState or None, default=0
-        Seeds that sample. Nothing else is random.
+        The seed of that sample. Nothing else is random.
 
     Examples
     --------
-    >>> X = np.random.default_rng(0).normal(size=(500, 8))
-    >>> model = BCLDL(n_bits=32).fit(X, np.exp(X[:, :3]))
-    >>> model.predict(X[:2]).shape
-    (2, 3)
+    Two kinds of rows have two features each, and votes for two labels.
+
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+    >>> model.predict([[1, 0], [0, 1]]).round(2).tolist()
+    [[0.9, 0.1], [0.2, 0.8]]
     """
 
     def __init__(
@@ -161,15 +164,20 @@ class BCTable(_BinaryCoding):
         Learn the bits from this many rows, and so read the data only twice. Every row still counts in the table.
         A dense sample must fit half of the budget.
     recall : float, default=1.0
-        As for `BCLDL`. Codes this short are always searched exactly, which meets any recall.
+        The least share of the true neighbours that a search finds. Codes this short are always searched exactly, so it
+        changes nothing.
     random_state : int, Generator, RandomState or None, default=0
-        Seeds that sample. Nothing else is random.
+        The seed of that sample. Nothing else is random.
 
     Examples
     --------
-    >>> X = np.random.default_rng(0).normal(size=(500, 8))
-    >>> BCTable().fit(X, np.exp(X[:, :3])).predict(X[:2]).shape
-    (2, 3)
+    Two kinds of rows have two features each, and votes for two labels.
+
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> model = sh.BCTable().fit(X, y)
+    >>> model.predict([[1, 0], [0, 1]]).round(2).tolist()
+    [[0.9, 0.1], [0.2, 0.8]]
     """
 
     _max_bits = 16

@@ -27,20 +27,38 @@ from streamhash.runtime.planner import Output
 class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
     """Predicts a class or a set of labels with a small network, which the nearest stored rows overrule.
 
-    It works as `NeuralHashLDL` does. The labels are either a 1-D array of up to 10,000 classes, as integers or text,
-    or a 2-D array of 0 and 1 with a column for each label.
+    The labels are either a 1-D array of up to 10,000 classes, as integers or text, or a 2-D array of 0 and 1 with a
+    column for each label. A row's code holds both the network's prediction and the row's content, so its neighbours are
+    alike in both. Held-out rows decide how far they overrule the network.
 
     Parameters
     ----------
-    n_bits, n_neighbors, hidden, epochs, max_samples, recall, random_state
-        As for `NeuralHashLDL`.
+    n_bits : int, default=256
+        The length of a code, from 1 to 4096. A quarter of the bits describe the prediction.
+    n_neighbors : int, default=64
+        How many stored rows have a vote. With 0, the network predicts alone. `set_params` changes it with no refit.
+    hidden : int, list of int or "auto", default="auto"
+        The widths of the hidden layers. An empty list gives a linear model. "auto" chooses them on held-out rows.
+    epochs : int or "auto", default="auto"
+        How often the network goes through its rows. "auto" chooses that on held-out rows.
+    max_samples : int, "auto" or None, default="auto"
+        The most rows that the network learns from, drawn at random. Every row is indexed all the same. "auto" is 10
+        million, or fewer if dense rows would take more than 8 GB of scratch disk. None means all rows.
+    recall : float, default=1.0
+        At 1, the search for neighbours is exact. Below 1, a large model searches more quickly, and finds at least this
+        share of the true neighbours on average. `set_params` changes it with no refit.
+    random_state : int, Generator, RandomState or None, default=0
+        The seed of the shuffle, the network and the directions of the bits.
 
     Examples
     --------
-    >>> X = np.random.default_rng(0).normal(size=(500, 2))
-    >>> model = NeuralHashClassifier().fit(X, np.where(X[:, 0] > 0, "east", "west"))
-    >>> model.predict([[2, 0], [-2, 0]]).tolist()
-    ['east', 'west']
+    The defaults suit real data, and these settings only keep the example quick.
+
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, ["east", "north"] * 20
+    >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
+    >>> model.predict([[0, 1], [1, 0]]).tolist()
+    ['north', 'east']
     """
 
     _head_class = BlendedClasses
@@ -58,7 +76,13 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        """The classes, in the order of the columns of `predict_proba`. For label sets, the numbers of the labels."""
+        """The classes, in the order of the columns of `predict_proba`.
+
+        Returns
+        -------
+        array of shape (n_labels,)
+            The integers or strings of the fit. For label sets, they are the numbers of the labels, from 0.
+        """
         snapshot = self._opened.snapshot
         classes = self._classes(snapshot)
         return np.arange(snapshot.manifest.n_labels) if classes is None else classes.copy()
@@ -76,13 +100,25 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
 
         Parameters
         ----------
-        X : array of shape (n_rows, n_features)
-            If both its columns and the model's have names, they are matched by name.
+        X : array of shape (n_rows, n_features), frame or path
+            The rows to ask about, dense or sparse. If both their columns and the model's have names, they are matched
+            by name. The text, categories and gaps of a frame or a file are treated as they were in the fit.
 
         Returns
         -------
         array of shape (n_rows, n_labels)
-            A Dask array if X is lazy, and else a NumPy array. For classes, each row sums to 1.
+            The probabilities, in the order of `classes_`. For classes, each row sums to 1. It is a Dask array if `X` is
+            lazy, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, ["east", "north"] * 20
+        >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
+        >>> model.classes_.tolist()
+        ['east', 'north']
+        >>> model.predict_proba([[0, 1]]).round(1).tolist()
+        [[0.1, 0.9]]
         """
         return super().predict(X)
 
@@ -94,13 +130,23 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
 
         Parameters
         ----------
-        X : array of shape (n_rows, n_features)
-            If both its columns and the model's have names, they are matched by name.
+        X : array of shape (n_rows, n_features), frame or path
+            The rows to ask about, dense or sparse. If both their columns and the model's have names, they are matched
+            by name. The text, categories and gaps of a frame or a file are treated as they were in the fit.
 
         Returns
         -------
-        array of shape (n_rows,), or for label sets of 0 and 1 with the shape (n_rows, n_labels)
-            A Dask array if X is lazy, and else a NumPy array.
+        array of shape (n_rows,) or (n_rows, n_labels)
+            The class of each row, or for label sets a 0 or a 1 for each label. It is a Dask array if `X` is lazy, and
+            otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, ["east", "north"] * 20
+        >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
+        >>> model.predict([[0, 1], [1, 0]]).tolist()
+        ['north', 'east']
         """
         snapshot = self._opened.snapshot
         classes = self._classes(snapshot)
@@ -113,17 +159,26 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
 
         Parameters
         ----------
-        X : array of shape (n_rows, n_features)
-            The features.
+        X : array of shape (n_rows, n_features), frame or path
+            The rows to ask about, dense or sparse. If both their columns and the model's have names, they are matched
+            by name. The text, categories and gaps of a frame or a file are treated as they were in the fit.
         y : array of shape (n_rows,) or (n_rows, n_labels)
             The true classes or label sets. A class that the model does not know counts as missed.
         sample_weight : array of shape (n_rows,), optional
-            How much each row counts.
+            How much each row counts. By default, all rows count alike.
 
         Returns
         -------
         float
-            From 0 to 1. Higher is better.
+            The accuracy. It runs from 0 to 1, and higher is better.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, ["east", "north"] * 20
+        >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
+        >>> model.score([[1, 0], [0, 1]], ["east", "east"])
+        0.5
         """
         snapshot = self._opened.snapshot
         y = fitted_classes(snapshot, y)

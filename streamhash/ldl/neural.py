@@ -21,25 +21,28 @@ class NeuralHashLDL(NeuralEstimator, HashedLDL):
     n_neighbors : int, default=64
         How many stored rows have a vote. With 0, the network predicts alone. `set_params` changes it with no refit.
     hidden : int, list of int or "auto", default="auto"
-        The widths of the hidden layers. An empty list gives softmax regression.
+        The widths of the hidden layers. An empty list gives a linear model. "auto" chooses them on held-out rows.
     epochs : int or "auto", default="auto"
-        How often the network goes through its rows.
+        How often the network goes through its rows. "auto" chooses that on held-out rows.
     max_samples : int, "auto" or None, default="auto"
-        The most rows that the network learns from, drawn at random. Every row is indexed. "auto" is 10 million, or
-        fewer if dense rows would take more than 8 GB of scratch disk. None is all rows.
+        The most rows that the network learns from, drawn at random. Every row is indexed all the same. "auto" is 10
+        million, or fewer if dense rows would take more than 8 GB of scratch disk. None means all rows.
     recall : float, default=1.0
-        Below 1, searches may miss some neighbours to save time. See `HammingIndex.search`.
+        At 1, the search for neighbours is exact. Below 1, a large model searches more quickly, and finds at least this
+        share of the true neighbours on average. `set_params` changes it with no refit.
     random_state : int, Generator, RandomState or None, default=0
-        Seeds the shuffle, the network and the directions of the bits.
+        The seed of the shuffle, the network and the directions of the bits.
 
     Examples
     --------
-    >>> X = np.random.default_rng(0).normal(size=(500, 8))
-    >>> model = NeuralHashLDL().fit(X, np.exp(X[:, :3]))
-    >>> model.predict(X[:2]).shape
-    (2, 3)
-    >>> model.explain(X[:1], n_neighbors=2)["source"].tolist()
-    ['network', 'neighbor', 'neighbor', 'other neighbors']
+    Two kinds of rows have two features each, and votes for two labels. The defaults suit real data, and these settings
+    only keep the example quick.
+
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y)
+    >>> model.predict([[1, 0], [0, 1]]).round(1).tolist()
+    [[0.9, 0.1], [0.2, 0.8]]
     """
 
     _head_class = BlendedDistributions

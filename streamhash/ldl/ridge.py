@@ -43,17 +43,20 @@ class RidgeHashLDL(HashedLDL):
     n_landmarks : int, default=1500
         The number of landmarks of the rbf kernel. It needs about 64 × n_landmarks² bytes of the budget.
     recall : float, default=1.0
-        Below 1, a large model finds its neighbours more quickly, and at least this share of the true ones on average.
-        `set_params` changes it with no refit.
+        At 1, the search for neighbours is exact. Below 1, a large model searches more quickly, and finds at least this
+        share of the true neighbours on average. `set_params` changes it with no refit.
     random_state : int, Generator, RandomState or None, default=0
-        Seeds the sample, the folds of tuning and the directions of the bits.
+        The seed of the sample, the folds of tuning and the directions of the bits.
 
     Examples
     --------
-    >>> X = np.random.default_rng(0).normal(size=(500, 8))
-    >>> model = RidgeHashLDL(n_bits=32).fit(X, np.exp(X[:, :3]))
-    >>> model.predict(X[:2]).shape
-    (2, 3)
+    Two kinds of rows have two features each, and votes for two labels.
+
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> model = sh.RidgeHashLDL(n_bits=16, n_neighbors=5).fit(X, y)
+    >>> model.predict([[1, 0], [0, 1]]).round(2).tolist()
+    [[0.9, 0.1], [0.2, 0.8]]
     """
 
     _regressions: list[Regression] | None = None  # a sweep sets this, so that its code lengths share one
@@ -128,12 +131,24 @@ class RidgeHashLDL(HashedLDL):
 
     @property
     def n_neighbors_(self) -> int:
-        """The number of neighbours that predictions use."""
+        """The number of neighbours that predictions use.
+
+        Returns
+        -------
+        int
+            It is `n_neighbors` if that is a number, and otherwise the number that the fit chose.
+        """
         return self._neighbours(self._opened.snapshot)
 
     @property
     def standardize_(self) -> bool:
-        """Whether the columns were standardised."""
+        """Whether the columns were standardised.
+
+        Returns
+        -------
+        bool
+            It is `standardize`, or what the fit chose if that is "auto".
+        """
         return self._description["chosen"]["standardize"]
 
 

@@ -73,9 +73,10 @@ class MIMLH(StoredEstimator):
     embed_labels : bool, default=False
         Whether to train a second model on instances with their bag's labels appended.
     n_medoids : int or "auto", default="auto"
-        At most 4000. "auto" is 40% of the bags for "nn" and 20% for "svm", up to 512.
+        The number of medoids, which are typical bags of the fit. It is at most 4000. "auto" is 40% of the bags for "nn"
+        and 20% for "svm", up to 512.
     n_hashes : int, default=256
-        With either hasher, a code has `n_hashes` × `window` bits, at most 4096.
+        The number of hashes in a code. With either hasher, a code has `n_hashes` × `window` bits, at most 4096.
     window : int, default=4
         How many values compete in one winner-take-all hash.
     C : float or "auto", default="auto"
@@ -85,14 +86,18 @@ class MIMLH(StoredEstimator):
     alpha : float or "auto", default="auto"
         The ridge strength of the linear layer. "auto" goes by generalised cross-validation.
     random_state : int, Generator, RandomState or None, default=0
-        Seeds the sample, the hashes and the clustering.
+        The seed of the sample, the hashes and the clustering.
 
     Examples
     --------
-    >>> bags = list(np.random.default_rng(0).normal(size=(200, 3, 8)))
-    >>> labels = np.array([bag[:, :2].max(axis=0) > 1 for bag in bags])
-    >>> MIMLH().fit(bags, labels).predict(bags[:5]).shape
-    (5, 2)
+    Each bag is a picture with two things in it. Its labels say whether it has a cat, and whether it has a dog.
+
+    >>> import streamhash as sh
+    >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+    >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+    >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+    >>> model.predict([[grass, dog], [dog, cat]]).tolist()
+    ?
     """
 
     takes_bags = True
@@ -175,19 +180,37 @@ class MIMLH(StoredEstimator):
         Parameters
         ----------
         bags : Bags or list of 2-D arrays
-            Each bag has at least one instance. The instances may be sparse, or on disk.
+            Each bag has the shape (n_instances, n_features), with at least one instance. The instances may be sparse,
+            or on disk.
         y : array of shape (n_bags, n_labels)
             The labels, as 0/1 or −1/+1.
         store : path or URL, optional
             Where to keep the model. Without it, the model lives in memory.
         overwrite : bool, default=False
-            Whether to replace a store that is there.
+            Whether to replace a store that is already there.
         storage_options : dict, optional
-            The configuration of an object store.
+            The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
         Returns
         -------
-        self
+        MIMLH
+            The estimator itself, fitted.
+
+        Raises
+        ------
+        ValueError
+            If a parameter is out of range, the shapes do not agree, or a bag or its labels are bad. Nothing is stored.
+        FileExistsError
+            If there is a store at that place and `overwrite` is false, or if something else is there.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> model.predict([[cat, grass]]).tolist()
+        ?
         """
         return self._fit(bags, y, None, Transaction.replacing(open_files(store, storage_options), overwrite))
 
@@ -235,12 +258,23 @@ class MIMLH(StoredEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Columns with names are matched by name. A table needs the column of bags that the fit's had.
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_bags, n_labels)
-            A Dask array if the instances are lazy, and else a NumPy array.
+            The scores. A positive one speaks for the label. It is a Dask array if the instances are lazy, and otherwise
+            a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> (model.decision_function([[cat, grass]]) > 0).tolist()
+        ?
         """
         return self._map(bags, Stages.predict, np.float64)
 
@@ -250,12 +284,23 @@ class MIMLH(StoredEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Columns with names are matched by name. A table needs the column of bags that the fit's had.
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
 
         Returns
         -------
-        array of 0 and 1, of shape (n_bags, n_labels)
-            A Dask array if the instances are lazy, and else a NumPy array.
+        array of shape (n_bags, n_labels)
+            It has a 1 for each label that a bag gets, and a 0 for the others. It is a Dask array if the instances are
+            lazy, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> model.predict([[grass, dog], [dog, cat]]).tolist()
+        ?
         """
         return self._map(bags, Stages.labels, np.int8)
 
@@ -265,12 +310,24 @@ class MIMLH(StoredEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Columns with names are matched by name. A table needs the column of bags that the fit's had.
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_instances, n_labels)
-            The instances of all bags, in their order. It is a Dask array if the instances are lazy.
+            The scores of the instances of all bags, in their order. It is a Dask array if the instances are lazy, and
+            otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> scores = model.instance_scores([[grass, dog, cat]])
+        >>> scores.argmax(axis=0).tolist()  # the top instance for each label
+        ?
         """
         snapshot = self._opened.snapshot
         stages = cast(Stages, self._encoder(snapshot))
@@ -281,27 +338,49 @@ class MIMLH(StoredEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            The bags.
+        bags : Bags, list of 2-D arrays, frame or path
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
         y : array of shape (n_bags, n_labels)
             Their true labels, as 0/1 or −1/+1.
         sample_weight : array of shape (n_bags,), optional
-            How much each bag counts.
+            How much each bag counts. By default, all bags count alike.
 
         Returns
         -------
         float
-            The average precision, from 0 to 1.
+            The average precision. It runs from 0 to 1, and higher is better.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> model.score([[grass, cat], [grass, dog]], [[1, 0], [0, 1]])
+        ?
         """
         labels = as_matrix(y, "labels", self.label_names_)
         return mean_of("average_precision", labels, self.decision_function(bags), sample_weight)
 
     @property
     def hasher_(self) -> str | None:
-        """The hash that was used, or None without hashing."""
+        """The hash that was used.
+
+        Returns
+        -------
+        str or None
+            It is "wta" or "hyperplane", or None without hashing.
+        """
         return self._description["chosen"]["hasher"]
 
     @property
     def standardize_(self) -> bool:
-        """Whether the instances' columns were standardised."""
+        """Whether the instances' columns were standardised.
+
+        Returns
+        -------
+        bool
+            It is `standardize`, or what the fit chose if that is "auto".
+        """
         return self._description["chosen"]["standardize"]

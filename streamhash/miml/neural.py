@@ -36,20 +36,34 @@ class NeuralHashMIML(NeuralEstimator):
 
     Parameters
     ----------
-    n_bits, n_neighbors, hidden, epochs, recall, random_state
-        As for `NeuralHashLDL`.
+    n_bits : int, default=256
+        The length of a bag's code, from 1 to 4096.
+    n_neighbors : int, default=64
+        How many stored bags have a vote. With 0, the networks predict alone. `set_params` changes it with no refit.
+    hidden : int, list of int or "auto", default="auto"
+        The widths of the hidden layers. An empty list gives none. "auto" lets the fit choose them.
+    epochs : int or "auto", default="auto"
+        How often the networks go through their bags. "auto" lets the fit choose that.
     max_samples : int, "auto" or None, default="auto"
-        The most bags that the networks learn from, drawn at random. Every bag is indexed. "auto" is as many as have
-        4 million instances. None is all bags.
+        The most bags that the networks learn from, drawn at random. Every bag is indexed all the same. "auto" is as
+        many as have 4 million instances. None means all bags.
+    recall : float, default=1.0
+        At 1, the search for neighbours is exact. Below 1, a large model searches more quickly, and finds at least this
+        share of the true neighbours on average. `set_params` changes it with no refit.
+    random_state : int, Generator, RandomState or None, default=0
+        The seed of the shuffle, the networks and the directions of the bits.
 
     Examples
     --------
-    >>> bags = list(np.random.default_rng(0).normal(size=(300, 3, 4)))
-    >>> labels = [[bag[:, 0].max() > 1] for bag in bags]
-    >>> model = NeuralHashMIML().fit(bags, labels)
-    >>> bag = np.array([[0, 0, 0, 0], [3, 0, 0, 0], [-1, 0, 0, 0]])
-    >>> model.predict([bag]).tolist(), int(model.instance_scores([bag]).argmax())
-    ([[1]], 1)
+    Each bag is a picture with two things in it. Its labels say whether it has a cat, and whether it has a dog. The
+    defaults suit real data, and these settings only keep the example quick.
+
+    >>> import streamhash as sh
+    >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+    >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+    >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
+    >>> model.predict([[grass, dog], [dog, cat]]).tolist()
+    [[0, 1], [1, 1]]
     """
 
     takes_bags = True
@@ -78,12 +92,23 @@ class NeuralHashMIML(NeuralEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Columns with names are matched by name. A table needs the column of bags that the fit's had.
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_bags, n_labels)
-            A Dask array if the instances are lazy, and else a NumPy array.
+            The probabilities, each from 0 to 1. It is a Dask array if the instances are lazy, and otherwise a NumPy
+            array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
+        >>> model.predict_proba([[cat, grass]]).round(1).tolist()
+        [[1.0, 0.0]]
         """
         return super().predict(bags)
 
@@ -93,12 +118,23 @@ class NeuralHashMIML(NeuralEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Columns with names are matched by name. A table needs the column of bags that the fit's had.
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_bags, n_labels)
-            A Dask array if the instances are lazy, and else a NumPy array.
+            The scores. A positive one means that the label is more probable than not. It is a Dask array if the
+            instances are lazy, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
+        >>> (model.decision_function([[cat, grass]]) > 0).tolist()
+        [[True, False]]
         """
         snapshot = self._opened.snapshot
         return self._from_predictions(
@@ -111,12 +147,23 @@ class NeuralHashMIML(NeuralEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Columns with names are matched by name. A table needs the column of bags that the fit's had.
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
 
         Returns
         -------
-        array of 0 and 1, of shape (n_bags, n_labels)
-            A Dask array if the instances are lazy, and else a NumPy array.
+        array of shape (n_bags, n_labels)
+            It has a 1 for each label that a bag gets, and a 0 for the others. It is a Dask array if the instances are
+            lazy, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
+        >>> model.predict([[grass, dog], [dog, cat]]).tolist()
+        [[0, 1], [1, 1]]
         """
         return self._predict_sets(self._opened.snapshot, bags)
 
@@ -126,13 +173,24 @@ class NeuralHashMIML(NeuralEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Columns with names are matched by name. A table needs the column of bags that the fit's had.
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_instances, n_labels)
-            The instances of all bags, in their order. A score is about the logarithm of the odds for a bag of such
-            instances alone. It is a Dask array if the instances are lazy.
+            The scores of the instances of all bags, in their order. A score is about the logarithm of the odds for a
+            bag of such instances alone. It is a Dask array if the instances are lazy, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
+        >>> scores = model.instance_scores([[grass, dog, cat]])
+        >>> scores.argmax(axis=0).tolist()  # the top instance for each label
+        [2, 1]
         """
         snapshot = self._opened.snapshot
         predictor = cast(BagPredictor, self._network(snapshot).predictor)
@@ -143,17 +201,27 @@ class NeuralHashMIML(NeuralEstimator):
 
         Parameters
         ----------
-        bags : Bags or list of 2-D arrays
-            The bags.
+        bags : Bags, list of 2-D arrays, frame or path
+            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
+            has a row for each instance, and needs the column of bags that the fit had.
         y : array of shape (n_bags, n_labels)
             Their true labels, as 0/1 or −1/+1.
         sample_weight : array of shape (n_bags,), optional
-            How much each bag counts.
+            How much each bag counts. By default, all bags count alike.
 
         Returns
         -------
         float
-            The average precision, from 0 to 1.
+            The average precision. It runs from 0 to 1, and higher is better.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
+        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
+        >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
+        >>> model.score([[grass, cat], [grass, dog]], [[1, 0], [0, 1]])
+        1.0
         """
         labels = as_matrix(y, "labels", self.label_names_)
         return mean_of("average_precision", labels, self.predict_proba(bags), sample_weight)

@@ -36,8 +36,8 @@ class WTAHasher(TransformerMixin, BaseEstimator):
     encoding : {"onehot", "compact"}, default="onehot"
         With "onehot", the Hamming distance of two codes is twice the number of symbols that differ. "compact" codes
         are shorter, and are for storage only.
-    random_state : int, generator or None, default=0
-        Seeds the choice of features.
+    random_state : int, Generator, RandomState or None, default=0
+        The seed of the choice of features.
 
     Attributes
     ----------
@@ -47,6 +47,16 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         The number of features in the fit.
     feature_names_in_ : array of str
         Their names, if they had any. Later columns are then matched by name.
+
+    Examples
+    --------
+    The first two rows have their features in the same order, so they get the same code.
+
+    >>> import streamhash as sh
+    >>> X = [[1, 2, 3, 4], [10, 25, 30, 99], [4, 3, 2, 1]]
+    >>> codes = sh.WTAHasher(n_hashes=16).fit_transform(X)
+    >>> (codes[:, 0] == codes[0, 0]).tolist()
+    [True, True, False]
     """
 
     def __init__(
@@ -92,12 +102,19 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         ----------
         X : array of shape (n_rows, n_features)
             Only the number and the names of its columns are used.
-        y : None
-            It is ignored.
+        y : None, optional
+            It is ignored, and is there for scikit-learn's pipelines.
 
         Returns
         -------
-        self
+        WTAHasher
+            The hasher itself, fitted.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> sh.WTAHasher(n_hashes=16, window=4).fit([[1, 2, 3, 4]]).n_bits_
+        64
         """
         one_of("encoding", self.encoding, "onehot", "compact")
         window = whole_number("window", self.window, 2, MAX_WINDOW)
@@ -128,11 +145,21 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         Parameters
         ----------
         X : array of shape (n_rows, n_features)
-            The features.
+            The features, dense or sparse. If both their columns and those of the fit have names, they are matched by
+            name.
 
         Returns
         -------
-        array of uint64, of shape (n_rows, ⌈n_bits_ / 64⌉)
+        array of shape (n_rows, n_words)
+            The codes, as ⌈n_bits_ / 64⌉ words of uint64. It is a Dask array if `X` is lazy, and otherwise a NumPy
+            array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> hasher = sh.WTAHasher(window=2, permutations=[[0, 1], [2, 3]]).fit([[5, 1, 2, 7]])
+        >>> format(hasher.transform([[5, 1, 2, 7]])[0, 0], "04b")  # the first symbol has the two lowest bits
+        '1001'
         """
         column, output = self._column(X), Output(n_words(self.n_bits_), np.uint64)
         return map_rows(column, partial(self._hash.encode, onehot=self._onehot), output, "Encoding")
@@ -143,17 +170,44 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         Parameters
         ----------
         X : array of shape (n_rows, n_features)
-            The features.
+            The features, dense or sparse. If both their columns and those of the fit have names, they are matched by
+            name.
 
         Returns
         -------
-        array of uint16, of shape (n_rows, n_hashes)
+        array of shape (n_rows, n_hashes)
+            The place of the largest feature in each window, as uint16. It is a Dask array if `X` is lazy, and otherwise
+            a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> hasher = sh.WTAHasher(window=2, permutations=[[0, 1], [2, 3]]).fit([[5, 1, 2, 7]])
+        >>> hasher.symbols([[5, 1, 2, 7]]).tolist()
+        [[0, 1]]
         """
         column = self._column(X)
         return map_rows(column, self._hash.symbols, Output(len(self._hash.windows), np.uint16), "Encoding")
 
     def get_feature_names_out(self, input_features: ArrayLike = None) -> np.ndarray:
-        """Name the columns that `transform` gives, for scikit-learn's `set_output`."""
+        """Name the columns that `transform` gives, for scikit-learn's `set_output`.
+
+        Parameters
+        ----------
+        input_features : array of shape (n_features,), optional
+            The names of the input's columns. They are only checked against those of the fit.
+
+        Returns
+        -------
+        array of shape (n_words,)
+            A name for each 64-bit word of a code.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> sh.WTAHasher(n_hashes=32).fit([[1, 2, 3, 4]]).get_feature_names_out().tolist()
+        ['wtahasher0', 'wtahasher1']
+        """
         check_is_fitted(self)
         return code_names(self, self.n_bits_, input_features)
 

@@ -1,7 +1,7 @@
 """Every example and every code block in the docs runs, and the references are current."""
 
-import inspect
 import http.client
+import inspect
 import json
 import os
 import re

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import scipy.sparse
 from sklearn.feature_extraction.text import TfidfTransformer
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import label_ranking_average_precision_score, roc_auc_score
 from sklearn.model_selection import KFold
 from sklearn.preprocessing import StandardScaler
 
@@ -100,6 +100,9 @@ def articles():
         (bags, labels), (queries, truth) = (load(f"miml/{name}_{part}.h5") for part in ("train", "test"))
         scores, models = all_scores(bags, labels, queries)
         print_row(name, precisions(truth, scores))
+        if not truth.any(axis=1).all():
+            lenient = [label_ranking_average_precision_score(truth, one) for one in scores]
+            print_row(f"{name}, where an article with no label scores 1, as in scikit-learn", lenient)
     with h5py.File(DATA / "miml" / "dbpedia_test.h5") as file:
         instance_labels = file["instance_labels"][:]
     shares = [share_of_right_instances(one.instance_scores(queries), queries, truth, instance_labels) for one in models]

@@ -162,6 +162,8 @@ def draw():
 if __name__ == "__main__":
     sh.warm_up()
     with tempfile.TemporaryDirectory() as temporary:
-        main(temporary)
-    show()
+        try:
+            main(temporary)
+        finally:  # it runs long, so what it has measured is printed even if it is interrupted
+            show()
     draw()

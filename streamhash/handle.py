@@ -24,7 +24,17 @@ class StoreHandle:
     store : path or URL
         Where the store is.
     storage_options : dict, optional
-        The configuration of an object store.
+        The settings of an object store, such as its `endpoint`. By default they come from the environment.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+    >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+    >>> sh.StoreHandle(store).info()["kind"]
+    'BCLDL'
     """
 
     def __init__(self, store: Location, *, storage_options: Options = None) -> None:
@@ -48,6 +58,17 @@ class StoreHandle:
             its `params` and what was `chosen`, and a store that needs more than format 1 its `format_features`.
             A store with an index has its number of `cells`, the `uncovered_rows` that every search has to scan, and
             the `advice` to compact it if that would pay. A model that rows were added to has the `checks` of those.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+        >>> info = sh.StoreHandle(store).info()
+        >>> info["rows"], info["n_bits"]
+        (40, 8)
         """
         manifest = self._manifest
         fields: dict[str, Any] = {"kind": manifest.kind, "format": manifest.format}
@@ -78,11 +99,36 @@ class StoreHandle:
         return fields
 
     def verify(self) -> None:
-        """Read every file of the commit, and raise `StoreError` naming one that is missing or damaged."""
+        """Read every file of the commit, and raise `StoreError` naming one that is missing or damaged.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+        >>> sh.StoreHandle(store).verify()
+        """
         self._upkeep.verify()
 
     def compact(self) -> None:
-        """Merge small segments, drop deleted rows and build cells. A model that keeps no rows is left as it is."""
+        """Merge small segments, drop deleted rows and build cells. A model that keeps no rows is left as it is.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+        >>> model.delete([7])
+        1
+        >>> handle = sh.StoreHandle(store)
+        >>> handle.compact()
+        >>> handle.info()["deleted_rows"]
+        0
+        """
         if self._manifest.n_bits:
             self._upkeep.compact()
         elif self._manifest.kind == DATASET:
@@ -103,5 +149,16 @@ class StoreHandle:
         -------
         int
             The bytes that were freed.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+        >>> model = model.fit(X, y, store=store, overwrite=True)
+        >>> sh.StoreHandle(store).vacuum(older_than="0s") > 0
+        True
         """
         return self._upkeep.vacuum(older_than)

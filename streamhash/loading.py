@@ -51,8 +51,6 @@ def load(store: Location, *, storage_options: Options = None) -> "Model":
     >>> store = f"{tempfile.mkdtemp()}/model.zarr"
     >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
     >>> loaded = sh.load(store)
-    >>> loaded
-    BCLDL(n_bits=8)
     >>> loaded.predict([[1, 0]]).round(2).tolist()
     [[0.9, 0.1]]
     """

@@ -33,6 +33,17 @@ def chebyshev(y_true: _ArrayLike, y_pred: _ArrayLike, *, per_row: bool = False) 
         The true distributions d and the predicted ones p, as shares, percentages or counts.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> round(sh.metrics.chebyshev([[0.5, 0.5]], [[0.75, 0.25]]), 3)
+    0.25
     """
     return _measure("chebyshev", y_true, y_pred, per_row)
 
@@ -46,6 +57,17 @@ def clark(y_true: _ArrayLike, y_pred: _ArrayLike, *, per_row: bool = False) -> _
         The true distributions d and the predicted ones p, as shares, percentages or counts.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> round(sh.metrics.clark([[0.5, 0.5]], [[0.75, 0.25]]), 3)
+    0.389
     """
     return _measure("clark", y_true, y_pred, per_row)
 
@@ -59,6 +81,17 @@ def canberra(y_true: _ArrayLike, y_pred: _ArrayLike, *, per_row: bool = False) -
         The true distributions d and the predicted ones p, as shares, percentages or counts.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> round(sh.metrics.canberra([[0.5, 0.5]], [[0.75, 0.25]]), 3)
+    0.533
     """
     return _measure("canberra", y_true, y_pred, per_row)
 
@@ -72,6 +105,17 @@ def kl_divergence(y_true: _ArrayLike, y_pred: _ArrayLike, *, per_row: bool = Fal
         The true distributions d and the predicted ones p, as shares, percentages or counts.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> round(sh.metrics.kl_divergence([[0.5, 0.5]], [[0.75, 0.25]]), 3)
+    0.144
     """
     return _measure("kl_divergence", y_true, y_pred, per_row)
 
@@ -85,6 +129,17 @@ def cosine(y_true: _ArrayLike, y_pred: _ArrayLike, *, per_row: bool = False) -> 
         The true distributions d and the predicted ones p, as shares, percentages or counts.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> round(sh.metrics.cosine([[0.5, 0.5]], [[0.75, 0.25]]), 3)
+    0.894
     """
     return _measure("cosine", y_true, y_pred, per_row)
 
@@ -98,6 +153,17 @@ def intersection(y_true: _ArrayLike, y_pred: _ArrayLike, *, per_row: bool = Fals
         The true distributions d and the predicted ones p, as shares, percentages or counts.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> round(sh.metrics.intersection([[0.5, 0.5]], [[0.75, 0.25]]), 3)
+    0.75
     """
     return _measure("intersection", y_true, y_pred, per_row)
 
@@ -111,6 +177,17 @@ def hamming_loss(y_true: _ArrayLike, y_pred: _ArrayLike, *, per_row: bool = Fals
         The true and the predicted label sets, as 0/1 or −1/+1.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> sh.metrics.hamming_loss([[1, 0], [1, 1]], [[1, 0], [0, 1]])
+    0.25
     """
     return _measure("hamming_loss", y_true, y_pred, per_row)
 
@@ -124,6 +201,17 @@ def accuracy(y_true: _ArrayLike, y_pred: _ArrayLike, *, per_row: bool = False) -
         The true and the predicted label sets, as 0/1 or −1/+1.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> sh.metrics.accuracy([[1, 0], [1, 1]], [[1, 0], [0, 1]])
+    0.5
     """
     return _measure("accuracy", y_true, y_pred, per_row)
 
@@ -139,6 +227,19 @@ def one_error(y_true: _ArrayLike, y_score: _ArrayLike, *, per_row: bool = False)
         The scores. Tied ones all take the worst of their ranks.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    The one true label has the second of three scores.
+
+    >>> import streamhash as sh
+    >>> sh.metrics.one_error([[0, 1, 0]], [[0.9, 0.5, 0.1]])
+    1.0
     """
     return _within_rows("one_error", y_true, y_score, per_row)
 
@@ -154,6 +255,19 @@ def coverage(y_true: _ArrayLike, y_score: _ArrayLike, *, per_row: bool = False) 
         The scores. Tied ones all take the worst of their ranks.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    The one true label has the second of three scores.
+
+    >>> import streamhash as sh
+    >>> sh.metrics.coverage([[0, 1, 0]], [[0.9, 0.5, 0.1]])
+    1.0
     """
     return _within_rows("coverage", y_true, y_score, per_row)
 
@@ -169,6 +283,19 @@ def ranking_loss(y_true: _ArrayLike, y_score: _ArrayLike, *, per_row: bool = Fal
         The scores. Tied ones all take the worst of their ranks.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    The one true label has the second of three scores.
+
+    >>> import streamhash as sh
+    >>> sh.metrics.ranking_loss([[0, 1, 0]], [[0.9, 0.5, 0.1]])
+    0.5
     """
     return _measure("ranking_loss", y_true, y_score, per_row)
 
@@ -184,6 +311,19 @@ def average_precision(y_true: _ArrayLike, y_score: _ArrayLike, *, per_row: bool 
         The scores. Tied ones all take the worst of their ranks.
     per_row : bool, default=False
         Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
+
+    Returns
+    -------
+    float or array of shape (n_rows,)
+        The mean over the rows, or with `per_row` the value of each.
+
+    Examples
+    --------
+    The one true label has the second of three scores.
+
+    >>> import streamhash as sh
+    >>> sh.metrics.average_precision([[0, 1, 0]], [[0.9, 0.5, 0.1]])
+    0.5
     """
     return _measure("average_precision", y_true, y_score, per_row)
 
@@ -199,6 +339,17 @@ def roc_auc(y_true: _ArrayLike, y_score: _ArrayLike, *, per_row: bool = False) -
         The scores.
     per_row : bool, default=False
         True is a `ValueError`, as this measure ranks the rows.
+
+    Returns
+    -------
+    float
+        The chance that a row with the label scores higher than one without it.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> sh.metrics.roc_auc([[0], [0], [1], [1]], [[0.1], [0.6], [0.4], [0.9]])
+    0.75
     """
     true = _as_matrix(y_true, "y_true")
     if true.shape[1] != 1:

@@ -45,14 +45,15 @@ def parameters(thing):
 @pytest.mark.parametrize("name", THINGS)
 def test_each_parameter_has_a_type_a_default_and_a_description(name):
     thing, types = THINGS[name], {}
-    section = "Attributes" if dataclasses.is_dataclass(thing) else "Parameters"
+    is_result = dataclasses.is_dataclass(thing)  # users read its fields, and do not make one
+    section = "Attributes" if is_result else "Parameters"
     for heading in described(sections(thing).get(section, "")):
         names, _, kind = heading.partition(" : ")
         types |= dict.fromkeys(names.split(", "), kind)
     assert list(types) == list(parameters(thing))
     for key, parameter in parameters(thing).items():
         assert types[key] or parameter.kind is parameter.VAR_KEYWORD, f"{key} has no type"
-        if parameter.default is not parameter.empty:
+        if parameter.default is not parameter.empty and not is_result:
             ending = ", optional" if parameter.default is None else f", default={parameter.default!r}"
             assert types[key].replace('"', "'").endswith(ending), f"the type of {key} should end in {ending!r}"
 

@@ -25,6 +25,16 @@ class Bags:
         Any array that streamhash takes, on disk or not.
     offsets : array of shape (n_bags + 1,)
         Where each bag starts, and then where the last one stops. They are held in memory.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streamhash as sh
+    >>> bags = sh.Bags(np.arange(10).reshape(5, 2), [0, 2, 5])
+    >>> bags
+    <Bags: 2 bags of 5 instances with 2 features>
+    >>> bags[0].tolist()
+    [[0, 1], [2, 3]]
     """
 
     _file_keys: Sequence[str] = ()  # as a reader has them, if these are all bags of an ingested data set

@@ -36,6 +36,18 @@ class Added:
         The number of files that were in already.
     replaced : int
         How many of the rows that `ingest` added took the place of stored ones, as a correction or with more votes.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import pandas as pd
+    >>> import streamhash as sh
+    >>> folder = tempfile.mkdtemp()
+    >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+    >>> table.to_csv(f"{folder}/monday.csv", index=False)
+    >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
+    >>> data.added
+    Added(rows=40, files=1, skipped=0)
     """
 
     rows: int
@@ -69,6 +81,17 @@ class Dataset:
         Those of `text`, `categories`, `missing`, `classes` and `weights` that the columns were read with.
     added : Added
         What the call of `ingest` that returned this data set added and skipped.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> import streamhash as sh
+    >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+    >>> data = sh.read(table, ids="id")
+    >>> data.feature_names, data.label_names
+    (['x'], ['label_a', 'label_b'])
+    >>> data.labels[:2].compute().tolist()
+    [[9.0, 1.0], [2.0, 8.0]]
     """
 
     features: ArrayLike
@@ -121,16 +144,38 @@ class Dataset:
 
         Examples
         --------
-        >>> data = sh.ingest("exports", "fewer-films.zarr", labels="stars_*", ids="film")
-        >>> data.delete(["film-7"]), data.features.shape
-        (1, (2999, 16))
+        >>> import tempfile
+        >>> import pandas as pd
+        >>> import streamhash as sh
+        >>> folder = tempfile.mkdtemp()
+        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+        >>> table.to_csv(f"{folder}/monday.csv", index=False)
+        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
+        >>> data.delete([7]), data.features.shape
+        (1, (39, 1))
         """
         n_deleted, commit = upkeep.delete(self._ingested().commit, ids)
         self._move_to(commit)
         return n_deleted
 
     def compact(self) -> None:
-        """Merge small segments, and drop the rows that have been deleted or replaced. The others keep their order."""
+        """Merge small segments, and drop the rows that have been deleted or replaced. The others keep their order.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pandas as pd
+        >>> import streamhash as sh
+        >>> folder = tempfile.mkdtemp()
+        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+        >>> table.to_csv(f"{folder}/monday.csv", index=False)
+        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
+        >>> data.delete([7])
+        1
+        >>> data.compact()
+        >>> sh.StoreHandle(f"{folder}/data.zarr").info()["deleted_rows"]
+        0
+        """
         self._move_to(upkeep.compact(self._ingested().commit))
 
     def vacuum(self, older_than: Age = "7d") -> int:
@@ -145,6 +190,21 @@ class Dataset:
         -------
         int
             The bytes that were freed.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pandas as pd
+        >>> import streamhash as sh
+        >>> folder = tempfile.mkdtemp()
+        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+        >>> table.to_csv(f"{folder}/monday.csv", index=False)
+        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
+        >>> data.delete([7])
+        1
+        >>> data.compact()
+        >>> data.vacuum(older_than="0s") > 0
+        True
         """
         files, opened = self._ingested().commit
         freed, newest = vacuum(files, microseconds(older_than)), Ingested.newest(files)
@@ -153,7 +213,19 @@ class Dataset:
         return freed
 
     def verify(self) -> None:
-        """Read every file of the opened commit, and raise `StoreError` naming one that is missing or damaged."""
+        """Read every file of the opened commit, and raise `StoreError` naming one that is missing or damaged.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pandas as pd
+        >>> import streamhash as sh
+        >>> folder = tempfile.mkdtemp()
+        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+        >>> table.to_csv(f"{folder}/monday.csv", index=False)
+        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
+        >>> data.verify()
+        """
         checker = Upkeep()
         checker._store = Store(*self._ingested().commit)
         checker.verify()

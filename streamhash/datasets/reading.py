@@ -86,7 +86,7 @@ def read(
     skip_bad_rows : bool, default=False
         Whether to drop bad rows with a warning. By default, the first is an error.
     storage_options : dict, optional
-        The configuration of an object store.
+        The settings of an object store, such as its `endpoint`. By default they come from the environment.
     like : fitted estimator or Dataset, optional
         Find the columns by the names that this model was fitted on, or that this data set has, and leave the others
         out. Its labels are not needed, and are read only if `only` lists them.
@@ -96,13 +96,21 @@ def read(
     Returns
     -------
     Dataset
+        The features, labels and ids as lazy arrays, with the names of their columns.
 
     Examples
     --------
-    >>> data = sh.read("exports", labels="stars_*", ids="film")
-    >>> model = sh.RidgeHashLDL().fit(data.features, data.labels, ids=data.ids)
-    >>> new = sh.read("new.csv", like=model)
-    >>> predicted = model.predict(new.features)
+    >>> import tempfile
+    >>> import pandas as pd
+    >>> import streamhash as sh
+    >>> folder = tempfile.mkdtemp()
+    >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+    >>> table.to_csv(f"{folder}/monday.csv", index=False)
+    >>> data = sh.read(f"{folder}/monday.csv", labels="label_*", ids="id")
+    >>> model = sh.BCLDL(n_bits=8).fit(data.features, data.labels, ids=data.ids)
+    >>> new = sh.read(pd.DataFrame({"id": [40], "x": [1]}), like=model)
+    >>> model.predict(new.features).compute().round(1).tolist()
+    [[0.2, 0.8]]
     """
     options = {
         "features": features,
@@ -195,7 +203,7 @@ def ingest(
     skip_bad_rows : bool, default=False
         Whether to drop bad rows with a warning. By default, the first is an error.
     storage_options : dict, optional
-        The configuration of an object store, for the sources and the store alike.
+        The settings of an object store, for the sources and the store alike.
     **options
         How to parse the files, as for `read`: `labels`, `ids`, `text`, `labels_from` and so on. A new
         file of `labels_from` may have votes for stored rows, which are added to their counts.
@@ -207,8 +215,16 @@ def ingest(
 
     Examples
     --------
-    >>> sh.ingest("exports", "films-data.zarr", labels="stars_*", ids="film").added
-    Added(rows=3000, files=2, skipped=0)
+    >>> import tempfile
+    >>> import pandas as pd
+    >>> import streamhash as sh
+    >>> folder = tempfile.mkdtemp()
+    >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+    >>> table.to_csv(f"{folder}/monday.csv", index=False)
+    >>> sh.ingest(f"{folder}/*.csv", f"{folder}/data.zarr", labels="label_*", ids="id").added
+    Added(rows=40, files=1, skipped=0)
+    >>> sh.ingest(f"{folder}/*.csv", f"{folder}/data.zarr").added
+    Added(rows=0, files=0, skipped=1)
     """
     if store is None:
         raise TypeError("ingest needs the path or URL of a store.")

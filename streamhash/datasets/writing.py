@@ -46,11 +46,19 @@ def write(
     overwrite : bool, default=False
         Whether to replace a file that is there.
     storage_options : dict, optional
-        The configuration of an object store.
+        The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
     Examples
     --------
-    >>> sh.write("predictions.parquet", model.predict(new.features), ids=new.ids)
+    >>> import tempfile
+    >>> import pandas as pd
+    >>> import streamhash as sh
+    >>> path = f"{tempfile.mkdtemp()}/predictions.csv"
+    >>> sh.write(path, [[0.9, 0.1], [0.2, 0.8]], ids=["a", "b"], names=["good", "bad"])
+    >>> pd.read_csv(path)
+      id  good  bad
+    0  a   0.9  0.1
+    1  b   0.2  0.8
     """
     if isinstance(path, str | os.PathLike):
         ending = one_of("The file's ending", PurePosixPath(os.fspath(path).lower()).suffix, *_WRITERS)

@@ -221,13 +221,30 @@ class StoredEstimator(Refits, BaseEstimator):
         store : path or URL
             Where to write the copy.
         overwrite : bool, default=False
-            Whether to replace a store that is there.
+            Whether to replace a store that is already there.
         storage_options : dict, optional
-            The configuration of an object store.
+            The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
         Returns
         -------
         self
+            The model, which now lives in the copy.
+
+        Raises
+        ------
+        FileExistsError
+            If there is a store at that place and `overwrite` is false, or if something else is there.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+        >>> model = model.save(store)
+        >>> len(sh.load(store).index_)
+        40
         """
         if store is None:
             raise TypeError("save needs a path or a URL.")
@@ -241,24 +258,48 @@ class StoredEstimator(Refits, BaseEstimator):
 
     @property
     def commit_(self) -> int:
-        """The number of the commit that the model uses. It goes up with each change to the store."""
+        """The number of the commit that the model uses.
+
+        Returns
+        -------
+        int
+            It goes up with each change to the store.
+        """
         return self._opened.snapshot.manifest.number
 
     @property
     def n_features_in_(self) -> int:
-        """The number of features that the model was fitted on."""
+        """The number of features that the model was fitted on.
+
+        Returns
+        -------
+        int
+            It counts the columns after text and categories have been hashed.
+        """
         return self._description["n_features"]
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        """The names of the features. It is present only if they had names."""
+        """The names of the features.
+
+        Returns
+        -------
+        array of str
+            The attribute is present only if the features had names.
+        """
         if self._description["feature_names"] is None:
             raise AttributeError("The features that this model was fitted on had no names.")
         return np.array(self._description["feature_names"], object)
 
     @property
     def label_names_(self) -> list[str] | None:
-        """The names of the labels, or None if they had none."""
+        """The names of the labels, in the order of a prediction's columns.
+
+        Returns
+        -------
+        list of str or None
+            It is None if the labels had no names.
+        """
         return self._description["label_names"]
 
 

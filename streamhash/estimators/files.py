@@ -63,9 +63,9 @@ def fit_files(
     store : path or URL, optional
         Where to keep the model. Without it, the model lives in memory.
     overwrite : bool, default=False
-        Whether to replace a store that is there.
+        Whether to replace a store that is already there.
     storage_options : dict, optional
-        The configuration of an object store, for the files and the store alike.
+        The settings of an object store, for the files and the store alike.
     **options
         How to parse the files, as for `read`: `labels`, `ids`, `text`, `labels_from` and so on.
 
@@ -76,9 +76,15 @@ def fit_files(
 
     Examples
     --------
-    >>> model = sh.fit_files(sh.RidgeHashLDL(), "exports", labels="stars_*", ids="film")
-    >>> model.add_files("exports")
-    Added(rows=0, files=0, skipped=2)
+    >>> import tempfile
+    >>> import pandas as pd
+    >>> import streamhash as sh
+    >>> folder = tempfile.mkdtemp()
+    >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+    >>> table.to_csv(f"{folder}/monday.csv", index=False)
+    >>> model = sh.fit_files(sh.BCLDL(n_bits=8), folder, labels="label_*", ids="id")
+    >>> model.add_files(folder)
+    Added(rows=0, files=0, skipped=1)
     """
     if isinstance(estimator, type) or not (isinstance(estimator, StoredEstimator) or callable(estimator)):
         raise TypeError(f"estimator must be a streamhash estimator, such as RidgeHashLDL(), but is {estimator!r}.")

@@ -90,13 +90,29 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         store : path or URL, optional
             Where to keep the model. Without it, the model lives in memory.
         overwrite : bool, default=False
-            Whether to replace a store that is there.
+            Whether to replace a store that is already there.
         storage_options : dict, optional
-            The configuration of an object store.
+            The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
         Returns
         -------
         self
+            The fitted model.
+
+        Raises
+        ------
+        FileExistsError
+            If there is a store at that place and `overwrite` is false, or if something else is there.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+        >>> len(sh.load(store).index_)
+        40
         """
         return self._fit(X, y, ids, Transaction.replacing(open_files(store, storage_options), overwrite))
 
@@ -153,6 +169,16 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         -------
         int
             The number of rows that were added.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+        >>> model.add([[1, 0]], [[8, 2]], key="monday")
+        1
+        >>> model.add([[1, 0]], [[8, 2]], key="monday")
+        0
         """
         return self._add(X, y, ids, changes.keys_of(key), replace)
 
@@ -171,7 +197,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         replace : bool, default=False
             Whether to drop the older rows that have the same ids, and to take files that have changed.
         storage_options : dict, optional
-            The configuration of the object store that has the files.
+            The settings of the object store that has the files.
         **options
             How to parse the files, as for `read`: `labels`, `ids`, `separator` and so on.
 
@@ -179,6 +205,19 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         -------
         Added
             The numbers of rows and files that were added, and of files that were skipped.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pandas as pd
+        >>> import streamhash as sh
+        >>> folder = tempfile.mkdtemp()
+        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+        >>> table.to_csv(f"{folder}/monday.csv", index=False)
+        >>> model = sh.fit_files(sh.BCLDL(n_bits=8), folder, ids="id")
+        >>> table.assign(id=range(40, 80)).to_csv(f"{folder}/tuesday.csv", index=False)
+        >>> model.add_files(folder)
+        Added(rows=40, files=1, skipped=1)
         """
         from streamhash.estimators.files import add_files  # the parsers would slow the start of every query
 
@@ -243,6 +282,14 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         -------
         array of shape (n_rows, n_labels)
             A Dask array if X is lazy, and else a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+        >>> model.predict([[1, 0], [0, 1]]).round(1).tolist()
+        [[0.9, 0.1], [0.2, 0.8]]
         """
         snapshot = self._opened.snapshot
         with hold_weights(weight_bytes(snapshot)):
@@ -271,6 +318,15 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         -------
         array of uint64, of shape (n_rows, ⌈n_bits / 64⌉)
             A Dask array if X is lazy, and else a NumPy array.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+        >>> codes = model.transform([[1, 0], [0, 1]])
+        >>> codes.shape, codes.dtype.name
+        ((2, 1), 'uint64')
         """
         snapshot = self._opened.snapshot
         features, encoder = self._fitted_features(snapshot, X, "the queries"), self._encoder(snapshot)
@@ -278,7 +334,26 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         return queries.map_rows(features, encoder.encode, output, "Encoding", encoder.row_bytes)
 
     def get_feature_names_out(self, input_features: ArrayLike = None) -> np.ndarray:
-        """Name the columns that `transform` gives, for scikit-learn's `set_output`."""
+        """Name the columns that `transform` gives, for scikit-learn's `set_output`.
+
+        Parameters
+        ----------
+        input_features : list of str, optional
+            If they are given, they must be the names of the features of the fit.
+
+        Returns
+        -------
+        array of str
+            A name for each 64-bit word of a code.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+        >>> model.get_feature_names_out().tolist()
+        ['bcldl0']
+        """
         return code_names(self, self._opened.snapshot.manifest.n_bits, input_features)
 
     def kneighbors(
@@ -297,7 +372,19 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
 
         Returns
         -------
-        distances, ids : arrays of shape (n_rows, n_neighbors)
+        distances : array of shape (n_rows, n_neighbors)
+            The number of bits in which each neighbour's code differs from the row's.
+        ids : array of shape (n_rows, n_neighbors)
+            The ids of the neighbours. Both are Dask arrays if X is lazy.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+        >>> distances, ids = model.kneighbors([[0, 1]], 3)
+        >>> distances.tolist(), ids.tolist()
+        ([[0, 0, 0]], [[1, 3, 5]])
         """
         snapshot = self._opened.snapshot
         k = self._neighbours(snapshot) if n_neighbors is None else whole_number("n_neighbors", n_neighbors, 1)
@@ -320,6 +407,15 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         -------
         codes, labels : NumPy arrays with one more axis than `ids`
             The labels are normalised.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+        >>> codes, labels = model.get([0, 1])
+        >>> labels.astype(float).round(1).tolist()
+        [[0.9, 0.1], [0.2, 0.8]]
         """
         codes, labels = self._get(ids, ["codes", "labels"])
         return codes, labels
@@ -329,7 +425,22 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         return lookup.get(snapshot, known_ids(ids, snapshot.manifest.id_kind), names)
 
     def refresh(self) -> None:
-        """Move to the newest commit, with the encoder and the rows together. Queries under way are not disturbed."""
+        """Move to the newest commit, with the encoder and the rows together. Queries under way are not disturbed.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
+        >>> writer = sh.BCLDL(n_bits=8).fit(X, y, store=store)
+        >>> reader = sh.load(store)
+        >>> writer.add([[1, 0]], [[8, 2]]), len(reader.index_)
+        (1, 40)
+        >>> reader.refresh()
+        >>> len(reader.index_)
+        41
+        """
         store = self._opened
         newest = store.newest()
         if newest.manifest.generation != store.snapshot.manifest.generation:
@@ -338,7 +449,13 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
 
     @property
     def index_(self) -> HammingIndex:
-        """A read-only index of the stored rows, which follows the model."""
+        """A read-only index of the stored rows, which follows the model.
+
+        Returns
+        -------
+        HammingIndex
+            It searches by codes, such as those from `transform`. Its `len` is the number of stored rows.
+        """
         check_is_fitted(self)
         return FollowingIndex(self)
 

@@ -22,6 +22,21 @@ class Synced:
     ----------
     added, replaced, deleted : int
         The numbers of rows, or of bags, that are new, that have been corrected, and that are gone.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import pandas as pd
+    >>> import streamhash as sh
+    >>> folder = tempfile.mkdtemp()
+    >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+    >>> table.to_csv(f"{folder}/monday.csv", index=False)
+    >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
+    >>> model = sh.fit_files(sh.BCLDL(n_bits=8), f"{folder}/data.zarr")
+    >>> data.delete([7])
+    1
+    >>> model.sync(data).deleted
+    1
     """
 
     added: int
@@ -43,11 +58,27 @@ class Refits(HasStore):
         data : Dataset, path or URL
             The data set. Its newest commit is used.
         storage_options : dict, optional
-            The configuration of the object store that has it.
+            The settings of the object store that has it.
 
         Returns
         -------
         self
+            The model, which now uses what it has learned anew.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pandas as pd
+        >>> import streamhash as sh
+        >>> folder = tempfile.mkdtemp()
+        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+        >>> table.to_csv(f"{folder}/monday.csv", index=False)
+        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
+        >>> model = sh.fit_files(sh.BCLDL(n_bits=8), f"{folder}/data.zarr")
+        >>> data.delete([7])
+        1
+        >>> len(model.refit(data).index_)
+        39
         """
         from streamhash.estimators import refitting, tracing
 
@@ -70,7 +101,7 @@ class FollowsData(HasStore):
         data : Dataset, path or URL
             The data set. Its newest commit is used.
         storage_options : dict, optional
-            The configuration of the object store that has it.
+            The settings of the object store that has it.
 
         Returns
         -------
@@ -79,12 +110,18 @@ class FollowsData(HasStore):
 
         Examples
         --------
-        >>> data = sh.ingest("exports/day-1.csv", "followed.zarr", labels="stars_*", ids="film")
-        >>> model = sh.fit_files(sh.RidgeHashLDL(), "followed.zarr")
-        >>> sh.ingest("exports", "followed.zarr").delete(["film-7"])
+        >>> import tempfile
+        >>> import pandas as pd
+        >>> import streamhash as sh
+        >>> folder = tempfile.mkdtemp()
+        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
+        >>> table.to_csv(f"{folder}/monday.csv", index=False)
+        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
+        >>> model = sh.fit_files(sh.BCLDL(n_bits=8), f"{folder}/data.zarr")
+        >>> data.delete([7])
         1
-        >>> model.sync("followed.zarr")
-        Synced(added=1000, replaced=0, deleted=1)
+        >>> model.sync(data)
+        Synced(added=0, replaced=0, deleted=1)
         """
         from streamhash.estimators import syncing, tracing
 
@@ -97,6 +134,11 @@ class FollowsData(HasStore):
         The columns are the addition's `commit`, `time` and `rows`; how many were `sampled`; their mean `loss` and its
         `standard_error`; the `held_out_loss` of the fit, if it has one; the `usual_loss` that it was judged against;
         and whether it `fell` clearly. The loss is the KL divergence, or for label sets the cross-entropy of a label.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each addition, the oldest first.
         """
         import pandas as pd
 

@@ -75,6 +75,17 @@ def plot(results: pd.DataFrame, path: Location | None = None, *, measures: Seque
     Returns
     -------
     matplotlib.figure.Figure
+        The picture, which a notebook shows.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import numpy as np
+    >>> import streamhash as sh
+    >>> X = np.random.default_rng(0).normal(size=(200, 4))
+    >>> y = np.exp(X[:, :3])
+    >>> results = sh.evaluate(sh.BCLDL(n_bits=16), X, y, folds=2)
+    >>> figure = sh.plot(results, f"{tempfile.mkdtemp()}/results.png", measures=["kl_divergence"])
     """
     known = [name for name in results.columns if name in metrics.__all__] if isinstance(results, pd.DataFrame) else []
     if not known:
@@ -137,6 +148,16 @@ def plot_neighbors(
     Returns
     -------
     matplotlib.figure.Figure
+        The picture, which a notebook shows.
+
+    Examples
+    --------
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+    >>> figure = sh.plot_neighbors(model, [1, 0], n_neighbors=2)
+    >>> [axes.get_title() for axes in figure.axes]
+    ['prediction', '0 (distance 0)', '2 (distance 0)']
     """
     row = _one_bag(model, row) if model.takes_bags else _one_row(row)
     titles, shares = (_weighted_parts if hasattr(model, "explain") else _neighbours)(model, row, n_neighbors)
@@ -209,12 +230,15 @@ def plot_instances(
     Returns
     -------
     matplotlib.figure.Figure
+        The picture, which a notebook shows.
 
     Examples
     --------
-    >>> bags = list(np.random.default_rng(0).normal(size=(200, 3, 8)))
-    >>> model = MIMLH().fit(bags, [bag[:, :2].max(axis=0) > 1 for bag in bags])
-    >>> figure = plot_instances(model, bags[0], names=["left", "middle", "right"])
+    >>> import numpy as np
+    >>> import streamhash as sh
+    >>> bags = list(np.random.default_rng(0).normal(size=(200, 3, 2)))
+    >>> model = sh.MIMLH().fit(bags, [bag.max(axis=0) > 1 for bag in bags])
+    >>> figure = sh.plot_instances(model, bags[0], names=["left", "middle", "right"])
     """
     if not getattr(model, "takes_bags", False):
         raise TypeError(f"plot_instances takes a model of bags, not a {type(model).__name__}.")

@@ -27,10 +27,12 @@ def measure(model: StoredEstimator, X: ArrayLike, y: ArrayLike, *, sample_weight
 
     Examples
     --------
-    >>> data = sh.read("votes.h5")
-    >>> model = sh.RidgeHashLDL().fit(data.features[:2000], data.labels[:2000])
-    >>> list(sh.measure(model, data.features[2000:], data.labels[2000:]))
-    ['chebyshev', 'clark', 'canberra', 'kl_divergence', 'cosine', 'intersection']
+    >>> import streamhash as sh
+    >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+    >>> model = sh.BCLDL(n_bits=8).fit(X, y)
+    >>> measures = sh.measure(model, [[1, 0]], [[7, 3]])
+    >>> round(measures["chebyshev"], 2), round(measures["intersection"], 2)
+    (0.2, 0.8)
     """
     if not isinstance(model, StoredEstimator):
         raise TypeError(f"model must be a fitted streamhash estimator, not {type(model).__name__}.")

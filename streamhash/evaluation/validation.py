@@ -79,6 +79,16 @@ def evaluate(
     pandas.DataFrame
         A row for the estimator, and the row "mean" for the baseline. The columns are each measure's mean over the
         folds, `fit_time` and `predict_time` in seconds, and each measure's deviation, as `<measure>_std`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streamhash as sh
+    >>> X = np.random.default_rng(0).normal(size=(200, 4))
+    >>> y = np.exp(X[:, :3])
+    >>> results = sh.evaluate(sh.BCLDL(n_bits=16), X, y, folds=2)
+    >>> results["kl_divergence"].sort_values().index.tolist()
+    ['BCLDL', 'mean']
     """
     return sweep(
         estimator,
@@ -114,15 +124,41 @@ def sweep(
 
     Parameters
     ----------
-    estimator, X, y, folds, random_state, scratch, sample_weight, groups, test
-        As for `evaluate`.
+    estimator : estimator
+        One of streamhash's, or any that follows scikit-learn, such as a pipeline.
+    X : array of shape (n_rows, n_features), or bags
+        The features.
+    y : array of shape (n_rows, n_labels)
+        The label distributions, or the label sets of bags.
     grid : dict
         The values to try for each parameter, such as `{"n_bits": [32, 64], "n_neighbors": [10, 30]}`.
+    folds : int, splitter or list of (train, test), default=10
+        The folds, as for `evaluate`.
+    random_state : int, default=0
+        Seeds the division into random folds.
+    scratch : path, optional
+        Where the folds' models are stored if the data is on disk, as for `evaluate`.
+    sample_weight : array of shape (n_rows,), optional
+        How much each row counts, in the fits and in the measures.
+    groups : array of shape (n_rows,), optional
+        The rows of a group are held out together.
+    test : (X, y) or (X, y, sample_weight), optional
+        A fixed test set, in place of folds.
 
     Returns
     -------
     pandas.DataFrame
         As from `evaluate`, with a row for each combination, and first a column for each parameter.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streamhash as sh
+    >>> X = np.random.default_rng(0).normal(size=(200, 4))
+    >>> y = np.exp(X[:, :3])
+    >>> results = sh.sweep(sh.BCLDL(), X, y, {"n_bits": [8, 16]}, folds=2)
+    >>> results["n_bits"].tolist()
+    [8, 16, None]
     """
     settings = list(ParameterGrid({name: list(values) for name, values in grid.items()}))
     for setting in settings:

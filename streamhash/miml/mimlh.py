@@ -92,12 +92,14 @@ class MIMLH(StoredEstimator):
     --------
     Each bag is a picture with two things in it. Its labels say whether it has a cat, and whether it has a dog.
 
+    >>> import numpy as np
     >>> import streamhash as sh
     >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-    >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
-    >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+    >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
+    >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
+    >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
     >>> model.predict([[grass, dog], [dog, cat]]).tolist()
-    ?
+    [[0, 1], [1, 1]]
     """
 
     takes_bags = True
@@ -205,12 +207,14 @@ class MIMLH(StoredEstimator):
 
         Examples
         --------
+        >>> import numpy as np
         >>> import streamhash as sh
         >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
-        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
+        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
+        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
         >>> model.predict([[cat, grass]]).tolist()
-        ?
+        [[1, 0]]
         """
         return self._fit(bags, y, None, Transaction.replacing(open_files(store, storage_options), overwrite))
 
@@ -269,12 +273,14 @@ class MIMLH(StoredEstimator):
 
         Examples
         --------
+        >>> import numpy as np
         >>> import streamhash as sh
         >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
-        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
+        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
+        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
         >>> (model.decision_function([[cat, grass]]) > 0).tolist()
-        ?
+        [[True, False]]
         """
         return self._map(bags, Stages.predict, np.float64)
 
@@ -295,12 +301,14 @@ class MIMLH(StoredEstimator):
 
         Examples
         --------
+        >>> import numpy as np
         >>> import streamhash as sh
         >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
-        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
+        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
+        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
         >>> model.predict([[grass, dog], [dog, cat]]).tolist()
-        ?
+        [[0, 1], [1, 1]]
         """
         return self._map(bags, Stages.labels, np.int8)
 
@@ -321,13 +329,15 @@ class MIMLH(StoredEstimator):
 
         Examples
         --------
+        >>> import numpy as np
         >>> import streamhash as sh
         >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
-        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
+        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
+        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
         >>> scores = model.instance_scores([[grass, dog, cat]])
         >>> scores.argmax(axis=0).tolist()  # the top instance for each label
-        ?
+        [2, 1]
         """
         snapshot = self._opened.snapshot
         stages = cast(Stages, self._encoder(snapshot))
@@ -353,12 +363,14 @@ class MIMLH(StoredEstimator):
 
         Examples
         --------
+        >>> import numpy as np
         >>> import streamhash as sh
         >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
-        >>> model = sh.MIMLH(n_hashes=16).fit(bags, y)
+        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
+        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
+        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
         >>> model.score([[grass, cat], [grass, dog]], [[1, 0], [0, 1]])
-        ?
+        1.0
         """
         labels = as_matrix(y, "labels", self.label_names_)
         return mean_of("average_precision", labels, self.decision_function(bags), sample_weight)

@@ -114,13 +114,27 @@ class NeuralEstimator(IndexedEstimator):
         store : path or URL, optional
             Where to keep the model. Without it, the model lives in memory.
         overwrite : bool, default=False
-            Whether to replace a store that is there.
+            Whether to replace a store that is already there.
         storage_options : dict, optional
-            The configuration of an object store.
+            The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
         Returns
         -------
         self
+            The fitted model.
+
+        Raises
+        ------
+        FileExistsError
+            If there is a store at that place and `overwrite` is false, or if something else is there.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y, sample_weight=[1, 3] * 20)
+        >>> model.predict([[0, 1]]).round(1).tolist()
+        [[0.2, 0.8]]
         """
         transaction = Transaction.replacing(open_files(store, storage_options), overwrite)
         return self._fit(X, y, ids, transaction, {Weights.kind: sample_weight})
@@ -158,6 +172,14 @@ class NeuralEstimator(IndexedEstimator):
         -------
         int
             The number of rows that were added.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y)
+        >>> model.add([[1, 0]], [[8, 2]], sample_weight=[2], key="monday")
+        1
         """
         return self._add(X, y, ids, changes.keys_of(key), replace, {Weights.kind: sample_weight})
 
@@ -235,6 +257,16 @@ class NeuralEstimator(IndexedEstimator):
             From 0 to 1: the share of the fit's held-out rows whose five nearest neighbours were nearer, on average,
             than the row's own. Rows like those of the fit spread evenly, and rows of a new kind gather near 1. It is
             a Dask array if X is lazy.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import streamhash as sh
+        >>> X = np.random.default_rng(0).normal(size=(300, 8))
+        >>> model = sh.NeuralHashLDL(hidden=[], epochs=20).fit(X, np.exp(X[:, :3]))
+        >>> usual, strange = model.novelty([X[0], [0, 0, 0, 0, 9, -9, 9, -9]]).tolist()
+        >>> usual < 0.9, strange > 0.9
+        (True, True)
         """
         snapshot = self._opened.snapshot
         require_rows(snapshot)
@@ -260,6 +292,17 @@ class NeuralEstimator(IndexedEstimator):
             The columns are `row`, which counts the rows of X from 0; `source`, which is "network", "neighbor" or
             "other neighbors"; the `id` and the Hamming `distance` of a neighbour; `weight`; and one for each label.
             A row's weights sum to 1, and its weighted labels sum to its prediction.
+
+        Examples
+        --------
+        >>> import streamhash as sh
+        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
+        >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y)
+        >>> parts = model.explain([[0, 1]], n_neighbors=2)
+        >>> parts["source"].tolist()
+        ['network', 'neighbor', 'neighbor', 'other neighbors']
+        >>> parts["id"].dropna().tolist()
+        [1, 3]
         """
         from streamhash.estimators.neural.explaining import explanation  # pandas would slow the start of every query
 
@@ -271,9 +314,14 @@ class NeuralEstimator(IndexedEstimator):
 
     @property
     def history_(self) -> "pd.DataFrame":
-        """A frame of the network's `held_out_loss` at each `epoch` of a few. At 0 it is that of the mean labels.
+        """The network's loss on held-out rows after some of its epochs. At epoch 0 it is that of the mean labels.
 
         The loss is the KL divergence, or for label sets the mean cross-entropy of a label.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Its columns are `epoch` and `held_out_loss`.
         """
         import pandas as pd
 

@@ -4,8 +4,6 @@ The images are the optical digits that come with scikit-learn (Alpaydin and Kayn
 it leaves in the current folder needs Matplotlib.
 """
 
-import tempfile
-
 import numpy as np
 from sklearn.datasets import load_digits
 
@@ -16,10 +14,7 @@ sheets = np.array_split(np.random.default_rng(0).permutation(len(images)), 700) 
 bags = [images[sheet] for sheet in sheets]
 labels = np.array([np.isin(np.arange(10), digits[sheet]) for sheet in sheets])
 
-with tempfile.TemporaryDirectory() as store:
-    sh.NeuralHashMIML().fit(bags[:600], labels[:600], store=store)
-    model = sh.load(store)
-
+model = sh.NeuralHashMIML().fit(bags[:600], labels[:600])
 for truth, predicted in zip(labels[600:605], model.predict(bags[600:605]), strict=True):
     print(f"holds {np.flatnonzero(truth)}, predicted {np.flatnonzero(predicted)}")
 print(f"Average precision on 100 new sheets: {model.score(bags[600:], labels[600:]):.3f}")

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from streamhash.registry import methods as methods
     from streamhash.warming import warm_up as warm_up
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is imported on first use, so that a program pays only for the dependencies that it needs.
 _HOMES = {

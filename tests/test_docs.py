@@ -42,9 +42,8 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         path = page.parent / (target or page.name)
         assert path.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text(encoding="utf-8").lower().replace(
-            ",", ""
-        )
+        if anchor:
+            assert f"# {anchor.replace('-', ' ')}\n" in re.sub("[,?]", "", path.read_text(encoding="utf-8").lower())
 
 
 def test_the_tables_of_commands_are_current():

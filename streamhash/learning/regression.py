@@ -154,7 +154,11 @@ class Ridge:
 
         def solve(strength: float) -> np.ndarray:
             np.fill_diagonal(square, diagonal + strength)
-            return self._basis @ cho_solve((np.linalg.cholesky(square).T, False), cross, check_finite=False)
+            try:
+                return self._basis @ cho_solve((np.linalg.cholesky(square).T, False), cross, check_finite=False)
+            except np.linalg.LinAlgError:  # these rows had all of a direction's variance, and rounding left less than 0
+                values, vectors = np.linalg.eigh(square)
+                return self._basis @ (vectors @ (vectors.T @ cross / np.maximum(values, strength)[:, None]))
 
         return [solve(strength) for strength in strengths]
 

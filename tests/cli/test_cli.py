@@ -204,7 +204,7 @@ def test_bags():
     np.testing.assert_array_equal(table, sh.MIMLH(n_hashes=32).fit(bags, labels).predict(bags))
     assert "average_precision" in run("evaluate bags.csv --bag image --labels s?? --folds 2").stdout
     assert "model of bags" in run("add model bags.csv", status=1).stderr
-    assert "--bag" in run("predict model bags.csv", status=1).stderr
+    assert run("predict model bags.csv").stdout == run("predict model bags.csv --bag image").stdout
 
 
 @pytest.mark.parametrize(

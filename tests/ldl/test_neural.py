@@ -368,9 +368,12 @@ def test_on_a_cluster_no_row_reaches_the_client(client, tmp_path, monkeypatch, c
     model.add(on_disk[:3000], labels[:3000])
     assert "100%" in capsys.readouterr().err
     assert max(sizes) < features.nbytes / 8
-    for name in ("map", "part"):  # the shuffle and the encoding
-        assert len({task["worker"] for task in tasks.data if str(task["key"][0]).startswith(name)}) == 2
-    assert model._description == expected._description
+    shuffled, encoded = (
+        [task["worker"] for task in tasks.data if str(task["key"][0]).startswith(name)] for name in ("map", "part")
+    )
+    assert min(len(shuffled), len(encoded)) > 4
+    assert len({*shuffled, *encoded}) == 2  # Dask may give all tasks of one step to one worker, as they are so short
+    assert model._description | {"checks": None} == expected._description | {"checks": None}  # those have times
     np.testing.assert_allclose(model.predict(features[:50]), expected.predict(features[:50]), atol=1e-12)
     lazy = da.from_array(features[:50], (20, -1))
     np.testing.assert_array_equal(model.novelty(lazy).compute(), expected.novelty(features[:50]))

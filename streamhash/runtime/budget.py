@@ -1,5 +1,6 @@
 """The memory budget of a process. Every size that depends on it is worked out here."""
 
+import ctypes
 import logging
 import os
 import sys
@@ -160,6 +161,15 @@ def hold_weights(size: int) -> AbstractContextManager[None]:
     if size <= _SMALL_WEIGHTS:
         return nullcontext()
     return hold({"the weights": min(size, current_budget().cache)}, "Use a smaller model")
+
+
+def release_freed_memory() -> None:
+    """Give freed memory back to the system between two phases of a job.
+
+    glibc keeps it for the thread that used it, so the peaks of phases that run on different threads would add up.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def batch_rows(width: int) -> int:

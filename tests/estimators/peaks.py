@@ -54,9 +54,9 @@ CASES = {
         Case("one chunk", 32, 9000, RBF | {"n_bits": 64, "standardize": False}),
     ],
     "NeuralHashLDL": [
-        Case("many labels", 128, 4000, ONE_EPOCH),
+        Case("many labels", 256, 4000, ONE_EPOCH),
         Case("wide and sparse", 160, 3000, ONE_EPOCH),
-        Case("one chunk", 160, 60_000, ONE_EPOCH),
+        Case("one chunk", 190, 60_000, ONE_EPOCH),
         Case("one chunk", 32, 1000, {"hidden": [4096, 4096]}, runs=False),
     ],
     "NeuralHashMIML": [

@@ -27,7 +27,7 @@ from streamhash.index.snapshot import Snapshot
 from streamhash.index.votes import Encoded, require_rows
 from streamhash.runtime import progress, queries
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.budget import hold_weights
+from streamhash.runtime.budget import hold_weights, release_freed_memory
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
 from streamhash.storage.locations import Location, Options, open_files
@@ -198,6 +198,7 @@ class NeuralEstimator(IndexedEstimator):
             self._method, columns, int(self.n_bits), _layers(self.hidden), epochs, self._sample_size(rows), seed
         )
         outcome = rows.executor.lead(job)
+        release_freed_memory()
         if outcome.warning:
             warn(outcome.warning)
         return Learned(outcome.encoder, outcome.chosen, {"history": outcome.history}, outcome.sample._asdict())
@@ -217,6 +218,7 @@ class NeuralEstimator(IndexedEstimator):
     ) -> Manifest:
         manifest = super()._write(rows, learned, head, manifest, transaction)
         loss = cast(NeuralHash, learned.encoder).loss
+        release_freed_memory()
         with transaction.writing() as writer, progress.hidden():
             return with_first_blend(manifest, writer, Sample(**learned.sample), loss, self._neighbours())
 

@@ -15,6 +15,7 @@ from streamhash.learning.network.losses import KL_DIVERGENCE
 from streamhash.learning.network.shuffling import Shuffled, Tidy, shuffle
 from streamhash.learning.verdict import nothing_learned
 from streamhash.runtime.blocks import Column
+from streamhash.runtime.budget import release_freed_memory
 from streamhash.runtime.executors import Executor
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.threads import single_blas
@@ -71,6 +72,7 @@ class Learning:
         with single_blas():
             with Rows(self.columns, executor=executor) as rows:
                 shuffled = shuffle(rows, min(rows.n, self.max_samples), self.seed, self.method.tidy)
+            release_freed_memory()
             fit = self.method.fit(shuffled, self.hidden, self.epochs, self.seed)
             encoder = self.method.encoder_class.learn(fit, self.n_bits)
             chosen = fit.chosen | {"samples": shuffled.pages.n_rows, "always_labelled": shuffled.has_some_label}

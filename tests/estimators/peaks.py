@@ -56,7 +56,7 @@ CASES = {
     "NeuralHashLDL": [
         Case("many labels", 256, 4000, ONE_EPOCH),
         Case("wide and sparse", 160, 3000, ONE_EPOCH),
-        Case("one chunk", 190, 60_000, ONE_EPOCH),
+        Case("one chunk", 256, 60_000, ONE_EPOCH),
         Case("one chunk", 32, 1000, {"hidden": [4096, 4096]}, runs=False),
     ],
     "NeuralHashMIML": [

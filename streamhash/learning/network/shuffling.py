@@ -92,7 +92,7 @@ def _pick(
 def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical) -> Shuffled:
     """Check every row of the columns "features", "labels" and "weights", and shuffle a sample of `size` of them."""
     budget = current_budget()
-    run_bytes = max(_MIN_RUN_BYTES, budget.segment)
+    run_bytes = max(_MIN_RUN_BYTES, budget.segment // 2)  # a merge holds four copies of as much
     runs, waiting_bytes = Shelf(budget.part), 0
     waiting: list[Page] = []
     counts, n_values, n_instances, least_sum, greatest_sum = None, 0, 0, np.inf, 0.0

@@ -17,13 +17,9 @@ STORES, PICKLES = Path(__file__).parent / "stores" / "format-2", Path(__file__).
 STORED, PICKLED = (json.loads((folder / "answers.json").read_text(encoding="utf-8")) for folder in (STORES, PICKLES))
 ROWS, TABLE = np.array(STORED["queries"]), pd.DataFrame(STORED["table"])
 QUERIES = {
-    "neural": ROWS,
-    "classes": ROWS,
-    "label_sets": ROWS,
-    "bcldl_cells": ROWS,
+    **dict.fromkeys(["neural", "classes", "label_sets", "bcldl_cells", "bctable", "ridge_linear", "ridge_rbf"], ROWS),
+    **dict.fromkeys(["neural_table", "ridge_gaps"], TABLE),
     "neural_bags": np.split(ROWS, 2),
-    "neural_table": TABLE,
-    "ridge_gaps": TABLE,
 }
 METHODS = {"probabilities": "predict_proba", "novelty": "novelty", "instance_scores": "instance_scores"}
 
@@ -57,7 +53,7 @@ def test_the_stores_have_each_feature_of_the_format():
     assert len(features) == 9
 
 
-@pytest.mark.parametrize("name", QUERIES)
+@pytest.mark.parametrize("name", [name for name in QUERIES if name in STORED])
 def test_a_stored_model(name, tmp_path, small_cells):
     model = sh.load(copied(name, tmp_path))
     model.verify()
@@ -111,7 +107,13 @@ def test_the_pickle_of_a_stored_model():
     assert_answers(pickle.loads(content), ROWS, STORED["neural"])
 
 
-def test_pickles_that_hold_no_rows():
+def test_the_other_pickles():
+    np.testing.assert_allclose(unpickled("mimlh").decision_function(np.split(ROWS, 2)), PICKLED["mimlh"])
+    assert unpickled("wta").transform(ROWS).tolist() == PICKLED["wta"]
+    assert unpickled("index").search(np.array([[7]], np.uint8), 3)[1].tolist() == [["b", "c", "a"]]
+    assert [bag.tolist() for bag in unpickled("bags")] == [ROWS[:1].tolist(), ROWS[1:].tolist()]
+    data = unpickled("dataset")
+    assert (data.features.tolist(), data.weights.tolist()) == (ROWS.tolist(), [0, 1, 2, 3])
     assert unpickled("unfitted").get_params() == sh.NeuralHashMIML(hidden=[7]).get_params()
     assert unpickled("synced") == sh.Synced(added=1, replaced=2, deleted=3)
     assert unpickled("added") == sh.Added(rows=3, files=1, skipped=2)

@@ -16,7 +16,7 @@ from benchmarks import peers
 from benchmarks.bags import split
 from benchmarks.common import DATA, heading, row
 
-REPEATS = 20
+REPEATS, DIVISIONS = 20, 5
 MODELS = ["`NeuralHashMIML()`", "`MIMLH()`", "pooled baseline"]
 
 
@@ -66,21 +66,30 @@ def protocol():
         print_row(name, np.mean(results, axis=0))
 
 
+def held_out_scores(bags, labels, seed):
+    scores = np.empty((len(MODELS), *labels.shape))
+    for train, test in KFold(10, shuffle=True, random_state=seed).split(labels):
+        scores[:, test] = all_scores(bags[train], labels[train], bags[test])[0]
+    return scores
+
+
 def folds():
     heading("Average precision of the held-out scores of ten folds", "Set", *MODELS)
-    for name, path in {
-        "birds": "formats/miml_birds.csv",
-        "Musk": "formats/weka_musk1.arff",
-        "Scene": "miml/scene.mat",
-        "Reuters": "miml/reuters.arff",
-    }.items():
+    for name, path in {"Scene": "miml/scene.mat", "Reuters": "miml/reuters.arff"}.items():
         bags, labels = load(path)
-        scores = np.empty((len(MODELS), *labels.shape))
-        for train, test in KFold(10, shuffle=True, random_state=0).split(labels):
-            scores[:, test] = all_scores(bags[train], labels[train], bags[test])[0]
-        print_row(name, precisions(labels, scores))
+        print_row(name, precisions(labels, held_out_scores(bags, labels, 0)))
+
+
+def small_sets():
+    """One division of so few bags is mostly luck, so these are means over several."""
+    heading(f"Average precision over {DIVISIONS} divisions into ten folds", "Set", *MODELS)
+    for name, path in {"Musk": "formats/weka_musk1.arff", "birds": "formats/miml_birds.csv"}.items():
+        bags, labels = load(path)
+        divisions = [held_out_scores(bags, labels, seed) for seed in range(DIVISIONS)]
+        print_row(name, np.mean([precisions(labels, scores) for scores in divisions], axis=0))
         if labels.shape[1] == 1:
-            print_row(f"{name}, area under the ROC curve", [roc_auc_score(labels, one) for one in scores])
+            areas = [[roc_auc_score(labels, one) for one in scores] for scores in divisions]
+            print_row(f"{name}, area under the ROC curve", np.mean(areas, axis=0))
 
 
 def share_of_right_instances(scores, bags, labels, instance_labels):
@@ -109,7 +118,7 @@ def articles():
     print_row("dbpedia: the top instance for a true label has that label", shares)
 
 
-PARTS = {part.__name__: part for part in (articles, protocol, folds)}
+PARTS = {part.__name__: part for part in (articles, protocol, folds, small_sets)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -26,4 +26,4 @@ found = [
     for digit in set(digits[sheet])
 ]
 print(f"The top image for a digit on a sheet shows that digit: {np.mean(found):.0%}")
-sh.plot_instances(model, bags[0], "instances.png", names=[f"image of a {digit}" for digit in digits[sheets[0]]])
+sh.plot_instances(model, bags[1], "instances.png", names=[f"image of a {digit}" for digit in digits[sheets[1]]])

@@ -52,6 +52,17 @@ def check_in_words(check: dict[str, Any]) -> str:
     return f"{line}, a clear fall" if check["fell"] else line
 
 
+def _settings_in_words(settings: dict[str, Any]) -> str:
+    """Return a phrase such as "hidden=[128], instances=(epochs=4)". Long lists lose their middle."""
+
+    def shown(value: object) -> str:
+        if isinstance(value, dict):
+            return f"({_settings_in_words(value)})"
+        return f"[{listed(value) if value else ''}]" if isinstance(value, list) else str(value)[:MAX_NAME_LENGTH]
+
+    return ", ".join(f"{name}={shown(value)}" for name, value in settings.items())
+
+
 def print_report(fields: dict[str, Any], as_json: bool) -> None:
     """Print fields as JSON, or as a line for each that has a value."""
     if as_json:
@@ -62,6 +73,6 @@ def print_report(fields: dict[str, Any], as_json: bool) -> None:
         if name == "checks":
             value = f"\n{'':{width}} ".join(map(check_in_words, value[-MAX_CHECKS:]))
         if isinstance(value, dict):
-            value = [f"{key}={setting}" for key, setting in value.items()]
+            value = _settings_in_words(value) or "nothing"
         if value is not None:
             print(printable(f"{name:{width}} {listed(value) if isinstance(value, list) else value}"))

@@ -77,8 +77,9 @@ def fasttext(words, y, queries):
         options = {"minn": 1, "maxn": 4, "dim": 64, "epoch": 5, "lr": 0.1, "minCount": 1, "thread": 2, "verbose": 0}
         taken, model = timed(fasttext.train_supervised, str(path), **options)
     predictions = np.full((len(queries), y.shape[1]), 1e-9)
-    for row, (labels, chances) in enumerate(zip(*model.predict(list(queries), k=-1), strict=True)):
-        predictions[row, [int(label.removeprefix("__label__")) for label in labels]] = chances
+    for row, word in enumerate(queries):  # with NumPy 2, `model.predict` repeats one probability for all labels
+        for chance, label in model.f.predict(f"{word}\n", -1, 0.0, "strict"):
+            predictions[row, int(label.removeprefix("__label__"))] = chance
     return predictions, taken
 
 

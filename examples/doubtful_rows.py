@@ -19,7 +19,7 @@ votes[spoiled] = votes[spoiled, ::-1]
 # A model agrees with the rows that it has stored, so each row is predicted by one that has not seen it.
 n_votes, predicted = votes.sum(axis=1), np.empty(votes.shape)
 for train, test in KFold(5, shuffle=True, random_state=0).split(features):
-    model = sh.NeuralHashLDL().fit(features[train], votes[train], sample_weight=n_votes[train])
+    model = sh.NeuralHashLDL(hidden=64, epochs=40).fit(features[train], votes[train], sample_weight=n_votes[train])
     predicted[test] = model.predict(features[test])
 
 rows = pd.DataFrame({"votes": n_votes.astype(int)}, index=pd.Index(films, name="film"))

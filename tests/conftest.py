@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import socket
 import uuid
@@ -11,6 +12,9 @@ settings.register_profile(
     "quick", max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# The tests already run on every core, where the idle threads of BLAS and OpenMP would spin in each other's way.
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
 # No test, and no process that one starts, may look for real credentials or a real service. What is not sent to a
 # test's server goes to a port that is reserved here and accepts nothing.
@@ -32,6 +36,11 @@ os.environ.update(
     BOTO_CONFIG=os.devnull,
     NO_PROXY="127.0.0.1",
 )
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from going through all modules and tests again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -6,14 +6,18 @@ import json
 import os
 import re
 import runpy
+import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import streamhash as sh
+from streamhash.cli.app import app
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -29,7 +33,25 @@ def films(tmp_path, monkeypatch):
 
 
 def shell(script):
-    subprocess.run(["bash", "-euo", "pipefail", "-c", script], check=True)
+    """Run a script in Bash. Its calls of `streamhash` come back to this process, which spares seconds of imports."""
+    ours, theirs = socket.socketpair()
+    ask = f'printf "%s\\n" "${{*@Q}}" >&{theirs.fileno()}; read -r status <&{theirs.fileno()}'
+    command = f'streamhash() {{ local status; {ask}; cat .output; return "$status"; }}; export -f streamhash\n{script}'
+    with ours, subprocess.Popen(["bash", "-euo", "pipefail", "-c", command], pass_fds=[theirs.fileno()]) as bash:
+        theirs.close()
+        with ours.makefile(encoding="utf-8") as calls:
+            for call in calls:
+                result = CliRunner().invoke(app, shlex.split(call))
+                print(call, result.stderr, result.exception or "")
+                Path(".output").write_bytes(result.stdout_bytes)
+                ours.sendall(b"%d\n" % result.exit_code)
+    assert bash.returncode == 0
+
+
+def test_a_command_that_fails_ends_its_script():
+    with pytest.raises(AssertionError):
+        shell("streamhash info absent.zarr; touch reached")
+    assert not Path("reached").exists()
 
 
 @pytest.mark.slow

@@ -19,9 +19,9 @@ from streamhash.storage.groups import GroupWriter
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::streamhash.StreamhashWarning")]
 
-N_ROWS, SMALL = 300_000, {"streamhash.memory": "16MB", "num_workers": 2}
+N_ROWS, SMALL = 100_000, {"streamhash.memory": "16MB", "num_workers": 2}
 RANDOM = np.random.default_rng(0)
-X = RANDOM.random((N_ROWS, 40), np.float32)
+X = RANDOM.random((N_ROWS, 120), np.float32)
 Y = RANDOM.random((N_ROWS, 2), np.float32) + 0.1
 
 
@@ -76,7 +76,7 @@ def test_any_rows_are_right_and_pickles_do_not_start_over(case, bytes_read):
     with dask.config.set(SMALL):
         data = sh.read(store)
         reader, ids = as_reader(data.features, "features"), as_reader(data.ids, "ids")
-        for start, size in [(0, 0), (0, 1), (4095, 2), (8192, 4096), (17, 200_000), (N_ROWS - 1, 1), (N_ROWS, 0)]:
+        for start, size in [(0, 0), (0, 1), (4095, 2), (8192, 4096), (17, 70_000), (N_ROWS - 1, 1), (N_ROWS, 0)]:
             stop = start + size
             np.testing.assert_array_equal(as_dense(reader.read(start, stop)), as_dense(features[start:stop]))
             assert ids.read(start, stop).tolist() == list(map(str, range(start, stop)))

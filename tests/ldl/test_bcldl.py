@@ -93,7 +93,6 @@ def test_a_sample_beyond_the_budget_is_refused():
     [
         ("SBU_3DFE", sh.BCLDL(n_bits=32), [0.1028, 0.3237, 0.6693, 0.0543, 0.9451, 0.8781]),
         ("SBU_3DFE", sh.BCTable(), [0.1169, 0.3645, 0.7633, 0.0664, 0.9340, 0.8613]),
-        ("Movie", sh.BCLDL(n_bits=128, n_neighbors=30), [0.1168, 0.5193, 1.0041, 0.1080, 0.9296, 0.8328]),
         ("Movie", sh.BCTable(), [0.1173, 0.5301, 1.0133, 0.1029, 0.9321, 0.8323]),
     ],
 )

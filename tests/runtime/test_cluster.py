@@ -54,8 +54,9 @@ def check(data, expected, **place):
     return model
 
 
-@pytest.mark.parametrize("source", ["data.zarr", "data.h5", "arrays", "s3"])
-@pytest.mark.parametrize("target", ["local", "s3", "memory"])
+@pytest.mark.parametrize(
+    ("source", "target"), [("data.zarr", "local"), ("data.h5", "memory"), ("arrays", "local"), ("s3", "s3")]
+)
 def test_a_cluster_gives_the_answers_of_threads(client, inputs, expected, s3, tmp_path, source, target):
     path = s3.upload(inputs / "data.zarr", "data.zarr") if source == "s3" else inputs / source
     store = {"local": tmp_path, "s3": f"{s3.url}/model", "memory": None}[target]

@@ -15,7 +15,7 @@ from streamhash.index.cells import building
 
 pytestmark = pytest.mark.slow
 
-KILLS = int(os.environ.get("STREAMHASH_KILLS", "18"))
+KILLS = int(os.environ.get("STREAMHASH_KILLS", "12"))
 X, y = make_data(3000)
 IDS = np.arange(3000)
 

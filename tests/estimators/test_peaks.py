@@ -16,7 +16,9 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("name", peaks.CASES)
+@pytest.mark.parametrize(
+    "name", [name if name == "BCLDL" else pytest.param(name, marks=pytest.mark.thorough) for name in peaks.CASES]
+)
 def test_fits_and_queries_keep_to_the_budget_or_are_refused(name, tmp_path):
     process = subprocess.run([sys.executable, peaks.__file__, name, tmp_path], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr

@@ -139,6 +139,8 @@ def test_classes_in_a_frame_are_spelled_as_those_of_the_file_were(tmp_path, cls)
     assert model.get(new.film)[1].argmax(axis=1).tolist() == new.best.tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_embedding_keeps_its_worth_beside_text_and_gaps():
     random = np.random.default_rng(0)
     vectors = random.normal(0, 0.05, (1500, 32)).astype(np.float32)

@@ -24,7 +24,7 @@ KILLS = int(os.environ.get("STREAMHASH_KILLS", "0")) // 16  # at random moments,
 PRELOADED = ("ldl.bcldl", "loading", "datasets.reading", "datasets.votes", "estimators.refitting", "formats.parquet")
 
 
-@pytest.fixture(params=["local", "s3"])
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.thorough)])
 def new_shop(request, tmp_path, monkeypatch):
     """Makes shops whose data sets have changed in every way since the models were fitted."""
     s3, numbers = request.getfixturevalue("s3") if request.param == "s3" else None, itertools.count()
@@ -95,6 +95,7 @@ CHANGES = {
     "sync": (lambda shop: sh.load(shop.model).sync(shop.data), START, START),
     "refit": (lambda shop: sh.load(shop.model).refit(shop.data), START, START),
 }
+ON_S3 = ["replace", "sync"]  # the others are killed there by the thorough tests
 
 
 def victim(folder, stores, change, moment, environment):
@@ -131,7 +132,15 @@ def kill(shop, change, moment):
     assert process.exitcode == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("new_shop", "change"),
+    [
+        *(("local", change) for change in CHANGES),
+        *(("s3", change) for change in ON_S3),
+        *(pytest.param("s3", change, marks=pytest.mark.thorough) for change in CHANGES if change not in ON_S3),
+    ],
+    indirect=["new_shop"],
+)
 def test_a_killed_change_is_whole_or_absent(new_shop, change):
     redo, in_data, in_model = CHANGES[change]
     moments = random.Random(change)
@@ -228,6 +237,7 @@ def test_rivals_in_the_model(new_shop, before_commit):
     assert_holds(sh.load(shop.model), without(START, 1, 5, 6, 7, 8, 9))
 
 
+@pytest.mark.parametrize("new_shop", ["local", "s3"], indirect=True)
 def test_writers_and_readers_at_once(new_shop):
     shop = new_shop()
     sh.load(shop.model).sync(shop.data)

@@ -125,6 +125,7 @@ def test_wide_sparse_text_needs_the_kernel(tmp_path):
 
 @pytest.mark.filterwarnings("error::streamhash.StreamhashWarning")
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["Yeast_heat", "emotion6", "SBU_3DFE"])
 def test_it_beats_the_mean_and_bcldl_on_real_data(shared, name):
     data = sh.read(shared / "ldl" / f"{name}.mat")

@@ -65,7 +65,7 @@ def test_a_cluster_gives_the_answers_of_threads(client, inputs, expected, s3, tm
     assert_same(answers(model, X)[:3], expected[:3])
 
 
-@pytest.mark.parametrize("scheduler", ["threads", "processes", "synchronous"])
+@pytest.mark.parametrize("scheduler", ["threads", pytest.param("processes", marks=pytest.mark.thorough), "synchronous"])
 def test_local_schedulers_agree(inputs, expected, s3, scheduler):
     with dask.config.set(scheduler=scheduler):
         check(sh.read(inputs / "data.h5"), expected, store=s3.url, storage_options=s3.options)
@@ -159,7 +159,11 @@ def test_killing_a_worker_changes_nothing(client, expected, tmp_path):
     assert_same(answers(sh.load(tmp_path / "model"), X)[:3], expected[:3])
 
 
-@pytest.mark.parametrize("model", [sh.RidgeHashLDL(), sh.RidgeHashLDL(kernel="rbf", n_landmarks=50)], ids=repr)
+@pytest.mark.parametrize(
+    "model",
+    [sh.RidgeHashLDL(), pytest.param(sh.RidgeHashLDL(kernel="rbf", n_landmarks=50), marks=pytest.mark.thorough)],
+    ids=repr,
+)
 def test_ridge_hashing_on_a_cluster(client, inputs, model):
     client.wait_for_workers(2)
     data = sh.read(inputs / "data.zarr")

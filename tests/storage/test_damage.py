@@ -186,7 +186,9 @@ def test_a_full_disk_while_cells_are_built(tmp_path, monkeypatch, small_cells):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    "change", [one if one == "add" else pytest.param(one, marks=pytest.mark.thorough) for one in CHANGES]
+)
 def test_a_failed_request(s3, change):
     def arm(step):
         calls = iter(range(10**6))

@@ -32,7 +32,7 @@ def partition_values(partitions: Mapping[str, str], layout: Layout, where: str) 
     values = {}
     for name, text in partitions.items():
         value: str | float | None = text or None
-        if text and name in layout.features + layout.labels + layout.weights:
+        if text and name in layout.numeric:
             try:
                 value = parse_number(text, ".", None, name, layout)
             except ValueError as reason:

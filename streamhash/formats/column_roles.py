@@ -36,6 +36,11 @@ class Layout(NamedTuple):
         return columns[0] if columns else None
 
     @property
+    def numeric(self) -> list[str]:
+        """The columns whose values are read as numbers."""
+        return self.features + self.labels + self.weights
+
+    @property
     def cells(self) -> list[str]:
         """The columns whose values are kept as strings."""
         return list(dict.fromkeys(self.text + self.categories + self.classes))

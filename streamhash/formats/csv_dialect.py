@@ -4,10 +4,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from streamhash.arrays.names import folded
 from streamhash.formats.csv_records import Record, open_quote_error, records_of
 from streamhash.formats.limits import MAX_COLUMNS
-from streamhash.formats.names import DEFAULT_NAMES, has_default_role
+from streamhash.formats.names import has_default_role, is_key_column
 from streamhash.formats.request import Request
 from streamhash.formats.tables import EmptyFileError
 from streamhash.settings import option
@@ -124,7 +123,7 @@ def _find_header(records: list[Record]) -> int:
 def _is_header(record: Record, rows: list[Record]) -> bool:
     """Say whether a record holds names: it has no number at all, or has text above a column of numbers."""
     cells = record.cells
-    if any(folded(cell) in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"] for cell in cells):
+    if any(map(is_key_column, cells)):
         return True
     counts_from_zero = all(row.cells[0] == str(number) for number, row in enumerate(rows))
     if not cells[0] and all(cells[1:]) and rows and counts_from_zero:  # above the index that pandas writes

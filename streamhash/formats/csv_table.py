@@ -8,11 +8,10 @@ from itertools import chain
 
 import numpy as np
 
-from streamhash.arrays.names import folded
 from streamhash.formats.bad_rows import BadRowLog
 from streamhash.formats.csv_dialect import Dialect, sniff
 from streamhash.formats.csv_rows import RowParser
-from streamhash.formats.names import DEFAULT_NAMES
+from streamhash.formats.names import is_key_column
 from streamhash.formats.request import Request
 from streamhash.formats.sources import Source
 from streamhash.formats.tables import Table, TableBlock, new_table
@@ -67,7 +66,7 @@ def _with_label_count(dialect: Dialect, request: Request) -> Request:
     if len(title) != 1 or not re.fullmatch("[0-9]{1,6}", title[0]):
         return request
     n_labels, columns = int(title[0]), [name for name in dialect.columns if name]
-    if not 0 < n_labels < len(columns) - 1 or folded(columns[0]) not in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"]:
+    if not 0 < n_labels < len(columns) - 1 or not is_key_column(columns[0]):
         return request
     if dialect.sample and not set(dialect.sample[0][: len(columns)][-n_labels:]) <= {"0", "1", "-1"}:
         return request

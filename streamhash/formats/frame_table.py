@@ -115,7 +115,7 @@ def _to_arrow(column: "pd.Series", name: str, layout: Layout, where: str) -> Arr
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError):  # the values are of several types
-        if name in layout.features + layout.labels + layout.weights:
+        if name in layout.numeric:
             advice = advice_for_text(name, layout)
             raise ValueError(f"{where} column {name!r} holds other things than numbers. {advice}") from None
     return _spelled(column)

@@ -178,7 +178,7 @@ class _Survey:
         types = self.types[name]
         if name in self.widths or types == {_NESTED}:
             return _NUMBERS if name in self.widths else _NESTED
-        if name in layout.features + layout.labels + layout.weights:
+        if name in layout.numeric:
             return pa.bool_() if types == {pa.bool_()} else pa.float64()
         if len(types) == 1:
             return next(iter(types))

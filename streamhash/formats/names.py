@@ -28,9 +28,14 @@ def is_label_column(name: str) -> bool:
     return bool(_LABEL_COLUMN.fullmatch(folded(name)))
 
 
+def is_key_column(name: str) -> bool:
+    """Say whether a column holds the ids or names the bags by default."""
+    return folded(name) in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"]
+
+
 def has_default_role(name: str) -> bool:
     """Say whether a column is by default something other than a feature."""
-    return is_label_column(name) or folded(name) in DEFAULT_NAMES["ids"] + DEFAULT_NAMES["bag"]
+    return is_label_column(name) or is_key_column(name)
 
 
 def literal_names(wanted: Names) -> set[str]:

@@ -39,7 +39,7 @@ def _as_ids(units: Sequence[Unit], request: Request, column: str, has_bags: bool
     """Read the files again with the column as their ids. Where the other columns decide the rows, they are read too."""
     again = replace(request, ids=column, groups=request.ids, bad_rows=BadRowLog(request.bad_rows.skip))
     if request.vote_units:
-        again = replace(again, labels=None, classes=None, labels_from=None, vote_units=())
+        again = again.without_votes()
     roles = (*request.roles, "ids") if has_bags or request.bad_rows.skip else ("ids",)
     with warnings_held_back():  # they have been given once
         return to_dataset(open_all(units, replace(again, roles=roles)))

@@ -72,7 +72,7 @@ def open_with_late_votes(
 ) -> tuple[Contents | None, Contents | None]:
     """Return the items with their labels, and the ids and summed new votes of stored rows. Either may be None."""
     roles = (*(role for role in request.roles if role != "labels"), "ids")
-    of_items = replace(request, labels=None, classes=None, labels_from=None, vote_units=(), roles=roles)
+    of_items = replace(request.without_votes(), roles=roles)
     if units:
         items = open_all(units, of_items, ledger)
     else:

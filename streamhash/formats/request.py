@@ -227,6 +227,10 @@ class Request:
             expected=self.expected._replace(feature_names=None),
         )
 
+    def without_votes(self) -> "Request":
+        """Return the request for the items alone, whose labels come from other files."""
+        return replace(self, labels=None, classes=None, labels_from=None, vote_units=())
+
     def after(self, found: Expected) -> "Request":
         """Return the request for the files after one with these columns. Names come from the first that has any."""
         return replace(self, expected=(self.expected or found).with_names_of(found))

@@ -4,6 +4,7 @@ import numpy as np
 
 from streamhash.arrays.bags import BagBlock
 from streamhash.arrays.types import Block, is_sparse
+from streamhash.arrays.values import canonical
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, whose multiples spread bits well
 _BATCH_ROWS = 1024
@@ -36,9 +37,7 @@ def fingerprints(block: Block) -> np.ndarray:
         return _sums(_mixed(fingerprints(block.instances) + _GOLDEN), block.offsets)
     if not is_sparse(block):
         return _of_values(block, np.arange(block.shape[1])).sum(axis=1)
-    if not block.has_canonical_format:
-        block = block.copy()
-        block.sum_duplicates()
+    block = canonical(block)
     return _sums(_of_values(block.data, block.indices), block.indptr)
 
 

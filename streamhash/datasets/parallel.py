@@ -117,7 +117,7 @@ def _on_threads(executor: Executor, tasks: Iterator[_Task], job: Job) -> _Outcom
             pool.shutdown(cancel_futures=True)
 
 
-def _parse(job: Job, task: _Task, should_stop: Callable[[], bool] = bool) -> Parsed | None:
+def _parse(job: Job, task: _Task, should_stop: Callable[[], bool] = lambda: False) -> Parsed | None:
     where = str(task.unit[0])
     request = replace(job.request, bad_rows=BadRowLog(job.request.bad_rows.skip))
     try:

@@ -155,9 +155,9 @@ def read(
     else:
         contents = open_data(units, request)
     if "labels" in required:
-        require_labels(contents, units[0][0])
+        require_labels(contents, source)
     if "ids" in required:
-        require_ids(contents, str(units[0][0]))
+        require_ids(contents, str(source))
     if like is not None and not isinstance(like, Dataset) and "features" in request.roles:
         require_suitable(contents, like)
     dataset = dataclasses.replace(to_dataset(contents), groups=group_values)

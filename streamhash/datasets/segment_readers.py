@@ -47,10 +47,10 @@ class SegmentReaders:
         deleted = read_array(self._files, segment.deleted, "positions") if segment.deleted else np.empty(0, np.int64)
         deleted = deleted[(deleted >= start) & (deleted < stop)].astype(np.int64) - start
         others = (
-            _without(self.reader(group, name), start, stop, deleted) if name in group.arrays else None
+            _without(self._reader(group, name), start, stop, deleted) if name in group.arrays else None
             for name in ("labels", "ids", "weights")
         )
-        features = self.reader(group, "features")
+        features = self._reader(group, "features")
         if "bag_sizes" not in group.arrays:
             return Contents(_without(features, start, stop, deleted), *others)
         offsets = offsets_of(read_array(self._files, group, "bag_sizes"))[start : stop + 1]
@@ -59,8 +59,8 @@ class SegmentReaders:
         instances = _without(features, int(offsets[0]), int(offsets[-1]), gone)
         return Contents(BagReader(instances, offsets_of(np.delete(sizes, deleted))), *others)
 
-    def reader(self, group: Group, name: str) -> Reader:
-        """Return the reader of a segment's features, labels or ids. Sparse features are stored as three arrays."""
+    def _reader(self, group: Group, name: str) -> Reader:
+        """Return the reader of one of a segment's roles. Sparse features are stored as three arrays."""
         if name in group.arrays:
             return _StoredArray(self, group, name)
         n_rows = group.arrays["row_sizes"].shape[0]

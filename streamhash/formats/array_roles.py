@@ -1,4 +1,4 @@
-"""Decide which of a file's arrays are the features, the labels, the ids and the offsets of bags."""
+"""Decide which of a file's arrays are the features, the labels, the ids and so on."""
 
 from streamhash.arrays.names import folded
 from streamhash.formats.names import DEFAULT_NAMES, SINGULAR_NAMES, join_names, match_names

@@ -9,7 +9,7 @@ from streamhash.storage.urls import file_key, is_url
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def partition_columns(location: str, wanted: Collection[str], columns: Sequence[str] = ()) -> dict[str, str]:
+def partition_columns(location: str, wanted: Collection[str], columns: Sequence[str]) -> dict[str, str]:
     """Return the value of each partition above a file, if its folded name is `wanted` and is none of the `columns`.
 
     A missing value is empty. Of two folders with one name, the nearer counts.

@@ -19,7 +19,7 @@ from streamhash.index.cells.route import Route, nearest_route
 from streamhash.index.scan import scan
 from streamhash.index.snapshot import Snapshot
 from streamhash.index.structures import SearchStructure
-from streamhash.kernels.collect import EVERY_ROW, VOTES, Found, Shard, share_votes
+from streamhash.kernels.collect import EVERY_ROW, VOTES, Found, Shard
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.votes import add_to_sums, add_to_totals, add_weighted, share_places
 from streamhash.runtime.budget import batches, current_budget
@@ -241,6 +241,9 @@ def mean_labels_among(codes: np.ndarray, labels: np.ndarray, queries: np.ndarray
         limits = np.full(len(queries[batch]), n_distances - 1)
         collector = _Tally(structure, ks[-1], queries[batch], limits, np.zeros((len(limits), n_distances, width)))
         collector.collect(shard, 0, shard.size)
+        counts = frozen(collector.totals[:, :, 0])
         for number, k in enumerate(ks):
-            means[number, batch] = share_votes(collector.totals, k)
+            sums = np.zeros((len(limits), width))
+            add_weighted(frozen(share_places(counts, k)), collector.totals, sums)
+            means[number, batch] = sums[:, 1:]
     return means

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.kernels.jit import inline_kernel, kernel
+from streamhash.kernels.jit import inline_kernel
 
 NEAREST, VOTES, RANGE = range(3)
 # A row's key is its distance above its serial number, so keys sort by distance and then order of addition.
@@ -85,21 +85,3 @@ def _vote(found: Found, query: int, distance: int, count: int, label_sums: np.nd
         inside -= int(totals[limit, 0])
         limit -= 1
     found.limits[query], found.counts[query] = limit, inside
-
-
-@kernel
-def share_votes(totals: np.ndarray, k: int) -> np.ndarray:
-    """The mean labels of each query's k nearest rows. Rows tied at the k-th distance share the places left."""
-    means = np.zeros((len(totals), totals.shape[2] - 1))
-    for query in range(len(totals)):
-        places = float(k)
-        for distance in range(totals.shape[1]):
-            count = totals[query, distance, 0]
-            if count:
-                taken = min(count, places)
-                for label in range(means.shape[1]):
-                    means[query, label] += totals[query, distance, 1 + label] * (taken / count / k)
-                places -= taken
-                if places == 0:
-                    break
-    return means

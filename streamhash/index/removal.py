@@ -35,10 +35,8 @@ class _Marks:
 
     def mark(self, rows: np.ndarray) -> None:
         """Mark rows by their rising numbers among the rows of all segments."""
-        numbers = np.searchsorted(self._offsets, rows, "right") - 1
-        for some in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(numbers)) + 1) if len(rows) else ():
-            number = int(numbers[some[0]])
-            self.mark_in(number, rows[some] - self._offsets[number])
+        for number, positions in split_among(rows, self._offsets):
+            self.mark_in(number, positions)
 
     def mark_ids(self, wanted: IdSet) -> None:
         """Mark the rows that have these ids."""

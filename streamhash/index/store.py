@@ -41,7 +41,8 @@ class Store:
 
     def to_state(self) -> dict[str, Any]:
         """Describe the opened commit in built-in types: by its place, or for a store in memory by its files."""
-        manifest, files = self.snapshot.manifest, self.snapshot.files
+        snapshot = self.snapshot  # another thread may move on meanwhile
+        manifest, files = snapshot.manifest, snapshot.files
         if isinstance(files, MemoryFiles):
             return {"files": files.contents | {log.commit_path(manifest.number): codec.encode(manifest)}}
         location, options = files.address()

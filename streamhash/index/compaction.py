@@ -34,7 +34,7 @@ class Merge(NamedTuple):
 
 
 def _merge(
-    executor: Executor, start: Snapshot, writer: GroupWriter, schema: RowSchema, plan: list[Sequence[Segment]]
+    executor: Executor, start: Snapshot, writer: GroupWriter, schema: RowSchema, plan: Sequence[Sequence[Segment]]
 ) -> list[Merge]:
     return list(map(Merge, plan, write_merged(executor, start.files, writer, schema, plan)))
 
@@ -72,7 +72,7 @@ def compact(store: Store) -> None:
         groups = pack([segment.live for segment in segments], segment_rows(schema, executor))
         plan = [segments[group] for group in groups if len(segments[group]) > 1 or segments[group.start].deleted]
         with progress.progress("Compacting", 1):
-            merges = _merge(executor, start, writer, schema, list(plan))
+            merges = _merge(executor, start, writer, schema, plan)
         compacted = replace(start.manifest, segments=tuple(apply_merges(writer, segments, merges)))
         cells = compacted.cells
         if cells is None or cells.segments != segments_to_cover(compacted):

@@ -105,8 +105,8 @@ class Shards:
     def waves(self, snapshot: Snapshot, share: slice, allowed: IdSet | None = None) -> Iterator[list[Shard]]:
         """Yield the shards of a share of the segments, or of their `allowed` rows.
 
-        The cached shards come first and together. The others then come one at a
-        time, while the next are being read. Large ones come early, as they set tight limits for the rest.
+        The cached shards come first and together. The others then come one at a time, while the next are being read.
+        Large ones come early, as they set tight limits for the rest.
         """
         cached, unread = [], []
         for plan in chain.from_iterable(self._plans[share]):

@@ -9,7 +9,7 @@ from streamhash.kernels.jit import inline_kernel, kernel
 
 SPACE, SYMBOL, LETTER = 0, 1, 2  # the kinds of character; digits and combining marks count as letters
 MAX_CHARACTERS = 4  # in an n-gram
-# A text of n characters has at most this many times n + 1 features: "a b" has 8 n-grams and 2 words for each letter.
+# A text of n characters has at most this many times n + 1 features: "a,b" has 8 n-grams and 2 words for each letter.
 FEATURES_PER_CHARACTER = 5
 
 _BLANK = 32  # pads each run of characters, so that an n-gram shows where one starts or ends

@@ -36,7 +36,7 @@ _HALF_BYTE_DISTANCES = bytes(
 
 def to_tiles(codes: np.ndarray) -> np.ndarray:
     """Turn (n, words) codes into (tiles, bytes, 64), padded with zero codes, starting on a cache line."""
-    tiles = empty_tiles(-(-len(codes) // LANES), codes.shape[1])
+    tiles = empty_tiles((len(codes) + LANES - 1) // LANES, codes.shape[1])
     transpose(frozen(codes), tiles)
     return tiles
 

@@ -1,7 +1,6 @@
 """Learn centres by k-majority, which is k-means with a vote on each bit for a mean, and find a code's centre."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -83,7 +82,7 @@ def learn_centres(sample: np.ndarray, n_rows: int) -> Centres:
     step = ceil_div(len(distinct), thread_count())
     shares = [distinct[start : start + step] for start in range(0, len(distinct), step)]
     for _ in range(_ROUNDS):
-        cells_of = partial(Centres.cells_of, Centres.around(centres, hubs))
+        cells_of = Centres.around(centres, hubs).cells_of
         _move(centres, distinct, np.concatenate(in_threads(cells_of, shares)))
     # A query's cells then tend to lie side by side, and can be read together.
     return Centres.around(centres[sorted_by(_nearest(hubs, centres), len(hubs))[0]], hubs)

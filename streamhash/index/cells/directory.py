@@ -47,10 +47,8 @@ class Directory:
         self._cells, self._tile_bytes = cells, 8 * self._n_words * LANES
         self._paths = [part.chunk_path("pages") for part in cells.parts]
         first_rows = offsets_of(list(cells.segments.values()))
-        self._first_tiles, self.first_sums = (
-            offsets_of(table[:, N_TILES]),
-            first_rows[-1] + offsets_of(table[:, N_SUMS]),
-        )
+        self._first_tiles = offsets_of(table[:, N_TILES])
+        self.first_sums = first_rows[-1] + offsets_of(table[:, N_SUMS])
         part_tiles = offsets_of([part.arrays["pages"].shape[0] for part in cells.parts])
         self._part_pages = np.searchsorted(self._first_tiles, part_tiles)
         self.offsets = np.concatenate([first_rows[:-1], self.first_sums[self._part_pages]])

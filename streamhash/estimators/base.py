@@ -51,6 +51,15 @@ def generator(random_state: Seed) -> np.random.Generator:
     return np.random.default_rng(whole_number("random_state", random_state, 0))
 
 
+def number_or_auto(name: str, value: object) -> int | None:
+    """Return a parameter as a positive int, or None if it is "auto"."""
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f"{name} must be a whole number or 'auto', but is {value!r}.")
+        return None
+    return whole_number(name, value, 1)
+
+
 class Learned(NamedTuple):
     """What a fit has learned.
 

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from streamhash.errors import one_of, warn, whole_number
-from streamhash.estimators.base import Learned, Seed, generator
+from streamhash.estimators.base import Learned, Seed, generator, number_or_auto
 from streamhash.hashing.encoder import Encoder
 from streamhash.hashing.kernel import KernelHash
 from streamhash.hashing.linear import LinearHash, composed
@@ -92,11 +92,7 @@ class RidgeHashLDL(HashedLDL):
         return 2 if self.kernel == "rbf" else 1
 
     def _given_neighbours(self) -> int | None:
-        if isinstance(self.n_neighbors, str):
-            if self.n_neighbors != "auto":
-                raise ValueError(f"n_neighbors must be a whole number or 'auto', but is {self.n_neighbors!r}.")
-            return None
-        return whole_number("n_neighbors", self.n_neighbors, 1)
+        return number_or_auto("n_neighbors", self.n_neighbors)
 
     def _neighbours(self, snapshot: Snapshot) -> int:
         return self._given_neighbours() or snapshot.manifest.description["chosen"]["n_neighbors"]

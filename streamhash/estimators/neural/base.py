@@ -10,7 +10,7 @@ import numpy as np
 from streamhash.arrays.readers import Ones
 from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.errors import warn, whole_number
-from streamhash.estimators.base import Learned, Seed, generator, weight_bytes
+from streamhash.estimators.base import Learned, Seed, generator, number_or_auto, weight_bytes
 from streamhash.estimators.heads import Head
 from streamhash.estimators.indexed import IndexedEstimator, RowArrays
 from streamhash.estimators.neural.blending import NOVELTY_NEIGHBOURS
@@ -70,9 +70,9 @@ class NeuralEstimator(IndexedEstimator):
         whole_number("n_bits", self.n_bits, 1, MAX_BITS)
         self._voters()
         _layers(self.hidden)
-        _number_or_auto("epochs", self.epochs)
+        number_or_auto("epochs", self.epochs)
         if self.max_samples is not None:
-            _number_or_auto("max_samples", self.max_samples)
+            number_or_auto("max_samples", self.max_samples)
         generator(self.random_state)
 
     def _voters(self) -> int:
@@ -193,7 +193,7 @@ class NeuralEstimator(IndexedEstimator):
 
     def _learn(self, rows: Rows) -> Learned:
         columns = {name: rows.columns[name] for name in ("features", "labels", Weights.kind)}
-        seed, epochs = int(generator(self.random_state).integers(2**31)), _number_or_auto("epochs", self.epochs)
+        seed, epochs = int(generator(self.random_state).integers(2**31)), number_or_auto("epochs", self.epochs)
         job = Learning(
             self._method, columns, int(self.n_bits), _layers(self.hidden), epochs, self._sample_size(rows), seed
         )
@@ -206,7 +206,7 @@ class NeuralEstimator(IndexedEstimator):
     def _sample_size(self, rows: Rows) -> int:
         if self.max_samples is None:
             return rows.n
-        return _number_or_auto("max_samples", self.max_samples) or max(1, self._default_samples(rows))
+        return number_or_auto("max_samples", self.max_samples) or max(1, self._default_samples(rows))
 
     def _default_samples(self, rows: Rows) -> int:
         features, labels = rows.columns["features"].reader, rows.columns["labels"].reader
@@ -342,14 +342,6 @@ def _novelty(usual: np.ndarray, distances: np.ndarray) -> np.ndarray:
     if not len(usual):
         return (distances[:, :1] > 0).astype(np.float64)
     return np.searchsorted(usual, distances.mean(axis=1, keepdims=True).round(6)) / len(usual)
-
-
-def _number_or_auto(name: str, value: object) -> int | None:
-    if isinstance(value, str):
-        if value != "auto":
-            raise ValueError(f"{name} must be a whole number or 'auto', but is {value!r}.")
-        return None
-    return whole_number(name, value, 1)
 
 
 def _layers(hidden: object) -> tuple[int, ...] | None:

@@ -130,6 +130,8 @@ class StoredEstimator(Refits, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.target_tags.required = tags.target_tags.multi_output = True
         tags.target_tags.single_output = False
+        if self.takes_bags:
+            tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         return tags
 
     @property

@@ -20,6 +20,7 @@ from streamhash.datasets.selection import select_stored
 from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.columns import require_takes_weights
 from streamhash.estimators.receipts import receipts_to_add
+from streamhash.estimators.tracing import row_arrays
 from streamhash.formats.bad_rows import BadRowLog
 from streamhash.formats.contents import Contents, require_weights_alike
 from streamhash.formats.request import Request
@@ -28,7 +29,6 @@ from streamhash.formats.tables import EmptyFileError
 from streamhash.formats.units import Unit
 from streamhash.index.changes import Amendment, note
 from streamhash.index.ids import DEFAULT
-from streamhash.index.schema import Weights
 from streamhash.index.snapshot import Snapshot
 from streamhash.settings import option
 from streamhash.storage.locations import Location, Options, open_files
@@ -99,11 +99,10 @@ def fit_files(
 
 
 def _row_arrays(contents: Contents, model: StoredEstimator) -> dict[str, Any]:
-    """Return the argument that hands a model the weights, if there are any."""
-    if contents.weights is None:
-        return {}
-    require_takes_weights(model)
-    return {"row_arrays": {Weights.kind: contents.weights}}
+    """Return the argument that hands a model any weights. A model that cannot use them is refused."""
+    if contents.weights is not None:
+        require_takes_weights(model)
+    return row_arrays(contents)
 
 
 class _Addition(NamedTuple):
@@ -161,11 +160,11 @@ def add_files(
         if addition.source.is_file and not replacing:
             _require_new_bags(contents, addition.source, before)
         keys = [origin.key for origin in origins if origin.key not in manifest.keys]
-        row_arrays = _row_arrays(contents, model)
+        weighting = _row_arrays(contents, model)
         if "weight_name" in manifest.description:  # a weight of 1 would be on another scale
-            require_weights_alike(bool(row_arrays), str(addition.source), True, "the model")
+            require_weights_alike(bool(weighting), str(addition.source), True, "the model")
         added = model._add(
-            contents.features, contents.labels, contents.ids, keys, replacing, **row_arrays, first=addition.amendment
+            contents.features, contents.labels, contents.ids, keys, replacing, **weighting, first=addition.amendment
         )
         logger.info("Added %d rows from %s", added, origins[0].location)
         if added:

@@ -304,7 +304,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         encoder = self._encoder(snapshot)
         k, n_queries = self._neighbours(snapshot), features.reader.shape[0]
         query = votes_query(snapshot, self._head(snapshot), k, n_queries, self._recall())
-        return features.then(partial(_encode_and_predict, encoder), _code_bytes(snapshot, encoder)), query
+        return features.then(partial(encoded, encoder), _code_bytes(snapshot, encoder)), query
 
     def transform(self, X: ArrayLike) -> Result:
         """Turn rows into codes.
@@ -460,7 +460,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         return FollowingIndex(self)
 
 
-def _encode_and_predict(encoder: Encoder, block: Block) -> Encoded:
+def encoded(encoder: Encoder, block: Block) -> Encoded:
+    """Return the codes of a block, with the encoder's own prediction if it has one."""
     return Encoded(*encoder.encode_and_predict(block))
 
 

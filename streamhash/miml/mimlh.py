@@ -6,7 +6,6 @@ from numbers import Real
 from typing import Literal, Self, TypeVar, cast
 
 import numpy as np
-from sklearn.utils import Tags
 
 from streamhash.arrays.bags import BagBlock, as_instances
 from streamhash.arrays.inputs import as_matrix
@@ -135,11 +134,6 @@ class MIMLH(StoredEstimator):
         self.gamma = gamma
         self.alpha = alpha
         self.random_state = random_state
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        return tags
 
     def _check_params(self) -> None:
         generator(self.random_state)

@@ -3,7 +3,6 @@
 from typing import cast
 
 import numpy as np
-from sklearn.utils import Tags
 
 from streamhash.arrays.bags import BagReader, as_instances
 from streamhash.arrays.inputs import as_matrix
@@ -69,11 +68,6 @@ class NeuralHashMIML(NeuralEstimator):
     takes_bags = True
     _head_class = BlendedLabelSets
     _method = FOR_BAGS
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        return tags
 
     def _features(self, X: ArrayLike) -> Column:
         return Column(as_bag_reader(X), as_instances)

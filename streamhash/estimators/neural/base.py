@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self, cast
 import numpy as np
 
 from streamhash.arrays.readers import Ones
-from streamhash.arrays.types import ArrayLike, Block, Result
+from streamhash.arrays.types import ArrayLike, Result
 from streamhash.errors import warn, whole_number
 from streamhash.estimators.base import Learned, Seed, generator, number_or_auto, weight_bytes
 from streamhash.estimators.heads import Head
-from streamhash.estimators.indexed import IndexedEstimator, RowArrays
+from streamhash.estimators.indexed import IndexedEstimator, RowArrays, encoded
 from streamhash.estimators.neural.blending import NOVELTY_NEIGHBOURS
 from streamhash.estimators.neural.heads import label_sets
 from streamhash.estimators.neural.learning import FOR_ROWS, Learning, Method
@@ -311,7 +311,7 @@ class NeuralEstimator(IndexedEstimator):
         snapshot, n_listed = self._opened.snapshot, whole_number("n_neighbors", n_neighbors, 0)
         features, network = self._fitted_features(snapshot, X, "the queries"), self._network(snapshot)
         with hold_weights(weight_bytes(snapshot)):
-            rows = Encoded.stacked(queries.each_block(features, partial(_encoded, network), "Encoding"))
+            rows = Encoded.stacked(queries.each_block(features, partial(encoded, network), "Encoding"))
             return explanation(snapshot, self._head(snapshot), self._voters(), self._recall(), n_listed, rows)
 
     @property
@@ -328,10 +328,6 @@ class NeuralEstimator(IndexedEstimator):
         import pandas as pd
 
         return pd.DataFrame(self._description["history"], columns=["epoch", "held_out_loss"])
-
-
-def _encoded(network: NeuralHash, block: Block) -> Encoded:
-    return Encoded(*network.encode_and_predict(block))
 
 
 def _novelty(usual: np.ndarray, distances: np.ndarray) -> np.ndarray:

@@ -166,8 +166,8 @@ def _sample(rows: Rows, picks: np.ndarray) -> list[Block]:
 def _earlier_loss(manifest: Manifest) -> tuple[float | None, float]:
     """Return the mean loss of the checks since the fit that were no falls, with its standard error."""
     n_checks = _n_since_fit(manifest)
-    checks = [check for check in checks_in(manifest)[-n_checks:] if n_checks and not check.fell]
-    checks = [check for check in checks if check.sampled >= _FEW_ROWS]
+    since_fit = checks_in(manifest)[-n_checks:] if n_checks else []
+    checks = [check for check in since_fit if not check.fell and check.sampled >= _FEW_ROWS]
     if not checks:
         return None, 0.0
     shares = np.array([check.sampled for check in checks]) / sum(check.sampled for check in checks)

@@ -79,9 +79,9 @@ def fitted_classes(snapshot: Snapshot, y: ArrayLike) -> ArrayLike:
         return y
     from streamhash.formats.frame_table import column_of_classes
 
-    return (
-        column_of_classes(y, description["class_name"]) if _is_named(y) or (not is_frame(y) and np.ndim(y) == 1) else y
-    )
+    if _is_named(y) or (not is_frame(y) and np.ndim(y) == 1):
+        return column_of_classes(y, description["class_name"])
+    return y
 
 
 def fitted_labels(snapshot: Snapshot, y: ArrayLike) -> ArrayLike:

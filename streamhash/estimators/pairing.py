@@ -93,11 +93,8 @@ def _model_rows(snapshot: Snapshot, is_first_time: bool) -> Iterator[Ids]:
         block, group = _rows_of(snapshot, segment), segment.group
         codes, labels = (read_array(snapshot.files, group, name) for name in ("codes", "labels"))
         weights = read_array(snapshot.files, group, Weights.kind) if Weights.kind in group.arrays else None
-        if (
-            is_first_time
-            and "weight_name" not in snapshot.manifest.description
-            and np.any(weights is not None and weights != 1)
-        ):
+        has_weights = weights is not None and bool(np.any(weights != 1))
+        if is_first_time and has_weights and "weight_name" not in snapshot.manifest.description:
             raise ValueError(f"The model's rows have weights that came from no column of a data set. {afresh()}")
         block.rows["code"], block.rows["content"] = _prints(codes, labels, weights)
         yield block

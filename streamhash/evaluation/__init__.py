@@ -1,1 +1,1 @@
-"""Cross-validation, sweeps and plots."""
+"""Cross-validation, sweeps, the measures of a fitted model, and plots."""

@@ -1,4 +1,4 @@
-"""What cross-validation does differently for distributions, for bags, and for the raw input of another library."""
+"""What cross-validation does differently for distributions, classes, bags, and the raw input of another library."""
 
 import time
 from functools import partial

@@ -57,8 +57,8 @@ def evaluate(
         One of streamhash's, or any that follows scikit-learn, such as a pipeline.
     X : array of shape (n_rows, n_features), or bags
         The features.
-    y : array of shape (n_rows, n_labels)
-        The label distributions, or the label sets of bags.
+    y : array of shape (n_rows, n_labels) or (n_rows,)
+        The label distributions, the label sets of bags, or a classifier's classes or label sets.
     folds : int, splitter or list of (train, test), default=10
         A number of random folds, in which the copies of a row are held out together. Or one of scikit-learn's
         splitters, such as `TimeSeriesSplit()`, or the row numbers of each fold's two sides.
@@ -128,8 +128,8 @@ def sweep(
         One of streamhash's, or any that follows scikit-learn, such as a pipeline.
     X : array of shape (n_rows, n_features), or bags
         The features.
-    y : array of shape (n_rows, n_labels)
-        The label distributions, or the label sets of bags.
+    y : array of shape (n_rows, n_labels) or (n_rows,)
+        The label distributions, the label sets of bags, or a classifier's classes or label sets.
     grid : dict
         The values to try for each parameter, such as `{"n_bits": [32, 64], "n_neighbors": [10, 30]}`.
     folds : int, splitter or list of (train, test), default=10

@@ -1,1 +1,1 @@
-"""The numerics that estimators share: samples, moments, ridge regression and landmarks."""
+"""The numerics that estimators share: samples, moments, ridge regression, landmarks and the networks."""

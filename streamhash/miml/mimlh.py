@@ -213,7 +213,7 @@ class MIMLH(StoredEstimator):
         return self._fit(bags, y, None, Transaction.replacing(open_files(store, storage_options), overwrite))
 
     def _fit(self, X: ArrayLike, y: ArrayLike, ids: ArrayLike, transaction: Transaction) -> Self:
-        """A model of bags keeps no rows, so it has no use for their ids or files."""
+        """This model keeps no bags, so it has no use for their ids."""
         self._check_params()
         head, features = self._head_class(), as_bag_reader(X)
         columns = {"features": Column(features, as_instances), "labels": head.column(y)}

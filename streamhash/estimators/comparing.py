@@ -9,7 +9,7 @@ from streamhash.datasets.history import NO_SUCCESSOR, receipts_in, removed_since
 from streamhash.datasets.ingested import Ingested
 from streamhash.datasets.ledger import CHANGED, NEW, Ledger
 from streamhash.errors import warnings_held_back
-from streamhash.estimators.following import Record, within
+from streamhash.estimators.following import Record, took_only_files, within
 from streamhash.estimators.pairing import Pairing, ids_in, pairings
 from streamhash.estimators.tracing import afresh, heirs, model_serials
 from streamhash.index.buckets import max_ids
@@ -72,7 +72,7 @@ class Divergence(NamedTuple):
     replaced, deleted
         The serial numbers of the model's own rows for whose ids the data set has gained a row, or has lost it.
     kept_out
-        The data set's serial numbers of rows that only correct one that was deleted from the model.
+        The data set's serial numbers of new rows that were deleted from the model, or that only correct such a row.
     n_own
         How many of the model's own rows are left after a sync.
     """
@@ -89,9 +89,11 @@ def diverged(model: "IndexedEstimator", snapshot: Snapshot, data: Ingested, reco
     """Compare a model with its data set, both of which have ids. Only the model's own rows are compared in full."""
     pending = removed_since(data.files, data.manifest, record.position.n_removed)
     held = model_serials(record, data, pending.serials)
-    of_deleted = heirs(pending)[(held >= 0) & ~are_live(snapshot.files, snapshot.manifest.segments, held)]
     tracked = [range(span.first, span.first + span.n_rows) for span in record.spans]
-    untaken = record.untaken(data.manifest.next_serial)
+    untaken, given = record.untaken(data.manifest.next_serial), files_taken(snapshot.manifest, data)
+    was_deleted = (held >= 0) & ~are_live(snapshot.files, snapshot.manifest.segments, held)
+    was_given = within(given, pending.serials) & within(untaken, pending.serials)  # in a file that the model got itself
+    heirs_of_held = heirs(pending)[was_deleted | was_given]
     changes, lasting, n_own = OwnChanges(), OwnChanges(), 0
     found = [[np.empty(0, np.int64)] * 3]
     for rows in pairings(model, snapshot, data, _own_ids(snapshot, record, tracked)):
@@ -99,7 +101,7 @@ def diverged(model: "IndexedEstimator", snapshot: Snapshot, data: Ingested, reco
         in_data, lacking = rows.has(rows.data), rows.data & ~rows.has(rows.model)
         replaced = own & rows.has(is_new)
         deleted = own & ~in_data & rows.has(rows.left_data & np.isin(rows.serials, pending.serials))
-        kept_out = lacking & is_new & np.isin(rows.serials, of_deleted)
+        kept_out = lacking & is_new & (within(given, rows.serials) | np.isin(rows.serials, heirs_of_held))
         differing = own & in_data & ~rows.has_twin(rows.data, rows.contents)
         for kind, settled in ((changes, deleted), (lasting, deleted | replaced)):
             kind.added.note(rows, own & ~in_data & ~settled)
@@ -130,22 +132,25 @@ class Comparison:
     ----------
     missing, extra, differing
         The rows that only the data set has, those that only the model has, and those with another code or label.
+    untraced
+        Those of the extra rows that are not among the deleted ones that the data set still has on disk.
     repeated
         The rows whose id another row on the same side has too.
     changes
         Those of the differences that may have been made in the model alone.
-    n_deleted
-        How many rows have been deleted from the data set.
+    n_forgotten
+        How many rows have been deleted from the data set and are no longer on disk, so that their ids are unknown.
     n_alike
         Each live row of the data set with a lower serial number than this is in the model, under the same number.
     """
 
     def __init__(self, model: "IndexedEstimator", snapshot: Snapshot, data: Ingested) -> None:
         self.missing, self.extra, self.differing, self.repeated = Found(), Found(), Found(), Found()
-        self.changes = OwnChanges()
+        self.untraced, self.changes = Found(), OwnChanges()
         manifest, removed = snapshot.manifest, removed_since(data.files, data.manifest, 0)
         self.n_alike = min(manifest.next_serial, data.manifest.next_serial)
-        self.n_deleted = int(np.count_nonzero(removed.successors == NO_SUCCESSOR))
+        deleted = removed.serials[removed.successors == NO_SUCCESSOR]
+        self.n_forgotten = len(deleted)
         fresh, once_held = [receipt.fresh for receipt in receipts_in(data.manifest)], _once_held(manifest, data)
         corrected = heirs(removed)[within(once_held, removed.serials)]
         n_shared = n_same_code = 0
@@ -154,7 +159,10 @@ class Comparison:
             missing, differing = rows.data & ~shared, shared & ~rows.has_twin(rows.model, rows.contents)
             self.missing.note(rows, missing)
             self.differing.note(rows, differing)
-            self.extra.note(rows, rows.model & ~rows.has(rows.data))
+            extra, traces = rows.model & ~rows.has(rows.data), rows.left_data & np.isin(rows.serials, deleted)
+            self.extra.note(rows, extra)
+            self.untraced.note(rows, extra & ~rows.has(traces))
+            self.n_forgotten -= int(np.count_nonzero(traces))
             self.repeated.note(
                 rows, (rows.model & (rows.count(rows.model) > 1)) | (rows.data & (rows.count(rows.data) > 1))
             )
@@ -172,10 +180,11 @@ class Comparison:
                 f"{shown if n_shared else 'none have the same id'}. Nothing was changed. {afresh()}"
             )
         has_changed = manifest.changes or manifest.next_serial > manifest.size
-        if self.extra.count > self.n_deleted and (has_changed or data.id_kind == DEFAULT):
-            self.changes.added = self.extra
+        are_too_many = self.untraced.count > self.n_forgotten
+        if (has_changed and are_too_many) or not took_only_files(manifest, data.manifest.keys):
+            self.changes.added = self.untraced
         if data.id_kind == DEFAULT:  # such a data set can only have grown
-            self.changes.replaced = self.differing
+            self.changes.added, self.changes.replaced = self.extra, self.differing
 
 
 def files_taken(manifest: Manifest, data: Ingested) -> list[range]:

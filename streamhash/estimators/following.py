@@ -4,7 +4,7 @@ The record is a little JSON in the model's description, and has no entry for eac
 change such a model, and the record holds nothing of a row that has been erased.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -126,6 +126,12 @@ class Refitting(Transaction):
     """The transaction of `refit`, which has made sure that the new fit discards no change."""
 
 
+def took_only_files(manifest: Manifest, file_keys: Collection[str]) -> bool:
+    """Say whether additions of these files account for every change of a model's rows since its fit."""
+    added = [key for key, (kind, *_) in manifest.keys.items() if kind == "add"]
+    return set(added) <= set(file_keys) and len(added) >= manifest.changes
+
+
 def warn_of_discarded(transaction: Transaction, file_keys: Sequence[str]) -> None:
     """Warn if a fit on these files is about to replace a model whose rows were changed in it alone."""
     old = transaction.base
@@ -134,9 +140,7 @@ def warn_of_discarded(transaction: Transaction, file_keys: Sequence[str]) -> Non
     if record := Record.of(old):
         has_changed = record.agreed != tally(old)
     else:
-        added = [key for key, (kind, *_) in old.keys.items() if kind == "add"]
-        only_these_files = set(added) <= set(file_keys) and len(added) >= old.changes
-        has_changed = old.next_serial > old.size or not only_these_files
+        has_changed = old.next_serial > old.size or not took_only_files(old, file_keys)
     if has_changed:
         warn(
             f"Rows have been added, deleted or replaced in the model at {transaction.files.location} alone. This fit "

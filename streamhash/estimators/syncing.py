@@ -183,7 +183,7 @@ def _first_plan(model: "IndexedEstimator", snapshot: Snapshot, data: Ingested) -
     start = position_of(data.files, data.manifest)._replace(next_serial=0, n_removed=0)
     record = Record(start, [Span(0, n_alike, 0, n_alike, 0, 0)], None)
     warning = None
-    if found.extra.count > found.n_deleted:
-        warning = f"Deleted from the model what {where} lacks: {found.extra}."
+    if found.untraced.count > found.n_forgotten:
+        warning = f"Deleted from the model what {where} lacks: {found.untraced}."
     counts = Synced(added=found.missing.count, replaced=found.differing.count, deleted=found.extra.count)
     return _Plan(snapshot.manifest, data, record, removed[removed < n_alike], drop_from=n_alike), counts, warning

@@ -248,3 +248,43 @@ def test_no_file_holds_an_erased_row(tmp_path, small_cells, secret, estimator):
         sh.ingest(sorted(tmp_path.glob("*.parquet")), shop.data, replace=True)
     assert model.sync(data) == NOTHING
     assert secret not in held_ids(model)
+
+
+@pytest.mark.parametrize("corrected", [False, True])
+def test_a_row_that_came_by_its_file_stays_deleted(shop, corrected):
+    model, path = shop.fit(), shop.file(make_rows(range(100, 140)))
+    model.add_files(path)
+    model.delete([105])
+    sh.ingest(path, shop.data)
+    if corrected:
+        shop.correct(make_rows([105], 1))
+    with pytest.raises(ValueError, match=r"deleted: 1 row\(s\), such as 105"):
+        model.refit(shop.data)
+    for _ in range(2):
+        with pytest.warns(sh.StreamhashWarning, match=r"deleted: 1 row\(s\), such as 105"):
+            model.sync(shop.data)
+        assert_holds(model, {one: row for one, row in shop.stored().items() if one != 105})
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_own_rows_are_not_taken_for_the_data_sets_deletions(shop, compacted):
+    model = sh.fit_files(sh.BCLDL(n_bits=20), shop.folder / "file-0.parquet")
+    model.delete([1, 2, 3])
+    shop.delete([1, 2, 3])
+    add_alone(model, make_rows([500, 501]))
+    if compacted:
+        sh.read(shop.data).compact()
+    for call in (model.sync, model.refit):
+        with pytest.raises(ValueError, match=r"added: 2 row\(s\), such as 50"):
+            call(shop.data)
+    assert len(model.index_) == 99
+
+
+def test_a_model_that_took_only_the_data_sets_files_loses_its_forgotten_rows(shop):
+    model, path = sh.fit_files(sh.BCLDL(n_bits=20), shop.folder / "file-0.parquet"), shop.file(make_rows([100, 101]))
+    model.add_files(path)
+    sh.ingest(path, shop.data)
+    shop.delete([1, 100])
+    sh.read(shop.data).compact()
+    assert model.sync(shop.data) == sh.Synced(added=0, replaced=0, deleted=2)
+    assert_holds(model, shop.stored())

@@ -101,8 +101,17 @@ def _across_rows(name: str, true: np.ndarray, scores: np.ndarray, weights: np.nd
     if name == "roc_auc" and true.any() and not true.all():
         return float(roc_auc_score(true, scores, sample_weight=weights))
     if name == "ranking_loss":
-        return float(_ranking_loss(true[None], scores[None])[0])
+        return _share_of_wrong_pairs(true, scores, np.ones(len(true)) if weights is None else weights)
     return np.nan
+
+
+def _share_of_wrong_pairs(true: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    """Return the weighted share of the pairs of a true and a false row in which the false one scores no lower."""
+    order = np.argsort(scores[~true])
+    weight_below = np.concatenate([[0.0], np.cumsum(weights[~true][order])])
+    at_or_above = weight_below[-1] - weight_below[np.searchsorted(scores[~true][order], scores[true])]
+    all_pairs = weights[true].sum() * weight_below[-1]
+    return float(weights[true] @ at_or_above / all_pairs) if all_pairs else np.nan
 
 
 def _as_scores(block: Block, name: str) -> np.ndarray:

@@ -12,6 +12,7 @@ from sklearn import metrics
 from sklearn.metrics import accuracy_score, average_precision_score, roc_auc_score
 
 import streamhash as sh
+from streamhash.measures import means
 
 ORACLES = {
     "chebyshev": distance.chebyshev,
@@ -127,3 +128,15 @@ def test_values_for_each_row_of_label_sets(convert):
         sh.metrics.coverage(true, scores[:2], per_row=True)
     with pytest.raises(ValueError, match="y_true row 1"):
         np.asarray(sh.metrics.kl_divergence(true, scores, per_row=True))
+
+
+def test_the_ranking_loss_of_one_label_counts_a_weight_as_so_many_copies():
+    random = np.random.default_rng(0)
+    true, scores, weights = (
+        random.integers(2, size=(40, 1)),
+        random.integers(9, size=(40, 1)),
+        random.integers(4, size=40),
+    )
+    copies = np.repeat(true, weights), np.repeat(scores, weights)
+    wrong = copies[1][copies[0] == 0] >= copies[1][copies[0] == 1][:, None]
+    assert means(["ranking_loss"], true, scores, sample_weight=weights)[0] == pytest.approx(wrong.mean())

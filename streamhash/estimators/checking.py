@@ -17,7 +17,7 @@ from streamhash.index.changes import Amendment
 from streamhash.index.snapshot import Snapshot
 from streamhash.learning.network.losses import CROSS_ENTROPY
 from streamhash.learning.sampling import joined, pick_rows, picked
-from streamhash.measures import PER_ROW, PerRow
+from streamhash.measures import PerRow
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
@@ -66,10 +66,11 @@ def with_earlier_checks(manifest: Manifest, old: Manifest) -> Manifest:
     return _with_checks(manifest, checks_in(old), 0) if checks_in(old) else manifest
 
 
-def _loss_for(head_kind: str) -> PerRow | None:
-    if head_kind.endswith("label_sets"):
-        return CROSS_ENTROPY.per_row
-    return PER_ROW["kl_divergence"] if head_kind.endswith(("distributions", "classes")) else None
+class Yardstick(NamedTuple):
+    """The loss by which a model's new rows are judged, and its value on the fit's held-out rows if that is known."""
+
+    loss: PerRow
+    held_out: float | None
 
 
 def _mean_and_error(losses: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
@@ -86,15 +87,18 @@ class Checking(Amendment):
     """Notes in an addition's commit how the model did on its rows, or on those with the numbers in `checked`."""
 
     def __init__(
-        self, predict: Callable[[Snapshot, Column], Result], head_kind: str, checked: Sequence[range] | None
+        self,
+        predict: Callable[[Snapshot, Column], Result],
+        yardstick: Yardstick | None,
+        checked: Sequence[range] | None,
     ) -> None:
-        self._predict, self._loss, self._checked = predict, _loss_for(head_kind), checked
+        self._predict, self._yardstick, self._checked = predict, yardstick, checked
         self._check: Check | None = None
 
     def prepare(self, rows: Rows, written: Sequence[Segment], start: Snapshot) -> None:
         ranges = [range(rows.n)] if self._checked is None else self._checked
         offsets = offsets_of([len(one) for one in ranges])
-        if self._loss is None or not start.size or not offsets[-1]:
+        if self._yardstick is None or not start.size or not offsets[-1]:
             return
         random = np.random.default_rng(start.manifest.next_serial)
         picks = pick_rows(int(offsets[-1]), int(np.clip(_COMPARISONS // start.size, _MIN_SAMPLE, _MAX_SAMPLE)), random)
@@ -105,13 +109,11 @@ class Checking(Amendment):
         weights = given[0] if given else np.ones(len(labels))
         if not weights.any() or predicted.shape != labels.shape:
             return
-        loss, error = _mean_and_error(self._loss(labels, predicted), weights)
-        held_out = start.manifest.description["chosen"].get("held_out_loss")
+        loss_of, held_out = self._yardstick
+        loss, error = _mean_and_error(loss_of(labels, predicted), weights)
         usual, usual_error = (held_out, 0.0) if held_out is not None else _earlier_loss(start.manifest)
         if usual is None and len(picks) >= _FEW_ROWS:  # any model does as well on its own rows as on random others
-            usual, usual_error = _mean_and_error(
-                self._loss(_stored_labels(start, len(picks), random), predicted), weights
-            )
+            usual, usual_error = _mean_and_error(loss_of(_stored_labels(start, len(picks), random), predicted), weights)
         fell = False
         if usual is not None and np.count_nonzero(weights) >= _FEW_ROWS:
             fell = loss > _CLEAR_RATIO * usual + _CLEAR_ERRORS * float(np.hypot(error, usual_error)) + 1e-6
@@ -128,8 +130,8 @@ class Checking(Amendment):
 
     def warn_of_fall(self) -> None:
         """Warn if the model did clearly worse than usual. Call this once the rows are in."""
-        if (check := self._check) and check.fell:
-            name = "cross-entropy" if self._loss is CROSS_ENTROPY.per_row else "KL divergence"
+        if (check := self._check) and check.fell and self._yardstick:
+            name = "cross-entropy" if self._yardstick.loss is CROSS_ENTROPY.per_row else "KL divergence"
             warn(
                 f"The model did clearly worse on the new rows than usual: on {check.sampled} of them its {name} was "
                 f"{check.loss:.3g}, against {check.usual_loss:.3g}. They went in at commit {check.commit}. If their "

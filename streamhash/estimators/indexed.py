@@ -14,9 +14,10 @@ from streamhash.arrays.types import ArrayLike, Block, Result
 from streamhash.arrays.values import as_features
 from streamhash.errors import share, whole_number
 from streamhash.estimators.base import StoredEstimator, code_names, weight_bytes
-from streamhash.estimators.checking import Checking
+from streamhash.estimators.checking import Checking, Yardstick
 from streamhash.estimators.columns import fitted_features, fitted_labels, require_labels
 from streamhash.estimators.following import warn_of_discarded
+from streamhash.estimators.heads import Distributions
 from streamhash.estimators.keeping import FollowsData
 from streamhash.hashing.encoder import Encoder
 from streamhash.index import changes, lookup
@@ -32,6 +33,7 @@ from streamhash.index.tree import Tree
 from streamhash.index.upkeep import Upkeep
 from streamhash.index.votes import Encoded, votes_query
 from streamhash.index.writing import rows_to_store
+from streamhash.measures import PER_ROW
 from streamhash.runtime import queries
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import hold_weights
@@ -238,7 +240,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
         store = self._opened
         snapshot = store.snapshot
         columns, encode = self._columns_to_add(snapshot, X, y, row_arrays), self._encoder(snapshot).encode
-        checking = Checking(self._predict, self._head(snapshot).kind, checked)
+        checking = Checking(self._predict, self._yardstick(snapshot), checked)
         amendments = changes.Amendments(first or changes.Amendment(), self._amendment(snapshot), checking)
         n_added = changes.add(store, snapshot, columns, encode, ids, keys, replace, amendments)
         if n_added:
@@ -268,6 +270,12 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
     def _amendment(self, snapshot: Snapshot) -> changes.Amendment:
         """Return what else an addition changes in its commit."""
         return changes.Amendment()
+
+    def _yardstick(self, snapshot: Snapshot) -> Yardstick | None:
+        """Return what new rows are judged by, or None if the head's answers have no known loss."""
+        if self._head(snapshot).kind != Distributions.kind:
+            return None
+        return Yardstick(PER_ROW["kl_divergence"], snapshot.manifest.description["chosen"].get("held_out_loss"))
 
     def predict(self, X: ArrayLike) -> Result:
         """Predict the labels of each row from its nearest stored rows.

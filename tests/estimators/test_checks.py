@@ -69,3 +69,22 @@ def test_a_sync_judges_only_new_rows_and_a_refit_keeps_the_history(tmp_path):
     (check,) = sh.StoreHandle(shop.model).info()["checks"]
     assert (check["rows"], check["fell"]) == (60, True)
     assert model.refit(shop.data).checks_["loss"].tolist() == [check["loss"]]
+
+
+def test_a_one_hot_table_is_judged_as_its_classes_are():
+    random = np.random.default_rng(0)
+    classes = random.integers(40, size=1300)
+    X = random.normal(size=(40, 8))[classes] + 0.8 * random.normal(size=(1300, 8))
+    shuffled, losses = random.permutation(classes[1000:]), []
+    for form in (np.arange(40), np.eye(40)):
+        model = sh.NeuralHashClassifier(hidden=[], epochs=20).fit(X[:1000], form[classes[:1000]])
+        with pytest.warns(sh.StreamhashWarning, match="clearly worse.*KL divergence"):
+            model.add(X[1000:], form[shuffled])
+        losses.append(model.checks_["loss"][0])
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
+def test_a_network_alone_is_not_held_to_the_figure_of_its_blend():
+    model = sh.NeuralHashLDL(hidden=[], epochs=5, n_neighbors=0).fit(*day(0, 1000))
+    model.add(*day(1))
+    assert model.checks_["held_out_loss"].isna().all()

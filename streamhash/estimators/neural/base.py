@@ -11,6 +11,7 @@ from streamhash.arrays.readers import Ones
 from streamhash.arrays.types import ArrayLike, Result
 from streamhash.errors import warn, whole_number
 from streamhash.estimators.base import Learned, Seed, generator, number_or_auto, weight_bytes
+from streamhash.estimators.checking import Yardstick
 from streamhash.estimators.heads import Head
 from streamhash.estimators.indexed import IndexedEstimator, RowArrays, encoded
 from streamhash.estimators.neural.blending import NOVELTY_NEIGHBOURS
@@ -224,6 +225,11 @@ class NeuralEstimator(IndexedEstimator):
 
     def _amendment(self, snapshot: Snapshot) -> changes.Amendment:
         return Teaching(self._network(snapshot), self._neighbours())
+
+    def _yardstick(self, snapshot: Snapshot) -> Yardstick:
+        """The loss is the one that the network learned by. Its held-out value is that of the blend with neighbours."""
+        held_out = snapshot.manifest.description["chosen"].get("held_out_loss") if self._voters() else None
+        return Yardstick(self._network(snapshot).loss.per_row, held_out)
 
     def _prediction_query(self, snapshot: Snapshot, features: Column) -> tuple[Column, queries.Query]:
         if self._voters() and snapshot.size:

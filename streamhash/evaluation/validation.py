@@ -20,6 +20,7 @@ from streamhash.datasets.bags import holds_bags
 from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.columns import require_takes_weights
 from streamhash.estimators.indexed import IndexedEstimator
+from streamhash.estimators.neural.base import NeuralEstimator
 from streamhash.evaluation.folds import FoldReader, Members
 from streamhash.evaluation.splits import Division, Folds, given_folds, is_number, random_folds
 from streamhash.evaluation.tasks import Estimator, Side, Task, task_for
@@ -119,8 +120,8 @@ def sweep(
 ) -> pd.DataFrame:
     """Cross-validate each combination of some settings.
 
-    Values of `n_neighbors` share one fit. The code lengths of ridge hashing share one regression, whose time only
-    the first of them counts.
+    Values of `n_neighbors` share one fit, except with a network, whose blend is chosen for that number. The code
+    lengths of ridge hashing share one regression, whose time only the first of them counts.
 
     Parameters
     ----------
@@ -262,7 +263,8 @@ def _try_settings(
         weighting = {name: _loaded(weights) for name, weights in weighting.items()}
     elif not test.features.in_memory:
         test.features.lazy = True  # so that predictions are measured a block at a time
-    needs_no_fit = {"n_neighbors"} if isinstance(estimator, IndexedEstimator) else set()
+    shares_fits = isinstance(estimator, IndexedEstimator) and not isinstance(estimator, NeuralEstimator)
+    needs_no_fit = {"n_neighbors"} if shares_fits else set()
     results: dict[int, list[float]] = {}
     for same_regression in _grouped(settings, range(len(settings)), {"n_bits", "n_neighbors"}):
         regressions: list[Any] = []

@@ -120,3 +120,10 @@ def test_a_splitter_must_fit_the_budget():
     features, labels = da.ones((5_000_000, 1)), da.ones((5_000_000, 2))
     with dask.config.set({"streamhash.memory": "100MB"}), pytest.raises(ValueError, match="the splitter's row numbers"):
         sh.evaluate(MODEL, features, labels, folds=TimeSeriesSplit())
+
+
+def test_a_sweep_of_a_network_gives_what_each_setting_gives_alone():
+    model = sh.NeuralHashLDL(hidden=[], epochs=3)
+    swept = sh.sweep(model, X, y, {"n_neighbors": [1, 40]}, folds=2).query("n_neighbors == 40")
+    alone = sh.evaluate(model.set_params(n_neighbors=40), X, y, folds=2)
+    assert swept["kl_divergence"].iloc[0] == pytest.approx(alone["kl_divergence"].iloc[0], rel=1e-9)

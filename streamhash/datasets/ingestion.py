@@ -128,12 +128,16 @@ class Ingestion:
                 self._add_next(waiting)
 
     def _add_in_parallel(self, waiting: deque[NewUnit], witness: str) -> None:
-        """Add files until none is left, or until one brings names that those after it must be matched by."""
+        """Add files until none is left, or until those that have been parsed ahead no longer fit.
+
+        That is when one brings names that those after it must be matched by, or takes others along.
+        """
         publisher, description = self._publisher, self._publisher.description
         assert description
         job = Job(self._expecting(), description, witness)
         with closing(parse_ahead([unit for unit, _ in waiting], job, publisher.transaction)) as outcomes:
             for parsed in outcomes:
+                n_after = len(waiting) - 1
                 if parsed is None:
                     self._add_next(waiting)
                 else:
@@ -141,7 +145,7 @@ class Ingestion:
                         warn(message)
                     self._request.bad_rows.take_over(parsed.bad_rows)
                     self._publish(parsed.written, waiting.popleft()[1])
-                if not waiting or publisher.description != description:
+                if not waiting or len(waiting) != n_after or publisher.description != description:
                     return
 
     def _add_next(self, waiting: deque[NewUnit]) -> None:
@@ -186,7 +190,8 @@ class Ingestion:
         """Add files together, since the rows of a bag may lie in any of them."""
         units = [unit for unit, _ in new]
         contents = open_all(units, request)
-        if units[0][0].format != "arff" and not self._replaces:  # there, each line is a whole bag
+        has_whole_bags = units[0][0].format == "arff" and contents.features.bag_name is None  # one on each line
+        if not has_whole_bags and not self._replaces:
             assert contents.ids
             ids = contents.ids.read(0, contents.ids.shape[0])
             if (bag := first_stored(self._files, self._publisher.manifest.segments, ids)) is not None:

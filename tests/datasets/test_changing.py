@@ -7,7 +7,7 @@ import dask
 import numpy as np
 import pandas as pd
 import pytest
-from changing import FEATURES, LABELS, Shop, as_dict, make_rows
+from changing import FEATURES, LABELS, Shop, as_dict, make_bag_rows, make_rows
 
 import streamhash as sh
 
@@ -199,3 +199,23 @@ def test_later_votes_are_added_once(tmp_path):
     options["skip_bad_rows"] = True
     with pytest.warns(sh.StreamhashWarning, match="Dropped 1 vote"):
         assert counts() == {"q": [2, 1], "r": [0, 1]}
+
+
+def test_files_after_tables_of_bags_keep_their_own_rows(tmp_path):
+    shop = Shop(tmp_path)
+    shop.ingest(make_bag_rows([1]))
+    files = [shop.file(make_bag_rows([bag])) for bag in (2, 3)]
+    files.append(shop.file(make_bag_rows([1])[["bag", *LABELS]][:1]))
+    for bag in (4, 5):
+        files.append(tmp_path / f"{bag}.npz")
+        np.savez(files[-1], features=np.full((2, 4), float(bag)), offsets=[0, 2], labels=[[1, 0, 0]], ids=[bag])
+    assert sorted(sh.ingest(files, shop.data, replace=True).ids.compute()) == [1, 2, 3, 4, 5]
+
+
+def test_a_bag_of_a_flat_arff_file_is_not_stored_twice(tmp_path):
+    header = "@relation r\n@attribute bag numeric\n@attribute f numeric\n@attribute class {0,1}\n@data\n"
+    (tmp_path / "a.arff").write_text(header + "1,0.5,1\n2,1.5,0\n")
+    (tmp_path / "b.arff").write_text(header + "2,2.5,0\n3,3.5,1\n")
+    sh.ingest(tmp_path / "a.arff", tmp_path / "data")
+    with pytest.raises(ValueError, match="already has the bag 2"):
+        sh.ingest(tmp_path / "b.arff", tmp_path / "data")

@@ -49,16 +49,18 @@ class _Gatherer:
 
     def add(self, unit: Unit, ledger: Ledger | None, is_last: bool) -> None:
         """Take in a unit. One with no rows is passed over, unless there is nothing else."""
-        where = str(unit[0])
         is_only = is_last and not self._opened and not self._bag_tables
-        # A file is noted before it is read, so a change in between shows as a change and loses no row unseen.
-        keys = [ledger.origin_of(source).key for source in unit if source.is_file] if ledger else []
         try:
-            opened = open_unit(unit, self._request)
+            self._add(unit, ledger, is_only)
         except EmptyFileError:
             if is_only:
                 raise
-            return
+
+    def _add(self, unit: Unit, ledger: Ledger | None, is_only: bool) -> None:
+        where = str(unit[0])
+        # A file is noted before it is read, so a change in between shows as a change and loses no row unseen.
+        keys = [ledger.origin_of(source).key for source in unit if source.is_file] if ledger else []
+        opened = open_unit(unit, self._request)
         if isinstance(opened, Table) and opened.has_bags:
             self._bag_tables.append(opened)
             self._file_keys += keys

@@ -15,7 +15,7 @@ from streamhash.arrays.views import Reordered
 from streamhash.formats.contents import Contents, outline, require_outline, require_weights_alike
 from streamhash.formats.ids import is_integer_id
 from streamhash.formats.request import Expected
-from streamhash.formats.tables import Table, TableBlock
+from streamhash.formats.tables import EmptyFileError, Table, TableBlock
 from streamhash.runtime.scratch import ScratchFile, ScratchReader
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Spool:
             if block.weights is not None:
                 weights = self._extended(weights, block.weights)
         if features is None:
-            raise ValueError(f"{table.where} has no rows.")
+            raise EmptyFileError(f"{table.where} has no rows.")
         logger.debug("Parsed %d rows of %s into a scratch file", features.shape[0], table.where)
         return Contents(features, labels, ids, weights).named(table.expected())
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _LOCAL_BUFFER = 1 << 18  # Arrow reads this much of each column at a time, instead of its whole chunk
 _REMOTE_BUFFER = 1 << 16  # smaller, as the bytes mostly come from memory
 _MAX_GAP = 1 << 20  # fetching this much unwanted data takes about as long as one more request
-_MAX_PAUSED = 6  # features, labels and ids, for two tasks
+_MAX_PAUSED = 8  # features, labels, ids and weights, for two tasks
 
 
 def _requests_for(wanted: Iterable[range], max_size: int) -> list[range]:

@@ -113,3 +113,12 @@ def test_a_file_that_is_rewritten_with_fewer_rows_is_refused(tmp_path):
     read_columns(tmp_path, {"size": [1, 2, 3]})
     with pytest.raises(ValueError, match=r"rows\.parquet.*row group 1"):
         data.features.compute()
+
+
+@pytest.mark.parametrize("empty", ["part-0", "part-2"])
+@pytest.mark.parametrize("options", [{}, {"skip_bad_rows": True}, {"missing": "fill"}, {"only": "ids"}], ids=str)
+def test_a_part_with_no_rows_is_passed_over(tmp_path, options, empty):
+    frame = pd.DataFrame({"id": [7, 8], "f": [0.5, 1.5], "label_a": [1.0, 2.0], "label_b": [2.0, 1.0]})
+    frame.to_parquet(tmp_path / "part-1.parquet", index=False)
+    frame[:0].to_parquet(tmp_path / f"{empty}.parquet", index=False)
+    assert sh.read(tmp_path, **options).ids.compute().tolist() == [7, 8]

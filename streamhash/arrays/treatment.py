@@ -1,5 +1,6 @@
 """How the columns of a raw table become features, as the plain parameters that a data set or a model stores."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -150,8 +151,10 @@ def treated_alike(reader: Reader, wanted: Treatment, where: str) -> Reader:
             "Read the files again in that way."
         )
     order = positions(found.numbers or [], wanted.numbers or [], where)
-    if order == sorted(order):
-        return reader
+    if order == sorted(order):  # hashed columns give the same features in any order
+        alike = copy.copy(reader)
+        alike.treatment = wanted
+        return alike
     if wanted.fills:
         order += [wanted.n_numbers + column for column in order]
     ordered = Selection(reader, [*order, *range(len(order), wanted.n_features)])

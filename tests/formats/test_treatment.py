@@ -209,3 +209,12 @@ def test_json_lines_beside_other_data_are_passed_over_as_they_may_be_its_origina
     saved(rows, "csv", tmp_path), saved(rows, "jsonl", tmp_path)
     with pytest.warns(sh.StreamhashWarning, match=r"Passed over .*rows\.jsonl"):
         assert sh.read(tmp_path).features.shape == (1, 1)
+
+
+def test_the_order_of_hashed_columns_changes_nothing():
+    frame = pd.DataFrame({"a": ["red car", "blue bus"] * 20, "b": ["big", "small"] * 20, "label_x": [9, 2] * 20})
+    data = sh.read(frame.assign(label_y=3), text=["a", "b"])
+    model = sh.BCLDL(n_bits=8).fit(data.features, data.labels)
+    swapped = sh.read(frame, text=["b", "a"]).features
+    np.testing.assert_array_equal(swapped.compute().toarray(), data.features.compute().toarray())
+    np.testing.assert_array_equal(model.predict(swapped), model.predict(data.features))

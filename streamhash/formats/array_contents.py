@@ -64,9 +64,11 @@ def _open(array: StoredArray, role: str, title: str) -> Reader:
     reader = array.open()
     if not array.shape:
         raise ValueError(f"{title} cannot be {role}: it is a single value.")
-    if role in ("ids", "bag", "classes"):
+    if role in ("ids", "bag"):
         return reader
-    if role != "weights" and (not array.is_matrix or (role == "labels" and isinstance(reader, BagReader))):
+    if role not in ("classes", "weights") and (
+        not array.is_matrix or (role == "labels" and isinstance(reader, BagReader))
+    ):
         holding = "a cell array" if isinstance(reader, BagReader) else f"{array.shape} of {array.dtype}"
         advice = f" For a class in each row, pass it as {option('classes')}." if role == "labels" else ""
         raise ValueError(f"{title} cannot be {role}, which are rows of numbers: it is {holding}.{advice}")

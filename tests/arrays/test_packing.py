@@ -88,3 +88,11 @@ def test_what_xarray_writes_is_read_as_xarray_reads_it(tmp_path, version, encodi
 def test_the_default_fill_value_of_zarr_2_is_not_missing(tmp_path):
     zarr.create_array(tmp_path / "X.zarr", data=np.eye(2), zarr_format=2, attributes={"_ARRAY_DIMENSIONS": ["a", "b"]})
     np.testing.assert_array_equal(sh.read(tmp_path / "X.zarr").features, np.eye(2))
+
+
+def test_a_missing_class_is_no_class(tmp_path):
+    write_hdf5(tmp_path / "set.h5", "X", np.eye(3), {})
+    write_hdf5(tmp_path / "set.h5", "kind", np.int16([7, -1, 12]), {"_FillValue": -1})
+    with pytest.warns(sh.StreamhashWarning, match="1 bad row"):
+        data = sh.read(tmp_path / "set.h5", classes="kind", skip_bad_rows=True)
+    assert (data.label_names, data.labels.compute().tolist()) == (["7", "12"], [[1, 0], [0, 1]])

@@ -26,18 +26,19 @@ def open_with_groups(units: Sequence[Unit], request: Request, column: str) -> tu
     contents = open_data(units, replace(request, groups=column))
     if units[0][0].format == "store":
         return _with_stored_groups(contents, units, request, column)
-    groups = _as_ids(units, request, column, isinstance(contents.features, BagReader)).ids
-    if groups.shape[0] != contents.features.shape[0]:
+    dropped = BadRowLog(request.bad_rows.skip)
+    groups = _as_ids(units, replace(request, bad_rows=dropped), column, isinstance(contents.features, BagReader)).ids
+    if groups.shape[0] != contents.features.shape[0] or not dropped.agrees_with(request.bad_rows):
         raise ValueError(
-            f"{contents.features.shape[0]:,} rows were read, but {groups.shape[0]:,} values of {column!r}, so there is "
-            f"no telling which is whose. Mend the rows that {option('skip_bad_rows', True)} drops, or remove them."
+            f"The {contents.features.shape[0]:,} rows that were read are not the {groups.shape[0]:,} that have a value "
+            f"of {column!r}. Give each row one, and mend or remove the rows that {option('skip_bad_rows', True)} drops."
         )
     return contents, groups
 
 
 def _as_ids(units: Sequence[Unit], request: Request, column: str, has_bags: bool) -> Dataset:
     """Read the files again with the column as their ids. Where the other columns decide the rows, they are read too."""
-    again = replace(request, ids=column, groups=request.ids, bad_rows=BadRowLog(request.bad_rows.skip))
+    again = replace(request, ids=column, groups=request.ids or column)
     if request.vote_units:
         again = again.without_votes()
     roles = (*request.roles, "ids") if has_bags or request.bad_rows.skip else ("ids",)

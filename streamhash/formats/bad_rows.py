@@ -3,6 +3,7 @@
 A problem is the end of a sentence that starts with the row's place, such as ", column 'a': the cell is empty."
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -128,6 +129,7 @@ class BadRowLog:
         self._n_kept = 0
         self._n_dropped = 0
         self._examples: list[tuple[str, int, str]] = []  # the place, the number and the problem
+        self._prints: Counter[str] = Counter()  # for each place, a sum that stands for the numbers of its dropped rows
 
     def good_rows(self, blocks: Iterable[CheckedBlock], where: str, unit: str) -> Iterator["TableBlock"]:
         """Yield the good rows of one file. `unit` is what its problems are numbered by: "line", "row" or "bag"."""
@@ -151,6 +153,7 @@ class BadRowLog:
         if not self.skip:
             raise ValueError(f"{place} {number}{problem} To drop it, pass {option('skip_bad_rows', True)}.")
         self._n_dropped += 1
+        self._prints[place] += hash((number, 0))
         if len(self._examples) < _MAX_PLACED:
             self._examples.append((place, number, problem))
 
@@ -159,6 +162,11 @@ class BadRowLog:
         self._n_kept += other._n_kept
         self._n_dropped += other._n_dropped
         self._examples = (self._examples + other._examples)[:_MAX_PLACED]
+        self._prints.update(other._prints)
+
+    def agrees_with(self, other: "BadRowLog") -> bool:
+        """Say whether another log has dropped the same rows from each file that this one has dropped any from."""
+        return all(other._prints[place] == own for place, own in self._prints.items())
 
     def report(self) -> None:
         """Warn of the rows that were dropped. If no row was left, that is an error."""

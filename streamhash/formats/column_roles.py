@@ -157,6 +157,7 @@ class _Chooser:
             self._narrow(role, gives_way_to=("labels", "classes"))
         if self._request.groups is not None:
             self._not_features.update(match_names(self._request.groups, self._names, "groups", self._where))
+            self._not_features.update(filter(self._is_displaced_id, self._names))
         self._narrow("features", gives_way_to=("labels", "classes", "ids", "bag", "text", "categories"))
 
     def _narrow(self, role: str, gives_way_to: Sequence[str]) -> None:
@@ -179,8 +180,13 @@ class _Chooser:
                 kept.append(name)
         self.chosen[role] = kept
 
+    def _is_displaced_id(self, name: str) -> bool:
+        """Say whether a column would hold the ids, were the groups not being read in their place."""
+        groups = self._request.groups
+        return groups is not None and groups == self._request.ids and folded(name) in DEFAULT_NAMES["ids"]
+
     def _has_default_role(self, name: str) -> bool:
-        if folded(name) in literal_names(self._request.groups):
+        if folded(name) in literal_names(self._request.groups) or self._is_displaced_id(name):
             return True
         if is_label_column(name):
             return self._request.labels is None

@@ -127,3 +127,13 @@ def test_the_commands_that_follow_a_data_set():
     run("delete data erase.csv")
     assert "model holds 198 rows" in run("refit model data").stderr
     assert "on 50 of 50 new rows" in run("info model").stdout
+
+
+@pytest.mark.parametrize("features", [None, "*"])
+def test_groups_are_never_shifted_by_dropped_rows(features):
+    frame = ROWS.assign(id=[f"row {one}" for one in ROWS["id"]], site=[f"site {one}" for one in ROWS["id"]])
+    data = sh.read(frame, features=features, groups="site", skip_bad_rows=True)
+    assert (data.feature_names, data.groups.compute().tolist()) == (FEATURES, frame["site"].tolist())
+    frame.loc[3, "id"], frame.loc[10, "site"] = None, None
+    with pytest.warns(sh.StreamhashWarning), pytest.raises(ValueError, match="that have a value of 'site'"):
+        sh.read(frame, features=features, groups="site", skip_bad_rows=True)

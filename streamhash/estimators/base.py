@@ -257,8 +257,6 @@ class StoredEstimator(Refits, BaseEstimator):
         >>> len(sh.load(store).index_)
         40
         """
-        if store is None:
-            raise TypeError("save needs a path or a URL.")
         description = self._description | self._stored_params()
         self._use(copy_store(self._opened, store, overwrite, storage_options, description))
         return self

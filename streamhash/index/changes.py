@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from streamhash.arrays.types import ArrayLike
+from streamhash.errors import ConflictError
 from streamhash.index import compaction, removal, sample
 from streamhash.index.ids import IdSet, known_ids, require_kind, with_ids
 from streamhash.index.snapshot import Snapshot
@@ -46,7 +47,10 @@ class _ChangeKeys(NamedTuple):
                     f"The key {key!r} was used to {earlier[0]} {earlier[1]} rows, and is now given to {self.kind} "
                     f"{self.size}. Give each change its own key."
                 )
-        return any(key in manifest.keys for key in self.keys)
+        n_known = sum(key in manifest.keys for key in self.keys)
+        if 0 < n_known < len(self.keys):
+            raise ConflictError("Another writer has just added some of these files, so none was added. Run it again.")
+        return n_known > 0
 
     def recorded(self, manifest: Manifest) -> Manifest:
         """Return the manifest with this change counted and its keys noted."""

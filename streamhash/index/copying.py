@@ -14,6 +14,8 @@ from streamhash.storage.transaction import Transaction, rows_version
 
 def copy_store(store: Store, location: Location, overwrite: bool, options: Options, model: Description | None) -> Store:
     """Commit the store's rows and keys as a new generation at a location, with `model` as its description."""
+    if location is None:
+        raise TypeError("save needs a path or a URL.")
     snapshot, transaction = store.snapshot, Transaction.replacing(open_files(location, options), overwrite)
     manifest, replaced, target = snapshot.manifest, transaction.base, transaction.files
     is_own = replaced and (replaced.generation == manifest.generation or target.location == store.files.location)

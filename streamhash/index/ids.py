@@ -62,6 +62,8 @@ def _as_int64(block: np.ndarray) -> np.ndarray:
 
 
 def _as_strings(block: np.ndarray) -> np.ndarray:
+    if np.ma.is_masked(block):
+        _require_all(block, ~np.ma.getmaskarray(block), "a string")
     strings = np.asarray(block).astype(object)
     _require_all(strings, [isinstance(one, str) for one in strings], "a string: ids are all integers or all strings")
     return strings
@@ -77,7 +79,7 @@ def require_kind(stored: str | None, given: str, location: str) -> None:
 
 def known_ids(ids: ArrayLike, stored: str | None) -> np.ndarray:
     """Check ids that refer to stored rows, and return them in memory and in the shape that they came in."""
-    array = np.asarray(_as_array(ids))
+    array = ids if np.ma.is_masked(ids) else np.asarray(_as_array(ids))
     if not array.size:
         return np.empty(array.shape, object if stored == STRING else np.int64)
     column, kind = id_column(array.reshape(-1))

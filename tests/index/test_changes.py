@@ -164,3 +164,26 @@ def test_bad_changes(first, options, error, message):
     with pytest.raises(error, match=message):
         index.add(make_codes(2, 8), **options)
     assert len(index) == 1
+
+
+@pytest.mark.parametrize("ids", [[3, 0], ["a", "b"]])
+def test_a_masked_id_is_refused(ids):
+    index, codes, masked = sh.HammingIndex.create(8), np.zeros((2, 1), np.uint8), np.ma.array(ids, mask=[False, True])
+    index.add(codes, ids=ids)
+    for call in (index.delete, lambda ids: index.add(codes, ids=ids), lambda ids: index.search(codes, 1, allowed=ids)):
+        with pytest.raises(ValueError, match="ids row 1 is masked"):
+            call(masked)
+    assert len(index) == 2
+
+
+def test_an_index_is_not_saved_to_nowhere(tmp_path):
+    with pytest.raises(TypeError, match="needs a path"):
+        sh.HammingIndex.create(8, tmp_path / "index").save(None)
+
+
+def test_files_that_a_rival_has_partly_added_are_no_repeat():
+    model = sh.BCLDL(n_bits=8).fit(X[:100], y[:100])
+    model._add(X[:40], y[:40], None, ["a", "b"], False)
+    with pytest.raises(sh.ConflictError, match="some of these files"):
+        model._add(X[:40], y[:40], None, ["b", "c"], False)
+    assert len(model.index_) == 140

@@ -10,7 +10,17 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from streamhash.kernels.jit import address, call_llvm, frozen, intrinsic, kernel, load_vector, splat, unpack_arrays
+from streamhash.kernels.jit import (
+    address,
+    call_llvm,
+    frozen,
+    inline_kernel,
+    intrinsic,
+    kernel,
+    load_vector,
+    splat,
+    unpack_arrays,
+)
 
 PANEL = 16  # the outputs that are summed together
 _STEP = 4  # the rows, or for a single row the panels, whose sums fill half of AVX2's registers
@@ -88,11 +98,16 @@ def _new_tile(n_rows: int, width: int) -> np.ndarray:
     return np.zeros((min(_TILE, n_rows + -n_rows % _STEP), width + -width % PANEL), np.float32)
 
 
+@inline_kernel
+def _copy(values: np.ndarray, out: np.ndarray, width: int) -> None:
+    for column in range(width):
+        out[column] = values[column]
+
+
 @kernel
 def _copy_rows(rows: np.ndarray, out: np.ndarray, width: int) -> None:
     for row in range(min(len(rows), len(out))):
-        for column in range(width):
-            out[row, column] = rows[row, column]
+        _copy(rows[row], out[row], width)
 
 
 @kernel
@@ -150,8 +165,7 @@ def add_scores(
             is_last = layer == len(widths) - 1
             n_outputs = widths[layer] + n_labels if layer == 0 and not is_last else widths[layer]
             for row in range(count):
-                for column in range(n_outputs):
-                    sums[row, column] = biases[used_biases + column]
+                _copy(biases[used_biases:], sums[row], n_outputs)
             used_biases += n_outputs
             used_weights += _add_layer(tile, count, n_inputs, panels[used_weights:], n_outputs, sums)
             if layer == 0:

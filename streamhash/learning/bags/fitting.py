@@ -23,6 +23,9 @@ from streamhash.learning.network.training import Problem
 
 MAX_INSTANCES = 4096  # of a bag that the networks learn from. Predictions use all.
 _INSTANCE_HIDDEN = (128,)
+_MAX_RAMPS = 128  # fewer than a row gets, since a bag pays for them once for each instance
+_BAGS_SEEN = 1_000_000  # fewer than rows are seen, since each sight of a bag summarises all of its instances
+_SUMMARY_WORK = 200  # for each value of a bag. That many multiplications take about as long.
 _BATCH_INSTANCES = 2048  # if bags are large, a step takes only as many of them as have this many instances
 
 
@@ -38,7 +41,7 @@ def fit_bags(shuffled: Shuffled, hidden: tuple[int, ...] | None, epochs: int | N
     """Learn from shuffled bags, with a sigmoid for each label."""
     pages, first, n_labels = shuffled.pages, shuffled.first, shuffled.first.labels.shape[1]
     inputs = learn_inputs(
-        first.features.instances, shuffled.column_counts, shuffled.n_instances, max_slots(hidden, n_labels)
+        first.features.instances, shuffled.column_counts, shuffled.n_instances, max_slots(hidden, n_labels), _MAX_RAMPS
     )
     instances = InstanceInputs(inputs)
     summaries, bag_size = learn_summaries(instances, first.features), shuffled.n_instances / pages.n_rows
@@ -53,6 +56,7 @@ def fit_bags(shuffled: Shuffled, hidden: tuple[int, ...] | None, epochs: int | N
     batch_bags = int(np.clip(_BATCH_INSTANCES / bag_size, 1, rows_per_step(pages.n_rows) // 4))
     by_instance = whole._replace(inputs=instances, network_class=PoolingNetwork, shape=shape, batch_rows=batch_bags)
     of_instances = solve(by_instance, epochs, shuffled.values_per_row, bag_size)
+    whole = whole._replace(rows_seen=_BAGS_SEEN, preparing_work=_SUMMARY_WORK * shuffled.values_per_row)
     of_bags = solve(whole, epochs, shuffled.values_per_row)
 
     held_out = list(zip(of_instances.predictions(by_instance), of_bags.predictions(whole), strict=False))

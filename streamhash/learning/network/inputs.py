@@ -145,7 +145,9 @@ def _entries(block: Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return values, columns, starts.astype(np.int64)
 
 
-def learn_inputs(rows: Block, column_counts: np.ndarray | None, n_rows: int, max_slots: int) -> Inputs:
+def learn_inputs(
+    rows: Block, column_counts: np.ndarray | None, n_rows: int, max_slots: int, max_ramps: int = _MAX_RAMPS
+) -> Inputs:
     """Work out how to prepare rows, from a few thousand of them and the column counts of all `n_rows`."""
     n_features, sparse_gain = rows.shape[1], 1.0
     if column_counts is None or n_features <= _MAX_NUMERIC or column_counts.sum() >= _DENSE_SHARE * n_rows * n_features:
@@ -155,7 +157,7 @@ def learn_inputs(rows: Block, column_counts: np.ndarray | None, n_rows: int, max
         slot_of = _slots(column_counts, numeric, max_slots)
         sparse_gain, rows = 1 / _usual_length(rows, numeric), sparse_columns(rows, numeric)
 
-    n_bins = min(_MAX_BINS, _MAX_RAMPS // max(1, len(numeric)), n_rows // _ROWS_PER_BIN)
+    n_bins = min(_MAX_BINS, max_ramps // max(1, len(numeric)), n_rows // _ROWS_PER_BIN)
     centres, factors, variances = np.zeros(len(numeric)), np.zeros(len(numeric)), np.zeros(len(numeric))
     by_column, knots = rows.T.tocsr() if is_sparse(rows) else rows.T, []
     for column in range(len(numeric)):

@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 _DROPOUTS = [(0.0, 0.0), (0.1, 0.0), (0.25, 0.05), (0.4, 0.25)]
 _MANY_ROWS = 100_000  # from here on, the search starts with less dropout
 _DENSE_EPOCHS, _SPARSE_EPOCHS, _MAX_EPOCHS = 12, 2, 108
-_ROWS_SEEN = 5_000_000  # large dense data starts with as many epochs as show the network this many rows
 _TRIAL_FOLDS = 2  # on which each setting is tried
 _WHOLE_NETWORKS = 2  # are learned from all rows at the end, beside those that were judged
 _MAX_NETWORKS = _TRIAL_FOLDS + _WHOLE_NETWORKS
@@ -96,9 +95,10 @@ def select(problem: Problem, epochs: int | None, entries_per_row: float, instanc
         3 * shape.n_weights * instances_per_row
         + _TABLE_WORK * entries_per_row * shape.table[1]
         + step_work / problem.batch_rows
+        + problem.preparing_work
     )
     allowed = _ALLOWANCE / (folds.pages.n_rows * row_work)  # in epochs
-    start = _first_settings(shape, int(folds.pages.n_rows * instances_per_row), epochs)
+    start = _first_settings(problem, int(folds.pages.n_rows * instances_per_row), epochs)
     if not folds.holds_out:
         return _Trainer(problem, start.epochs).judge(start, 1)._replace(calibration=Calibration())
     if start.epochs > allowed:
@@ -118,9 +118,10 @@ def select(problem: Problem, epochs: int | None, entries_per_row: float, instanc
     return best._replace(networks=[*(network for network, _ in wholes), *best.networks])
 
 
-def _first_settings(shape: Shape, n_rows: int, epochs: int | None) -> Settings:
+def _first_settings(problem: Problem, n_rows: int, epochs: int | None) -> Settings:
     if epochs is None:
-        epochs = _SPARSE_EPOCHS if shape.n_slots else int(np.clip(_ROWS_SEEN // n_rows, _SPARSE_EPOCHS, _DENSE_EPOCHS))
+        dense_epochs = int(np.clip(problem.rows_seen // n_rows, _SPARSE_EPOCHS, _DENSE_EPOCHS))
+        epochs = _SPARSE_EPOCHS if problem.shape.n_slots else dense_epochs
     return Settings(epochs, *_DROPOUTS[1 if n_rows >= _MANY_ROWS else 2])
 
 

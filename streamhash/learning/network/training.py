@@ -55,6 +55,10 @@ class Problem(NamedTuple):
         The weighted mean of the labels, which a network predicts at first, and the mean of the weights.
     batch_rows
         About how many rows a step takes.
+    rows_seen
+        On large dense data, the search starts with as many epochs as show a network this many rows or instances.
+    preparing_work
+        What it costs to prepare a row in each epoch, counted in multiplications, where that is not negligible.
     """
 
     folds: Folds
@@ -66,6 +70,8 @@ class Problem(NamedTuple):
     mean_weight: float
     batch_rows: int
     seed: int
+    rows_seen: int = 5_000_000
+    preparing_work: float = 0.0
 
 
 class Trial(NamedTuple):

@@ -68,7 +68,7 @@ def write_bags(path, n):
     """Bags of 9 × 64 in which instance i lies near label i's centre if the bag has that label."""
     group, random, step = zarr.open_group(path, mode="w"), np.random.default_rng(0), 20_000
     instances = group.create_array("instances", shape=(9 * n, 64), chunks=(18_000, 64), dtype="f4")
-    labels, centres = random.random((n, 5)) < 0.3, random.normal(0, 0.5, (5, 64))
+    centres, labels = random.normal(0, 0.5, (5, 64)), random.random((n, 5)) < 0.3
     for start in range(0, n, step):
         bags = random.standard_normal((step, 9, 64), np.float32)
         bags[:, :5] += labels[start : start + step, :, None] * centres

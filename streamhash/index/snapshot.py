@@ -24,7 +24,7 @@ Item = TypeVar("Item")
 Wanted = tuple[Group, np.ndarray]  # a group, and the positions of some of its rows
 
 _THREADED_READ = 256 << 10  # smaller reads from a disk are quicker on one thread
-_WORTH_CACHING = 4  # an array is read whole once queries have asked for a row for one in this many of its pieces
+_WORTH_CACHING = 4  # an array is read whole once earlier queries have wanted a row for one in this many of its pieces
 
 
 class Snapshot:
@@ -126,7 +126,7 @@ class Snapshot:
         if not array.n_pieces:
             return True
         fits = array.nbytes <= budget.shard and self.stored_bytes(name) <= budget.cache
-        return fits and (self._asked[group.path, name] + n_rows) * _WORTH_CACHING >= array.n_pieces
+        return fits and max(n_rows, self._asked[group.path, name] * _WORTH_CACHING) >= array.n_pieces
 
     def positions_of(self, segment: Segment, offsets: np.ndarray) -> np.ndarray:
         """Return where a segment has some rows, given their serial numbers less its first."""

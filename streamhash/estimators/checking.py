@@ -25,8 +25,8 @@ from streamhash.storage.groups import GroupWriter
 from streamhash.storage.manifest import Manifest, Segment
 
 _KEPT_CHECKS = 100
-# A search takes longer in a larger store, so the sample shrinks as that grows. The least still shows reversed labels.
-_MAX_SAMPLE, _MIN_SAMPLE, _COMPARISONS = 256, 32, 100_000_000
+# A search takes longer in a larger store. There the whole sample is judged only if a first look at part of it is bad.
+_SAMPLE, _COMPARISONS = 256, 100_000_000
 _FEW_ROWS = 10  # a standard error of fewer means little, so they never make a fall
 _READ_ONE_BY_ONE = 100_000  # from more new rows, the sample is picked out where a second pass would cost more
 # A fall is clear if the loss is this many times the usual one, and more by this many standard errors.
@@ -101,24 +101,45 @@ class Checking(Amendment):
         if self._yardstick is None or not start.size or not offsets[-1]:
             return
         random = np.random.default_rng(start.manifest.next_serial)
-        picks = pick_rows(int(offsets[-1]), int(np.clip(_COMPARISONS // start.size, _MIN_SAMPLE, _MAX_SAMPLE)), random)
+        picks = pick_rows(int(offsets[-1]), _SAMPLE, random)
         owners = offsets.searchsorted(picks, "right") - 1
+        n_first = max(_FEW_ROWS, _COMPARISONS // start.size)
         with progress.hidden():
-            features, labels, *given = _sample(rows, picks - offsets[owners] + [ranges[one].start for one in owners])
-            predicted = np.asarray(self._predict(start, Column(_reader_of(features), _as_it_is)))
-        weights = given[0] if given else np.ones(len(labels))
+            sample = _sample(rows, picks - offsets[owners] + [ranges[one].start for one in owners])
+            judge = partial(self._judged, self._yardstick, start, int(offsets[-1]), random)
+            if n_first < len(picks):
+                part = pick_rows(len(picks), n_first, random)
+                self._check = judge(*(block[part] for block in sample))
+            if not _is_reassuring(self._check):
+                self._check = judge(*sample)
+
+    def _judged(
+        self,
+        yardstick: Yardstick,
+        start: Snapshot,
+        n_rows: int,
+        random: np.random.Generator,
+        features: Block,
+        labels: np.ndarray,
+        weights: np.ndarray | None = None,
+    ) -> Check | None:
+        """Return the check of `n_rows` new rows that follows from a sample of them, if there is one."""
+        predicted = np.asarray(self._predict(start, Column(_reader_of(features), _as_it_is)))
+        weights = np.ones(len(labels)) if weights is None else weights
         if not weights.any() or predicted.shape != labels.shape:
-            return
-        loss_of, held_out = self._yardstick
+            return None
+        loss_of, held_out = yardstick
         loss, error = _mean_and_error(loss_of(labels, predicted), weights)
         usual, usual_error = (held_out, 0.0) if held_out is not None else _earlier_loss(start.manifest)
-        if usual is None and len(picks) >= _FEW_ROWS:  # any model does as well on its own rows as on random others
-            usual, usual_error = _mean_and_error(loss_of(_stored_labels(start, len(picks), random), predicted), weights)
+        if usual is None and len(labels) >= _FEW_ROWS:  # any model does as well on its own rows as on random others
+            usual, usual_error = _mean_and_error(
+                loss_of(_stored_labels(start, len(labels), random), predicted), weights
+            )
         fell = False
         if usual is not None and np.count_nonzero(weights) >= _FEW_ROWS:
             fell = loss > _CLEAR_RATIO * usual + _CLEAR_ERRORS * float(np.hypot(error, usual_error)) + 1e-6
         numbers = _short(loss), _short(error), held_out, None if usual is None else _short(usual)
-        self._check = Check(0, "", int(offsets[-1]), len(picks), *numbers, bool(fell))
+        return Check(0, "", n_rows, len(labels), *numbers, bool(fell))
 
     def apply(self, manifest: Manifest, writer: GroupWriter) -> Manifest:
         if self._check is None:
@@ -137,6 +158,10 @@ class Checking(Amendment):
                 f"{check.loss:.3g}, against {check.usual_loss:.3g}. They went in at commit {check.commit}. If their "
                 "labels or columns are wrong, correct or delete them. If the data has drifted, refit."
             )
+
+
+def _is_reassuring(check: Check | None) -> bool:
+    return check is not None and check.usual_loss is not None and check.loss <= _CLEAR_RATIO * check.usual_loss
 
 
 def _as_it_is(block: Block) -> Block:

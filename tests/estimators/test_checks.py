@@ -7,6 +7,7 @@ import pytest
 from changing import LABELS, Shop, make_rows
 
 import streamhash as sh
+from streamhash.estimators import checking
 
 
 def day(number, n_rows=150):
@@ -88,3 +89,17 @@ def test_a_network_alone_is_not_held_to_the_figure_of_its_blend():
     model = sh.NeuralHashLDL(hidden=[], epochs=5, n_neighbors=0).fit(*day(0, 1000))
     model.add(*day(1))
     assert model.checks_["held_out_loss"].isna().all()
+
+
+def test_a_large_model_judges_the_whole_sample_only_after_a_bad_first_look(monkeypatch):
+    monkeypatch.setattr(checking, "_COMPARISONS", 1)
+    model = sh.RidgeHashLDL().fit(*day(0, 1000))
+    with warnings.catch_warnings(action="error"):
+        for number in range(1, 21):
+            model.add(*day(number, 300))
+    X, y = day(21, 300)
+    with pytest.warns(sh.StreamhashWarning, match="on 256 of them"):
+        model.add(X, y[:, ::-1])
+    sampled = model.checks_["sampled"]
+    assert set(sampled) == {10, 256}
+    assert sampled.median() == 10

@@ -5,7 +5,6 @@ This takes an hour or so and 55 GB of temporary space. Name parts to run only th
 quarter of them, and `predict-1000M` runs only if it is named.
 """
 
-import os
 import statistics
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import faiss
 import numpy as np
 
 import streamhash as sh
-from benchmarks.common import duration, heading, in_new_process, learnable, row, timed
+from benchmarks.common import duration, files_of, forget, heading, in_new_process, learnable, row, timed
 from streamhash.storage.files import LocalFiles
 
 BLOCK, K, N_QUERIES, N_CHECKED = 100_000, 30, 21, 4
@@ -63,17 +62,6 @@ def compact(store):
 def fit(store, n_rows):
     rows = lazy(labelled_rows, n_rows)
     return timed(sh.BCLDL(n_neighbors=K, max_samples=1_000_000).fit, rows[:, :16], rows[:, 16:], store=store)[0]
-
-
-def files_of(store):
-    return [path for path in Path(store).rglob("*") if path.is_file()]
-
-
-def forget(store):
-    """Drop a store from the system's file cache."""
-    for path in files_of(store):
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def reads_of(function):

@@ -20,6 +20,23 @@ def timed(function, *args, **options):
     return time.perf_counter() - start, result
 
 
+def files_of(store):
+    return [path for path in Path(store).rglob("*") if path.is_file()]
+
+
+def forget(store):
+    """Drop a store from the system's file cache."""
+    for path in files_of(store):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def remember(store):
+    """Bring a store into the system's file cache."""
+    for path in files_of(store):
+        path.read_bytes()
+
+
 def median_times(*functions, repeats=5):
     """The median time of each function after a warm-up. They take turns, so that drift hits all alike."""
     times = [[] for _ in functions]

@@ -1,6 +1,5 @@
 """How the time of a sync of 1000 changed rows grows with the size of the model."""
 
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import streamhash as sh
-from benchmarks.common import duration, heading, learnable, row, timed, times
+from benchmarks.common import duration, forget, heading, learnable, remember, row, timed, times
 
 FILE_ROWS, ROUNDS = 500_000, 5
 N_ADDED, N_CORRECTED, N_DELETED = 400, 300, 300
@@ -28,7 +27,7 @@ class Pair:
     def __init__(self, folder, n_rows, id_of):
         self.folder, self.n_rows, self.id_of = folder, n_rows, id_of
         self.data, self.model = folder / "data", folder / "model"
-        self.victims = np.random.default_rng(0).choice(n_rows, (ROUNDS + 1, N_CORRECTED + N_DELETED), replace=False)
+        self.victims = np.random.default_rng(0).choice(n_rows, (2 * ROUNDS + 1, N_CORRECTED + N_DELETED), replace=False)
 
     def make(self):
         self.folder.mkdir(parents=True)
@@ -54,6 +53,13 @@ class Pair:
         synced = sh.load(self.model).sync(self.data)
         assert synced == sh.Synced(added=N_ADDED, replaced=N_CORRECTED, deleted=N_DELETED)
 
+    def times(self, step, prepare_cache):
+        """Return the time of a change to the data set, and that of the sync which takes it in."""
+        prepare_cache(self.data)
+        changing, _ = timed(self.change, step)
+        prepare_cache(self.folder)
+        return changing, timed(self.sync)[0]
+
 
 def pairs_in(folder, size):
     return {kind: [Pair(folder / f"{kind}-{n}", n, id_of) for n in (size // 10, size)] for kind, id_of in KINDS.items()}
@@ -61,12 +67,15 @@ def pairs_in(folder, size):
 
 def measure(pairs):
     small, large = (f"{pair.n_rows:,} rows" for pair in pairs["text"])
-    heading("Taking in 1000 changed rows", "Ids", "Work", small, large, "Ratio")
+    heading("Taking in 1000 changed rows", "Ids", "Work", "File cache", small, large, "Ratio")
     for kind, both in pairs.items():
-        rounds = [[(timed(pair.change, step)[0], timed(pair.sync)[0]) for pair in both] for step in range(ROUNDS + 1)]
-        for work, number in (("`sync`", 1), ("`ingest(replace=True)` and `delete`", 0)):
-            small, large = (statistics.median(taken[size][number] for taken in rounds[1:]) for size in range(2))
-            row(kind, work, duration(small), duration(large), times(large / small))
+        for pair in both:
+            pair.times(0, remember)
+        for cache, prepare, first in (("warm", remember, 1), ("cold", forget, 1 + ROUNDS)):
+            rounds = [[pair.times(step, prepare) for pair in both] for step in range(first, first + ROUNDS)]
+            changing, syncing = np.median(rounds, axis=0).T
+            for work, (small, large) in {"`sync`": syncing, "`ingest(replace=True)` and `delete`": changing}.items():
+                row(kind, work, cache, duration(small), duration(large), times(large / small))
 
 
 if __name__ == "__main__":

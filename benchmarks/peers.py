@@ -159,7 +159,10 @@ def one_against_rest(X, y, queries):
 
     def scores(rows, labels, asked, strength):
         model = LogisticRegression(C=strength, solver="liblinear", dual=rows.shape[1] > rows.shape[0], max_iter=1000)
-        return np.column_stack([model.fit(rows, label).decision_function(asked) for label in labels.T])
+        absent = np.full(asked.shape[0], -30.0)  # the score of a label that no training row has
+        return np.column_stack(
+            [model.fit(rows, label).decision_function(asked) if label.any() else absent for label in labels.T]
+        )
 
     tuning, judging = split(len(y))
     precision = sh.metrics.average_precision

@@ -122,7 +122,8 @@ def _find_header(records: list[Record]) -> int:
 
 def _is_header(record: Record, rows: list[Record]) -> bool:
     """Say whether a record holds names: it has no number at all, or has text above a column of numbers."""
-    cells = record.cells
+    ends_in_separator = rows and not any(line.cells[-1] for line in (record, *rows))
+    cells = record.cells[:-1] if ends_in_separator else record.cells
     if any(map(is_key_column, cells)):
         return True
     counts_from_zero = all(row.cells[0] == str(number) for number, row in enumerate(rows))

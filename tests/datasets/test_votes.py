@@ -167,3 +167,10 @@ def test_an_interrupted_query_is_a_keyboard_interrupt_and_leaves_no_scratch(tmp_
     finally:
         signal.signal(signal.SIGINT, handler)
     assert not list(tmp_path.iterdir())
+
+
+def test_votes_may_end_each_line_with_a_separator(tmp_path):
+    (tmp_path / "votes.csv").write_text("item,answer,\nq,yes,\nr,no,\nq,no,\n")
+    items = pd.DataFrame({"item": ["q", "r"], "f": [0.5, 1.5]})
+    data = sh.read(items, ids="item", labels_from=tmp_path / "votes.csv", classes="answer")
+    assert (data.label_names, data.labels.compute().tolist()) == (["no", "yes"], [[1, 1], [1, 0]])

@@ -60,15 +60,16 @@ SAMPLES = {
     "bags.arff": RELATIONAL.encode(),
     "rows.parquet": saved(save_parquet),
 }
-# The libraries that parse these can end the interpreter, so a process of its own tries each file first.
+# The libraries that parse these can end the interpreter or hang, so a process of its own tries each file first.
 RISKY_SAMPLES = {
     "arrays.mat": saved(scipy.io.savemat, {"X": SPARSE, "y": Y, "notes": {"title": "text"}}),
     "bags.mat": saved(scipy.io.savemat, {"bags": BAGS, "y": np.eye(2)}, do_compression=True),
     "old.mat": saved(scipy.io.savemat, {"X": X, "y": SPARSE}, format="4"),
 }
 TRY_WITH_SCIPY = """
-import contextlib, sys, scipy.io
+import contextlib, signal, sys, scipy.io
 for path in sys.argv[1:]:
+    signal.alarm(5)
     with contextlib.suppress(Exception):
         scipy.io.loadmat(path)
     print(flush=True)

@@ -53,7 +53,7 @@ class Pair:
         synced = sh.load(self.model).sync(self.data)
         assert synced == sh.Synced(added=N_ADDED, replaced=N_CORRECTED, deleted=N_DELETED)
 
-    def times(self, step, prepare_cache):
+    def timings(self, step, prepare_cache):
         """Return the time of a change to the data set, and that of the sync which takes it in."""
         prepare_cache(self.data)
         changing, _ = timed(self.change, step)
@@ -66,13 +66,13 @@ def pairs_in(folder, size):
 
 
 def measure(pairs):
-    small, large = (f"{pair.n_rows:,} rows" for pair in pairs["text"])
-    heading("Taking in 1000 changed rows", "Ids", "Work", "File cache", small, large, "Ratio")
+    sizes = [f"{pair.n_rows:,} rows" for pair in pairs["text"]]
+    heading("Taking in 1000 changed rows", "Ids", "Work", "File cache", *sizes, "Ratio")
     for kind, both in pairs.items():
         for pair in both:
-            pair.times(0, remember)
+            pair.timings(0, remember)
         for cache, prepare, first in (("warm", remember, 1), ("cold", forget, 1 + ROUNDS)):
-            rounds = [[pair.times(step, prepare) for pair in both] for step in range(first, first + ROUNDS)]
+            rounds = [[pair.timings(step, prepare) for pair in both] for step in range(first, first + ROUNDS)]
             changing, syncing = np.median(rounds, axis=0).T
             for work, (small, large) in {"`sync`": syncing, "`ingest(replace=True)` and `delete`": changing}.items():
                 row(kind, work, cache, duration(small), duration(large), times(large / small))

@@ -55,6 +55,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, Upkeep, FollowsData):
     n_bits: int
     recall: float = 1.0  # also for a subclass that lacks the parameter, and for a pickle of 0.1.0
     _structure_class: ClassVar[type[SearchStructure]] = Tree
+    _fit_uses_neighbours: ClassVar[bool] = False  # otherwise a sweep tries each `n_neighbors` on a single fit
 
     def _neighbours(self, snapshot: Snapshot) -> int:
         """Return how many neighbours a prediction uses."""

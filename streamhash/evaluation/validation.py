@@ -20,7 +20,6 @@ from streamhash.datasets.bags import holds_bags
 from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.columns import require_takes_weights
 from streamhash.estimators.indexed import IndexedEstimator
-from streamhash.estimators.neural.base import NeuralEstimator
 from streamhash.evaluation.folds import FoldReader, Members
 from streamhash.evaluation.splits import Division, Folds, given_folds, is_number, random_folds
 from streamhash.evaluation.tasks import Estimator, Side, Task, task_for
@@ -263,7 +262,7 @@ def _try_settings(
         weighting = {name: _loaded(weights) for name, weights in weighting.items()}
     elif not test.features.in_memory:
         test.features.lazy = True  # so that predictions are measured a block at a time
-    shares_fits = isinstance(estimator, IndexedEstimator) and not isinstance(estimator, NeuralEstimator)
+    shares_fits = isinstance(estimator, IndexedEstimator) and not estimator._fit_uses_neighbours
     needs_no_fit = {"n_neighbors"} if shares_fits else set()
     results: dict[int, list[float]] = {}
     for same_regression in _grouped(settings, range(len(settings)), {"n_bits", "n_neighbors"}):

@@ -48,6 +48,7 @@ class NeuralEstimator(IndexedEstimator):
 
     takes_weights = True
     _method: ClassVar[Method] = FOR_ROWS
+    _fit_uses_neighbours = True
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Bring a block of raw values into the form that the kernels take, or name the row that is wrong."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,6 +50,7 @@ class BadRow(ValueError):
         return ValueError(f"{place} {problem}")
 
 
+@cache
 def float_type(dtype: np.dtype) -> type:
     """Return the smaller of float32 and float64 that holds a dtype's values."""
     return np.float32 if np.can_cast(dtype, np.float32) else np.float64
@@ -168,7 +170,7 @@ def stack(blocks: Sequence[Block], axis: int = 0) -> Block:
 
 def size_of(value: object) -> int:
     """Return the bytes in a block, or in a sequence of blocks."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and not hasattr(value, "nbytes"):
         return sum(map(size_of, value))
     if isinstance(value, np.ndarray) and value.dtype == object:
         return value.nbytes + sum(map(len, value.flat)) + 56 * value.size  # 56 is the overhead of a Python string

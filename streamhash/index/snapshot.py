@@ -27,6 +27,11 @@ _THREADED_READ = 256 << 10  # smaller reads from a disk are quicker on one threa
 _WORTH_CACHING = 4  # an array is read whole once earlier queries have wanted a row for one in this many of its pieces
 
 
+def worth_reading_whole(n_pieces: int, n_rows: int, n_earlier: int) -> bool:
+    """Say whether to read all pieces of an array for a query that wants `n_rows`, after others wanted `n_earlier`."""
+    return max(n_rows, n_earlier * _WORTH_CACHING) >= n_pieces
+
+
 class Snapshot:
     """A manifest, the files that it refers to, and whatever has been worked out from them so far."""
 
@@ -101,8 +106,10 @@ class Snapshot:
         """
         wholes = [cache.peek((self.owner.name, group.path, name)) for group, _ in wanted]
         unread = [one for one, whole in zip(wanted, wholes, strict=True) if whole is None]
-        largest = max((self._read_bytes(name, *one) for one in unread), default=0)
-        read = iter(self.each_read(lambda one: self._uncached(name, *one), unread, largest) if unread else ())
+        if not unread:
+            return stack([whole.take(rows, 0) for (_, rows), whole in zip(wanted, wholes, strict=True)])
+        largest = max(self._read_bytes(name, *one) for one in unread)
+        read = iter(self.each_read(lambda one: self._uncached(name, *one), unread, largest))
         return stack(
             [
                 next(read) if whole is None else whole.take(rows, 0)
@@ -126,7 +133,7 @@ class Snapshot:
         if not array.n_pieces:
             return True
         fits = array.nbytes <= budget.shard and self.stored_bytes(name) <= budget.cache
-        return fits and max(n_rows, self._asked[group.path, name] * _WORTH_CACHING) >= array.n_pieces
+        return fits and worth_reading_whole(array.n_pieces, n_rows, self._asked[group.path, name])
 
     def positions_of(self, segment: Segment, offsets: np.ndarray) -> np.ndarray:
         """Return where a segment has some rows, given their serial numbers less its first."""

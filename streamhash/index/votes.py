@@ -21,7 +21,7 @@ from streamhash.index.snapshot import Snapshot
 from streamhash.index.structures import SearchStructure
 from streamhash.kernels.collect import EVERY_ROW, VOTES, Found, Shard
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.votes import add_to_sums, add_to_totals, add_weighted, share_places
+from streamhash.kernels.votes import add_counts, add_to_sums, add_to_totals, add_weighted, share_places
 from streamhash.runtime.budget import batches, current_budget
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import Query
@@ -169,9 +169,9 @@ def _totals(route: Route, k: int, n_votes: int, rows: Encoded, share: slice) -> 
     if route.cells is None:
         return _Totals(totals, _scan_totals(scanned, k, rows.codes, limits, totals, share), rows.prediction)
     counts, limits = route.cells.votes(rows.codes, partial(add_to_totals, totals) if n_votes else None)
-    reach = _scan_totals(scanned, k, rows.codes, limits, totals, share) if scanned.size else limits.max(initial=0)
-    totals[:, : reach + 1, 0] += counts[:, : reach + 1]  # only now, as the scan keeps its limits by its own counts
-    return _Totals(totals, reach, rows.prediction)
+    scan_reach = _scan_totals(scanned, k, rows.codes, limits, totals, share) if scanned.size else n_bits
+    reach = add_counts(totals, counts, limits)  # only now, as the scan keeps its limits by its own counts
+    return _Totals(totals, min(reach, scan_reach), rows.prediction)
 
 
 def _scan_totals(

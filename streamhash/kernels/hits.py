@@ -260,10 +260,12 @@ def list_rows(
 
 
 @kernel
-def by_holder(listed: np.ndarray, limits: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def by_holder(
+    listed: np.ndarray, limits: np.ndarray, offsets: np.ndarray, first_query: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Sort the listed rows that are within the limits by the range of `offsets` that holds them.
 
-    Returns the list's columns as rows, with the numbers counted from the start of their range, and where each starts.
+    Returns that list, with the queries counted on from `first_query`, and where each range starts in it.
     """
     holders, starts = np.searchsorted(offsets, listed[:, ROW], "right"), np.zeros(len(offsets) + 1, np.int64)
     for entry in range(len(listed)):
@@ -271,11 +273,11 @@ def by_holder(listed: np.ndarray, limits: np.ndarray, offsets: np.ndarray) -> tu
             starts[holders[entry] + 1] += 1
     for holder in range(len(offsets)):
         starts[holder + 1] += starts[holder]
-    columns = np.empty((3, starts[-1]), np.int64)
+    near = np.empty((starts[-1], 3), np.int64)
     for entry in range(len(listed)):
         if listed[entry, DISTANCE] <= limits[listed[entry, QUERY]]:
             place = starts[holders[entry]]
             starts[holders[entry]] += 1
-            columns[ROW, place] = listed[entry, ROW] - offsets[holders[entry] - 1]
-            columns[QUERY, place], columns[DISTANCE, place] = listed[entry, QUERY], listed[entry, DISTANCE]
-    return columns, starts[:-1]
+            near[place, ROW], near[place, DISTANCE] = listed[entry, ROW], listed[entry, DISTANCE]
+            near[place, QUERY] = first_query + listed[entry, QUERY]
+    return near, starts[:-1]

@@ -38,6 +38,11 @@ class Pages(NamedTuple):
     uint32: np.ndarray
     starts: np.ndarray
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that they take, in which the three views count once."""
+        return self.tiles.nbytes + self.starts.nbytes
+
 
 def views_of(tiles: np.ndarray, starts: np.ndarray) -> Pages:
     """Return the pages that lie in some tiles' space."""

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from streamhash.kernels.hits import ROW
 from streamhash.kernels.jit import kernel
+from streamhash.kernels.visits import DISTANCE, QUERY
 
 
 @kernel
@@ -34,23 +36,33 @@ def add_weighted(weights: np.ndarray, totals: np.ndarray, sums: np.ndarray) -> N
 
 
 @kernel
-def add_to_totals(totals: np.ndarray, queries: np.ndarray, distances: np.ndarray, votes: np.ndarray) -> None:
-    """Add each row of votes to its query's totals at its distance. The counts of rows are left as they are."""
-    for row in range(len(votes)):
-        own = totals[queries[row], distances[row]]
-        for column in range(votes.shape[1]):
-            own[1 + column] += votes[row, column]
+def add_counts(totals: np.ndarray, counts: np.ndarray, limits: np.ndarray) -> int:
+    """Add each query's counts of rows to its totals, as far as its limit. Returns the greatest limit."""
+    reach = 0
+    for query in range(len(totals)):
+        reach = max(reach, limits[query])
+        for distance in range(limits[query] + 1):
+            totals[query, distance, 0] += counts[query, distance]
+    return reach
 
 
 @kernel
-def add_to_sums(
-    sums: np.ndarray, weights: np.ndarray, queries: np.ndarray, distances: np.ndarray, votes: np.ndarray
-) -> None:
-    """Add each row of votes to its query's sums, by the weight of its distance. Beyond the weights, that is 0."""
-    for row in range(len(votes)):
-        if distances[row] < weights.shape[1]:
+def add_to_totals(totals: np.ndarray, listed: np.ndarray, votes: np.ndarray) -> None:
+    """For each listed (row, query, distance), add that row of votes to those totals. Their counts stay as they are."""
+    for entry in range(len(listed)):
+        row, query, distance = listed[entry, ROW], listed[entry, QUERY], listed[entry, DISTANCE]
+        for column in range(votes.shape[1]):
+            totals[query, distance, 1 + column] += votes[row, column]
+
+
+@kernel
+def add_to_sums(sums: np.ndarray, weights: np.ndarray, listed: np.ndarray, votes: np.ndarray) -> None:
+    """Add each listed row of votes to its query's sums, by the weight of its distance. Beyond those, that is 0."""
+    for entry in range(len(listed)):
+        row, query, distance = listed[entry, ROW], listed[entry, QUERY], listed[entry, DISTANCE]
+        if distance < weights.shape[1]:
             for column in range(votes.shape[1]):
-                sums[queries[row], 1 + column] += votes[row, column] * weights[queries[row], distances[row]]
+                sums[query, 1 + column] += votes[row, column] * weights[query, distance]
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,12 @@ from streamhash.arrays.offsets import filled
 from streamhash.arrays.values import stack
 from streamhash.index.cells.coverage import Coverage
 from streamhash.index.cells.directory import Directory
+from streamhash.index.cells.joined import JoinedVotes
 from streamhash.index.cells.search import Effort, Search, run
 from streamhash.index.ids import IdSet
 from streamhash.index.snapshot import Snapshot, Wanted
 from streamhash.kernels.collect import LAST_RANK, SERIAL_BITS, SERIAL_MASK
-from streamhash.kernels.hits import Candidates, by_holder, keep_nearest, list_rows
+from streamhash.kernels.hits import ROW, Candidates, by_holder, keep_nearest, list_rows
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.pages import Pages
 from streamhash.kernels.visits import DISTANCE, QUERY
@@ -24,7 +26,7 @@ _NO_SUMS = np.empty(0, np.int64)
 _TIES = 32  # a query has room for twice its k nearest rows, and for this many more
 _LISTED = 256  # the room for each query's listed rows. When it is full, their labels are fetched.
 
-AddVotes = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # takes queries, distances and rows of votes
+AddVotes = Callable[[np.ndarray, np.ndarray], None]  # takes a list of (row, query, distance), and the rows of votes
 
 
 class _Opened(NamedTuple):
@@ -91,9 +93,11 @@ class _Listing(Search):
 class _Voters(_Listing):
     """Fetches the labels of the listed rows as late as it can, since many are outside the limits by then."""
 
-    def __init__(self, opened: _Opened, codes: np.ndarray, add: AddVotes, queries: slice) -> None:
+    def __init__(
+        self, opened: _Opened, codes: np.ndarray, add: AddVotes, joined: np.ndarray | None, queries: slice
+    ) -> None:
         super().__init__(opened, codes, queries)
-        self._first_sums, self._add_votes, self._n_listed = opened.directory.first_sums, add, 0
+        self._first_sums, self._add_votes, self._joined, self._n_listed = opened.directory.first_sums, add, joined, 0
 
     def _add(self, listed: np.ndarray) -> None:
         self._lists.append(listed)
@@ -108,20 +112,28 @@ class _Voters(_Listing):
     def finish(self) -> None:
         if not self._lists:
             return
-        (positions, queries, distances), starts = by_holder(
-            stack(self._lists), self.state.limits, self.directory.offsets
-        )
-        self._lists, self._n_listed = [], 0
-        queries += self._first_query
-        snapshot, holders = self._opened.snapshot, self._opened.coverage.holders
-        n_rows, step = int(starts[len(self._opened.coverage.segments)]), batch_rows(snapshot.schema.n_votes)
-        for low, high, read in ((0, n_rows, self._votes), (n_rows, len(positions), self._sums)):
+        listed, self._lists, self._n_listed = stack(self._lists), [], 0
+        near, starts = by_holder(listed, self.state.limits, self.directory.offsets, self._first_query)
+        if self._joined is None:
+            self._read_and_add(near, starts.tolist())
+        else:
+            self._add_votes(near, self._joined)
+
+    def _read_and_add(self, near: np.ndarray, starts: list[int]) -> None:
+        """Read the votes of a list that is sorted by holder, a batch at a time."""
+        coverage, positions = self._opened.coverage, near[:, ROW] - self.directory.offsets[:-1].repeat(np.diff(starts))
+        spans = [(coverage.holders[number], *span) for number, span in enumerate(pairwise(starts)) if span[0] < span[1]]
+        n_rows, step = starts[len(coverage.segments)], batch_rows(self._opened.snapshot.schema.n_votes)
+        for low, high, read in ((0, n_rows, self._votes), (n_rows, len(near), self._sums)):
             for start in range(low, high, step):
                 stop = min(start + step, high)
-                edges = np.minimum(np.maximum(starts, start), stop)
-                own = (edges[1:] != edges[:-1]).nonzero()[0].tolist()
-                wanted = [(holders[number], positions[edges[number] : edges[number + 1]]) for number in own]
-                self._add_votes(queries[start:stop], distances[start:stop], read(wanted))
+                wanted = [
+                    (holder, positions[max(first, start) : min(last, stop)])
+                    for holder, first, last in spans
+                    if first < stop and start < last
+                ]
+                near[start:stop, ROW] = np.arange(stop - start)
+                self._add_votes(near[start:stop], read(wanted))
 
     def _votes(self, wanted: list[Wanted]) -> np.ndarray:
         snapshot = self._opened.snapshot
@@ -168,11 +180,11 @@ class CellSearch(NamedTuple):
         `add` is given the votes of those rows, and of some beyond the limits. Threads call it for different queries.
         """
         opened = self._open()
-
-        def new_search(queries: slice) -> Search:
-            if add is None:
-                return Search(opened.directory, opened.effort, opened.hidden, codes[queries])
-            return _Voters(opened, codes, add, queries)
-
-        states = [search.state for search in run(self.snapshot, opened.directory, len(codes), new_search)]
+        snapshot, directory, coverage, effort, hidden = opened
+        if add is None:
+            searches = run(snapshot, directory, len(codes), lambda own: Search(directory, effort, hidden, codes[own]))
+        else:
+            joined = JoinedVotes.of(snapshot, directory, coverage).if_worth_loading(snapshot, len(codes) * effort.k)
+            searches = run(snapshot, directory, len(codes), partial(_Voters, opened, codes, add, joined))
+        states = [search.state for search in searches]
         return stack([state.counts for state in states]), stack([state.limits for state in states])

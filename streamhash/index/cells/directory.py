@@ -34,6 +34,8 @@ class Directory:
         The first number of each covered segment's rows, then of each part's label sums, and then the end.
     pages_bytes
         The size of all pages.
+    loaded_bytes
+        What the directory and all pages take in the cache.
     """
 
     def __init__(self, snapshot: Snapshot, cells: Cells) -> None:
@@ -54,6 +56,7 @@ class Directory:
         self.offsets = np.concatenate([first_rows[:-1], self.first_sums[self._part_pages]])
         self.pages_bytes = pages_bytes(cells)
         self.nbytes = size_of([*self.map, self._first_tiles, self.first_sums])
+        self.loaded_bytes = self.nbytes + self.pages_bytes + self._first_tiles.nbytes + 2 * cache.ENTRY_OVERHEAD
         self._asked, self._loading = 0, ProcessLock()
 
     @classmethod
@@ -63,8 +66,7 @@ class Directory:
 
     def loaded(self, snapshot: Snapshot) -> Pages | None:
         """Return all pages, if they are in the cache."""
-        tiles = cache.peek((snapshot.owner.name, self._cells.directory.path, "pages"))
-        return None if tiles is None else views_of(tiles, self._first_tiles)
+        return cache.peek((snapshot.owner.name, self._cells.directory.path, "pages"))
 
     def waves(self, snapshot: Snapshot, wanted: np.ndarray) -> Iterator[tuple[Pages, int]]:
         """Read some rising pages, as many at a time as the budget allows.
@@ -73,8 +75,7 @@ class Directory:
         """
         sizes, budget = self.map.table[wanted, N_TILES].astype(np.int64), current_budget()
         self._asked += int(sizes.sum()) * self._tile_bytes
-        fits = self.pages_bytes + self.nbytes + 2 * cache.ENTRY_OVERHEAD <= budget.cache
-        if self._asked * _WORTH_LOADING >= self.pages_bytes and fits:
+        if self._asked * _WORTH_LOADING >= self.pages_bytes and self.loaded_bytes <= budget.cache:
             yield self._load_all(snapshot), len(self.map.table)
             return
         waves = pack(sizes.tolist(), budget.wave // self._tile_bytes)
@@ -83,15 +84,14 @@ class Directory:
             yield self._read(snapshot, wanted[wave], tiles), int(wanted[wave.stop - 1]) + 1
 
     def _load_all(self, snapshot: Snapshot) -> Pages:
-        def load() -> np.ndarray:
+        def load() -> Pages:
             cache.make_room(self.pages_bytes)
             self._asked = 0
             every_page = np.arange(len(self.map.table))
-            return self._read(snapshot, every_page, empty_tiles(self._first_tiles[-1], self._n_words)).tiles
+            return self._read(snapshot, every_page, empty_tiles(self._first_tiles[-1], self._n_words))
 
         with self._loading:  # tasks that start together would each load a copy
-            tiles = cache.fetch((snapshot.owner.name, self._cells.directory.path, "pages"), load)
-        return views_of(tiles, self._first_tiles)
+            return cache.fetch((snapshot.owner.name, self._cells.directory.path, "pages"), load)
 
     def _read(self, snapshot: Snapshot, wanted: np.ndarray, tiles: np.ndarray) -> Pages:
         """Read pages into the start of `tiles`. Consecutive pages are read and checked together."""

@@ -1,8 +1,7 @@
 """Take a batch of queries through the cells.
 
-A search has three rounds, and each starts from the limits that the one before has left: a query's nearest cell, its
-next nearest ones, and then every other cell that could still hold a row within its limit. An approximate search leaves
-out the last round. What it finds depends on the query alone, and not on the batch, the threads or the budget.
+A search has three rounds (see `kernels.rounds`), and an approximate one leaves out the last. What it finds depends on
+the query alone, and not on the batch, the threads or the budget.
 """
 
 from bisect import bisect_left
@@ -14,21 +13,21 @@ import numpy as np
 
 from streamhash.arrays.offsets import ceil_div, filled
 from streamhash.index.cells.directory import Directory
-from streamhash.index.codes import MAX_BITS
 from streamhash.index.snapshot import Snapshot
 from streamhash.kernels.centres import rank_centres
 from streamhash.kernels.hits import HIT_COLUMNS, MIN_HITS, Progress, visit_pages
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.pages import Pages
-from streamhash.kernels.visits import PAGE, plan_ranked, plan_rest
+from streamhash.kernels.rounds import N_ROUNDS, Rounds, plan_round, run_rounds
+from streamhash.kernels.visits import PAGE
 from streamhash.runtime.threads import in_threads, thread_count
 
 NONE_HIDDEN = frozen(np.empty(0, np.uint8))
 
+_NO_VISITS = np.empty((0, 3), np.int32)
 _EXACT_PROBES = 16  # with one more for every 8 neighbours, these cells leave the limits nearly final
 _VISITS = 1024  # the room for each query in an exact search. If they need more, fewer queries go at a time.
 _HITS = 256  # the same for its hits
-_FINISHED = -MAX_BITS - 1  # no page comes within this limit
 _MIN_THREAD_QUERIES = 8  # fewer take less time than waking a thread
 
 
@@ -91,36 +90,22 @@ class Search:
     def finish(self) -> None:
         """Complete the answer, now that the limits are final."""
 
-    def rounds(self) -> list[Callable[[int], tuple[np.ndarray, int]]]:
-        """Return a planner for each round. It takes the next query, and gives some visits and the query after those."""
-        cells, state, effort = self.directory.map, self.state, self._effort
-        n_probes, room = min(effort.n_probes, self.directory.n_cells), effort.visits * len(state.queries)
-        ranked = rank_centres(cells.centres, state.queries, n_probes)
-        nearest = min(1, n_probes)
-        return [
-            lambda first: plan_ranked(cells, ranked, (0, nearest), state.limits, first, room),
-            lambda first: plan_ranked(cells, ranked, (nearest, n_probes), self._unsettled_limits(), first, room),
-            lambda first: plan_rest(cells, ranked, state.queries, self._open_limits(), first, room),
-        ]
+    def rounds(self) -> Rounds:
+        """Rank the cells for each query, and return what the rounds are planned from."""
+        queries, effort = self.state.queries, self._effort
+        ranked = rank_centres(self.directory.map.centres, queries, min(effort.n_probes, self.directory.n_cells))
+        return Rounds(ranked, effort.usual_limit, effort.visits * len(queries))
 
-    def _unsettled_limits(self) -> np.ndarray:
-        """Return the limits, less those of the queries that want only their own code and have found it.
-
-        All rows with one code lie in one cell, so no other cell has anything for such a query.
-        """
-        limits = self.state.limits
-        return np.where((limits == 0) & (self.state.counts[:, 0] > 0), _FINISHED, limits)
-
-    def _open_limits(self) -> np.ndarray:
-        """Return those limits, less the ones of the queries that may stop after their nearest cells."""
-        state, limits = self.state, self._unsettled_limits()
-        if self._effort.usual_limit < 0:
-            return limits
-        goes_on = state.limits > self._effort.usual_limit
-        if len(state.hidden):
-            within = np.arange(state.hidden_counts.shape[1]) <= state.limits[:, None]
-            goes_on |= (state.hidden_counts * within).sum(axis=1) > state.k
-        return np.where(goes_on, limits, _FINISHED)
+    def run_in_memory(self, pages: Pages) -> None:
+        """Run the whole search, given all the pages."""
+        fields = tuple(pages), tuple(self.directory.map), tuple(self.rounds()), tuple(self.state)
+        place, waiting = (0, 0), _NO_VISITS
+        while True:
+            place, waiting, self._n_hits = run_rounds(fields, place, waiting, self._hits)
+            self.release(pages)
+            if not len(waiting):
+                break
+        self.finish()
 
     def visit(self, pages: Pages, visits: np.ndarray) -> None:
         """Make visits to pages that are in memory."""
@@ -144,32 +129,26 @@ S = TypeVar("S", bound=Search)
 
 def run(snapshot: Snapshot, directory: Directory, n_queries: int, new_search: Callable[[slice], S]) -> list[S]:
     """Run a search for each of some consecutive slices of the queries, and return those."""
-    n_slices = min(thread_count(), n_queries // _MIN_THREAD_QUERIES) if n_queries >= 2 * _MIN_THREAD_QUERIES else 1
-    step = max(1, ceil_div(n_queries, n_slices))
-    searches = [new_search(slice(start, start + step)) for start in range(0, max(1, n_queries), step)]
+    if n_queries < 2 * _MIN_THREAD_QUERIES:
+        searches = [new_search(slice(0, n_queries))]
+    else:
+        step = ceil_div(n_queries, min(thread_count(), n_queries // _MIN_THREAD_QUERIES))
+        searches = [new_search(slice(start, start + step)) for start in range(0, n_queries, step)]
     if pages := directory.loaded(snapshot):
-        in_threads(partial(_run_in_memory, pages), searches)
+        in_threads(lambda search: search.run_in_memory(pages), searches)
     else:
         _run_in_waves(snapshot, directory, searches)
     return searches
 
 
-def _run_in_memory(pages: Pages, search: Search) -> None:
-    for plan in search.rounds():
-        first = 0
-        while first < len(search.state.queries):
-            visits, first = plan(first)
-            search.visit(pages, visits)
-    search.release(pages)
-    search.finish()
-
-
 def _run_in_waves(snapshot: Snapshot, directory: Directory, searches: Sequence[Search]) -> None:
     """The searches keep in step, so that each page that is read serves all of them."""
-    for planners in zip(*in_threads(Search.rounds, searches), strict=True):
+    planners = in_threads(lambda search: partial(plan_round, directory.map, search.rounds(), search.state), searches)
+    for number in range(N_ROUNDS):
         firsts = [0] * len(searches)
         while any(first < len(search.state.queries) for first, search in zip(firsts, searches, strict=True)):
-            planned = in_threads(lambda call: call(), list(map(partial, planners, firsts)))
+            calls = [partial(plan, number, first) for plan, first in zip(planners, firsts, strict=True)]
+            planned = in_threads(lambda call: call(), calls)
             firsts = [first for _, first in planned]
             _visit_in_waves(snapshot, directory, searches, [visits for visits, _ in planned])
     in_threads(lambda search: search.finish(), searches)

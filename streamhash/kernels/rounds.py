@@ -1,0 +1,80 @@
+"""The three rounds of a search of the cells.
+
+Each starts from the limits that the one before has left. A query visits its nearest cell, then its next nearest ones,
+and then every other cell that could still hold a row within its limit.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamhash.kernels.hits import Progress, visit_pages
+from streamhash.kernels.jit import inline_kernel, kernel
+from streamhash.kernels.pages import Pages
+from streamhash.kernels.visits import CellMap, plan_ranked, plan_rest
+
+NEAREST_CELL, NEXT_CELLS, OTHER_CELLS = range(3)
+N_ROUNDS = 3
+
+_FINISHED = -(1 << 20)  # no page comes within this limit
+
+
+class Rounds(NamedTuple):
+    """What the rounds of a batch are planned from."""
+
+    ranked: np.ndarray  # each query's nearest cells, with their distances
+    usual_limit: int  # a query may skip the last round if its limit is no greater. It is -1 for an exact search.
+    room: int  # how many visits are planned at a time
+
+
+@kernel
+def plan_round(cells: CellMap, rounds: Rounds, state: Progress, number: int, first: int) -> tuple[np.ndarray, int]:
+    """Plan some visits of a round, beginning at query `first`. Returns them and the next query."""
+    limits, n_probes = state.limits.copy(), rounds.ranked.shape[1]
+    for query in range(first, len(limits)):
+        if _has_own_code(state, query) or (number == OTHER_CELLS and _may_stop(state, query, rounds.usual_limit)):
+            limits[query] = _FINISHED
+    if number == OTHER_CELLS:
+        return plan_rest(cells, rounds.ranked, state.queries, limits, first, rounds.room)
+    ranks = (np.int64(0), min(1, n_probes)) if number == NEAREST_CELL else (np.int64(1), n_probes)
+    return plan_ranked(cells, rounds.ranked, ranks, limits, first, rounds.room)
+
+
+@inline_kernel
+def _has_own_code(state: Progress, query: int) -> bool:
+    """Say whether a query wants only its own code and has found it. All rows with one code lie in one cell."""
+    return state.limits[query] == 0 and state.counts[query, 0] > 0
+
+
+@inline_kernel
+def _may_stop(state: Progress, query: int, usual_limit: int) -> bool:
+    """Say whether a query has found k rows within the usual limit, and has passed over no more than k hidden ones."""
+    if state.limits[query] > usual_limit:
+        return False
+    n_hidden = 0
+    for distance in range(state.limits[query] + 1 if len(state.hidden) else 0):
+        n_hidden += state.hidden_counts[query, distance]
+    return n_hidden <= state.k
+
+
+@kernel
+def run_rounds(
+    fields: tuple[tuple, tuple, tuple, tuple], place: tuple[int, int], waiting: np.ndarray, hits: np.ndarray
+) -> tuple[tuple[int, int], np.ndarray, int]:
+    """Plan and make visits, with all pages in memory, until the search is over or the list of hits is full.
+
+    `fields` has the `Pages`, `CellMap`, `Rounds` and `Progress` as plain tuples, since Numba takes a quarter as long
+    to recognise the named ones as to search for one query. `place` has the round and the query to plan next, and
+    `waiting` the visits that are planned but not yet made. Returns the new values of those two, and the number of
+    hits. The search is over once no visit is waiting.
+    """
+    pages, cells, rounds, state = Pages(*fields[0]), CellMap(*fields[1]), Rounds(*fields[2]), Progress(*fields[3])
+    number, first = place
+    n_hits = np.int64(0)
+    while True:
+        made, n_hits = visit_pages(pages, cells.table, waiting, state, hits, n_hits)
+        if made < len(waiting) or number == N_ROUNDS:
+            return (number, first), waiting[made:], n_hits
+        waiting, first = plan_round(cells, rounds, state, number, first)
+        if first == len(state.queries):
+            number, first = number + 1, 0

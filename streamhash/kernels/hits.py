@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.kernels.collect import LAST_RANK, SERIAL_BITS, replace_largest
-from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit
+from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit, prefetch
 from streamhash.kernels.pages import (
     HEADER,
     HIGH,
@@ -31,6 +31,7 @@ ROW = 0  # in a list of rows, the row takes the place of the page
 MIN_HITS = 4 * MAX_PAGE_GROUPS  # the least room that a list of hits must have
 
 _MAX_AT_ONCE = 128  # visits to one page
+_AHEAD = 3  # a page is fetched into the processor's cache this many visits before it is needed
 
 
 class Progress(NamedTuple):
@@ -68,11 +69,22 @@ def visit_pages(
             scratch.staying[stop - first, 0] = visits[stop, QUERY]
             scratch.staying[stop - first, 1] = visits[stop, DISTANCE]
             stop += 1
+        if stop + _AHEAD < len(visits):
+            _prefetch_page(pages, table, np.int64(visits[stop + _AHEAD, PAGE]))
         n_hits = _visit(pages, page, n_groups, stop - first, state, hits, n_hits, scratch)
         first = stop
         if 4 * (n_hits + MAX_PAGE_GROUPS) > 3 * len(hits):
             n_hits = n_near = _drop_far(hits, n_hits, state.limits)
     return first, _drop_far(hits, n_hits, state.limits)
+
+
+@inline_kernel
+def _prefetch_page(pages: Pages, table: np.ndarray, page: int) -> None:
+    """Ask for what a visit looks at first: the headers, and the start of the outermost tile."""
+    _, headers, _, _ = sections(pages, page, np.int64(table[page, N_GROUPS]))
+    prefetch(pages.uint32, headers)
+    for plane in range(8):
+        prefetch(pages.uint8, (pages.starts[page] * pages.tiles.shape[1] + plane) * LANES)
 
 
 @inline_kernel

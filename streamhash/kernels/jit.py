@@ -111,6 +111,21 @@ def lowest_bit(typing_context: object, word: types.Type) -> tuple[Signature, Cal
     return types.int64(types.uint64), emit
 
 
+@intrinsic
+def prefetch(typing_context: object, array: types.Type, index: types.Type) -> tuple[Signature, Callable[..., None]]:
+    """Start to bring an entry of a 1-D array into the processor's cache."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
+        array, index = unpack_arrays(context, builder, signature, args)
+        entry = builder.bitcast(address(builder, array.data, index), cgutils.voidptr_t)
+        reading, to_nearest_cache, data = map(cgutils.int32_t, (0, 3, 1))
+        kind = ir.FunctionType(ir.VoidType(), [entry.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch")
+        builder.call(function, [entry, reading, to_nearest_cache, data])
+
+    return types.void(array, types.int64), emit
+
+
 def call_llvm(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
     """Call an LLVM intrinsic whose result has the type of its first argument."""
     signature = ir.FunctionType(args[0].type, [arg.type for arg in args])

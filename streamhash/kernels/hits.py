@@ -31,7 +31,7 @@ ROW = 0  # in a list of rows, the row takes the place of the page
 MIN_HITS = 4 * MAX_PAGE_GROUPS  # the least room that a list of hits must have
 
 _MAX_AT_ONCE = 128  # visits to one page
-_AHEAD = 3  # a page is fetched into the processor's cache this many visits before it is needed
+_AHEAD = 4  # a page is fetched into the processor's cache this many visits before it is needed
 
 
 class Progress(NamedTuple):
@@ -202,13 +202,20 @@ class Candidates(NamedTuple):
 
 
 @kernel
-def keep_nearest(pages: Pages, table: np.ndarray, hits: np.ndarray, state: Progress, kept: Candidates) -> None:
-    """Add the rows of the hits to the candidates. A query whose places are all taken keeps its best k."""
-    found, heap = np.empty((len(hits), 3), np.int64), np.empty(state.k, np.int64)
+def _find_groups(pages: Pages, table: np.ndarray, hits: np.ndarray) -> np.ndarray:
+    """Return for each hit where its rows start and stop, the first of them, and the place of its label sums."""
+    found = np.empty((len(hits), 4), np.int64)
     for hit in range(len(hits)):  # this loop has no branch, so its misses of the cache overlap
         page = np.int64(hits[hit, PAGE])
-        start, stop, _ = find_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
-        found[hit, 0], found[hit, 1], found[hit, 2] = start, stop, pages.uint32[start]
+        start, stop, place = find_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
+        found[hit, 0], found[hit, 1], found[hit, 2], found[hit, 3] = start, stop, pages.uint32[start], place
+    return found
+
+
+@kernel
+def keep_nearest(pages: Pages, table: np.ndarray, hits: np.ndarray, state: Progress, kept: Candidates) -> None:
+    """Add the rows of the hits to the candidates. A query whose places are all taken keeps its best k."""
+    found, heap = _find_groups(pages, table, hits), np.empty(state.k, np.int64)
     _keep(pages.uint32, found, hits, state.hidden, kept, heap)
 
 
@@ -255,11 +262,11 @@ def list_rows(
     group that has such sums and no hidden row is listed once, with their number in the place of a row.
     """
     listed, count, hit = np.empty((room + MAX_GROUP_ROWS, 3), np.int64), 0, 0
-    while hit < len(hits) and count <= room:
-        page, before = np.int64(hits[hit, PAGE]), count
-        start, stop, place = find_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
+    found = _find_groups(pages, table, hits[: room + 1])  # each hit lists at least one row
+    while hit < len(found) and count <= room:
+        start, stop, place, before = found[hit, 0], found[hit, 1], found[hit, 3], count
         if len(first_sums) and hits[hit, N_ROWS] == stop - start > 1:
-            listed[count, ROW] = first_sums[page] + place
+            listed[count, ROW] = first_sums[hits[hit, PAGE]] + place
             count += 1
         else:
             for row in pages.uint32[start:stop]:

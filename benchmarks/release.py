@@ -1,6 +1,7 @@
 """This checkout against the first release, which is taken from the repository's history.
 
-Each version runs in a process of its own, on stores that it has written itself, and the two take turns.
+Each version runs in a process of its own, on stores that it has written itself, and the two take turns. The speed of
+a shared machine drifts, so a ratio is the median of the ratios within the turns.
 """
 
 import os
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 
 import dask
@@ -37,7 +39,10 @@ def workloads(shared, own):
         return sh.load(own / f"learned{n_labels}")
 
     def query(method, n_labels, n_bits, n_queries):
-        return partial(getattr(learned(n_labels, n_bits), method), learnable(n_queries, 64, n_labels, seed=1)[0])
+        """Successive calls ask for different rows, since some take much longer than others."""
+        batches = cycle(np.split(learnable(1000, 64, n_labels, seed=1)[0], 1000 // n_queries))
+        ask = getattr(learned(n_labels, n_bits), method)
+        return lambda: ask(next(batches))
 
     def fit(model, *shape):
         return partial(model.fit, *learnable(*shape))
@@ -68,18 +73,18 @@ def workloads(shared, own):
         return partial(subprocess.run, [sys.executable, "-c", job], check=True)
 
     return {
-        "Search: 4M random, 64 bits, 256 queries": (partial(random_search, 4_000_000, 64, 256), 1, 11),
-        "Search: 4M random, 256 bits, 1 query": (partial(random_search, 4_000_000, 256, 1), 20, 11),
+        "Search: 4M random, 64 bits, 256 queries": (partial(random_search, 4_000_000, 64, 256), 1, 61),
+        "Search: 4M random, 256 bits, 1 query": (partial(random_search, 4_000_000, 256, 1), 10, 31),
         "Search: 10,000 random, 64 bits, 1 query": (partial(random_search, 10_000, 64, 1), 1000, 11),
-        "Search: 2M learned, 6 labels, 1000 queries": (partial(query, "kneighbors", 6, 64, 1000), 10, 11),
-        "Search: the same, `predict`": (partial(query, "predict", 6, 64, 1000), 10, 11),
-        "Search: the same, `predict` for 1 query": (partial(query, "predict", 6, 64, 1), 1000, 11),
+        "Search: 2M learned, 6 labels, 1000 queries": (partial(query, "kneighbors", 6, 64, 1000), 5, 61),
+        "Search: the same, `predict`": (partial(query, "predict", 6, 64, 1000), 5, 61),
+        "Search: the same, `predict` for 1 query": (partial(query, "predict", 6, 64, 1), 1000, 61),
         "Search: 2M learned, 20 labels, `predict` for 1000": (partial(query, "predict", 20, 128, 1000), 1, 7),
         "Search: 20,000 learned, lazy `predict` for 1M from Zarr": (lazy_predictions, 1, 3),
         "`BCTable().predict`, 2M × 128": (table_predictions, 1, 11),
         "Training: `BCLDL()`, 1M × 128": (partial(fit, sh.BCLDL(), 1_000_000, 128), 1, 5),
         "Training: `BCLDL()`, 2500 × 243": (partial(fit, sh.BCLDL(), 2500, 243), 2, 11),
-        "Training: `BCTable()`, 2500 × 243": (partial(fit, sh.BCTable(), 2500, 243), 10, 11),
+        "Training: `BCTable()`, 2500 × 243": (partial(fit, sh.BCTable(), 2500, 243), 4, 31),
         "Training: `BCLDL()`, 1M × 128 from Zarr, 400MB": (partial(from_zarr, sh.BCLDL()), 1, 3),
         "Training: `RidgeHashLDL()`, the same": (partial(from_zarr, sh.RidgeHashLDL()), 1, 3),
         "Training: `RidgeHashLDL()`, 2500 × 243": (partial(fit, sh.RidgeHashLDL(), 2500, 243), 1, 7),
@@ -130,7 +135,7 @@ def compare(folder, wanted):
         if any(word in title for word in wanted):
             pairs = [[ask(server, title) for server in servers] for _ in range(timings + 1)][1:]
             now, then = (statistics.median(taken) for taken in zip(*pairs, strict=True))
-            row(title, duration(now), duration(then), times(now / then))
+            row(title, duration(now), duration(then), times(statistics.median(new / old for new, old in pairs)))
     for server in servers:
         server.communicate()
 

@@ -121,6 +121,29 @@ def test_weighted_votes_are_those_of_the_scan(tmp_path, monkeypatch):
     np.testing.assert_allclose(predicted, sh.load(tmp_path).predict(X[:900]), atol=1e-12)
 
 
+def test_votes_are_read_in_pieces_until_all_are_worth_loading(tmp_path, bytes_read):
+    rows, labels = make_data(100_000, 8, 20)
+    sh.BCLDL(n_bits=32, n_neighbors=3, max_samples=500).fit(rows, labels, store=tmp_path)
+    model = sh.load(tmp_path)
+    bytes_read.clear()
+    from_pieces = [model.predict(rows[[number]]) for number in range(3)]
+    assert sum(bytes_read) < labels.size * 8 / 4
+    model.predict(rows[:2000])
+    bytes_read.clear()
+    np.testing.assert_array_equal([model.predict(rows[[number]]) for number in range(3)], from_pieces)
+    assert not bytes_read
+
+
+def test_votes_that_were_loaded_without_a_segment_do_not_serve_a_commit_that_has_it():
+    with budget("1MB"):
+        model = sh.BCLDL(n_bits=32, max_samples=500).fit(X, y)
+    codes, earlier, gone = model.transform(X), model.predict(da.from_array(X[:50])), manifest_of(model).segments[0].size
+    model.delete(range(gone))
+    assert len(manifest_of(model).segments) < len(manifest_of(model).cells.segments)
+    np.testing.assert_allclose(model.predict(X[:50]), mean_of_nearest(codes[:50], codes[gone:], y[gone:], 20))
+    np.testing.assert_allclose(earlier, mean_of_nearest(codes[:50], codes, y, 20))
+
+
 def test_full_lists_are_handed_on_and_lose_nothing(monkeypatch):
     for module, name in ((search, "_HITS"), (search, "_VISITS"), (answers, "_LISTED")):
         monkeypatch.setattr(module, name, 1)

@@ -161,6 +161,8 @@ def test_ids_from_dask_are_checked():
     assert sorted(index.search(codes[:1], 3)[1][0]) == [7, 8, 9]
     with pytest.raises(ValueError, match="ids row 1"):
         index.add(codes, ids=da.ma.masked_equal(da.arange(3), 1))
+    with pytest.raises(ValueError, match="ids row 1"):
+        sh.HammingIndex.create(8).add(codes, ids=da.ma.masked_array(da.from_array(np.array(list("abc"))), [0, 1, 0]))
 
 
 def test_the_ids_of_a_few_rows_are_found_in_a_few_pieces(tmp_path, bytes_read):

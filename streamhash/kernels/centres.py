@@ -6,7 +6,7 @@ Centres always come in whole tiles, so no lane is padding.
 import numpy as np
 
 from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit
-from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, any_within, transpose, within
+from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, any_within, at_most, transpose, within
 
 
 @kernel
@@ -93,32 +93,48 @@ def rank_centres(tiles: np.ndarray, queries: np.ndarray, count: int) -> np.ndarr
     """Return the (centre, distance) of each query's `count` nearest centres, by distance and then by number."""
     ranked, n_bits = np.empty((len(queries), count, 2), np.int32), 64 * queries.shape[1]
     met, at_distance = np.empty((len(tiles) * LANES, 2), np.int32), np.empty(n_bits + 1, np.int64)
-    distances = np.empty(LANES, np.uint16)
+    distances, least = np.empty((len(tiles), LANES), np.uint16), np.empty(LANES, np.uint16)
     for query in range(len(queries) if count else 0):
-        _rank(tiles, queries, query, ranked[query], met, at_distance, distances)
+        least[:] = n_bits
+        _measure(tiles, queries, query, distances, least)
+        _rank(distances, _first_limit(least, count, at_distance), ranked[query], met, at_distance)
     return ranked
 
 
 @lean_kernel
-def _rank(
-    tiles: np.ndarray,
-    queries: np.ndarray,
-    query: int,
-    ranked: np.ndarray,
-    met: np.ndarray,
-    at_distance: np.ndarray,
-    distances: np.ndarray,
-) -> None:
+def _measure(tiles: np.ndarray, queries: np.ndarray, query: int, distances: np.ndarray, least: np.ndarray) -> None:
+    """Write a query's distances from all centres, and lower `least` to the least of them in each lane."""
+    for tile in range(len(tiles)):
+        within(tiles, tile, queries, query, 0, distances[tile])
+        for lane in range(LANES):
+            least[lane] = min(least[lane], distances[tile, lane])
+
+
+@lean_kernel
+def _first_limit(least: np.ndarray, count: int, at_distance: np.ndarray) -> int:
+    """Return a distance that has `count` centres within it, judging by the nearest one of each lane alone."""
+    at_distance[:] = 0
+    for distance in least:
+        at_distance[distance] += 1
+    limit, inside = 0, at_distance[0]
+    while inside < count and limit < len(at_distance) - 1:
+        limit += 1
+        inside += at_distance[limit]
+    return limit
+
+
+@lean_kernel
+def _rank(distances: np.ndarray, limit: int, ranked: np.ndarray, met: np.ndarray, at_distance: np.ndarray) -> None:
     """List the centres within a limit that shrinks as they are met, and then sort those by counting."""
     at_distance[:] = 0
-    limit, inside, n_met = len(at_distance) - 1, 0, 0
-    for tile in range(len(tiles)):
-        lanes = within(tiles, tile, queries, query, limit, distances)
+    inside, n_met = 0, 0
+    for tile in range(len(distances)):
+        lanes = at_most(distances[tile], limit)
         while lanes:
             lane = lowest_bit(lanes)
             lanes &= lanes - np.uint64(1)
-            met[n_met, 0], met[n_met, 1] = tile * LANES + lane, distances[lane]
-            at_distance[distances[lane]] += 1
+            met[n_met, 0], met[n_met, 1] = tile * LANES + lane, distances[tile, lane]
+            at_distance[distances[tile, lane]] += 1
             n_met, inside = n_met + 1, inside + 1
         while inside - at_distance[limit] >= len(ranked):
             inside -= at_distance[limit]

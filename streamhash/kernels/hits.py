@@ -19,6 +19,7 @@ from streamhash.kernels.pages import (
     N_GROUPS,
     Pages,
     find_group,
+    prefetch_group,
     sections,
 )
 from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, listed_within, within
@@ -32,6 +33,7 @@ MIN_HITS = 4 * MAX_PAGE_GROUPS  # the least room that a list of hits must have
 
 _MAX_AT_ONCE = 128  # visits to one page
 _AHEAD = 4  # a page is fetched into the processor's cache this many visits before it is needed
+_FOUND_AT_ONCE = 256  # what is prefetched for this many hits stays in that cache until it is used
 
 
 class Progress(NamedTuple):
@@ -203,40 +205,48 @@ class Candidates(NamedTuple):
 
 @kernel
 def _find_groups(pages: Pages, table: np.ndarray, hits: np.ndarray) -> np.ndarray:
-    """Return for each hit where its rows start and stop, the first of them, and the place of its label sums."""
-    found = np.empty((len(hits), 4), np.int64)
-    for hit in range(len(hits)):  # this loop has no branch, so its misses of the cache overlap
+    """Return for each hit where its rows start and stop, and the place of its label sums. The rows are prefetched."""
+    found = np.empty((len(hits), 3), np.int64)
+    for hit in range(len(hits)):
+        page = np.int64(hits[hit, PAGE])
+        prefetch_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
+    for hit in range(len(hits)):
         page = np.int64(hits[hit, PAGE])
         start, stop, place = find_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
-        found[hit, 0], found[hit, 1], found[hit, 2], found[hit, 3] = start, stop, pages.uint32[start], place
+        prefetch(pages.uint32, start)
+        found[hit, 0], found[hit, 1], found[hit, 2] = start, stop, place
     return found
 
 
 @kernel
 def keep_nearest(pages: Pages, table: np.ndarray, hits: np.ndarray, state: Progress, kept: Candidates) -> None:
     """Add the rows of the hits to the candidates. A query whose places are all taken keeps its best k."""
-    found, heap = _find_groups(pages, table, hits), np.empty(state.k, np.int64)
-    _keep(pages.uint32, found, hits, state.hidden, kept, heap)
+    heap = np.empty(state.k, np.int64)
+    for first in range(0, len(hits), _FOUND_AT_ONCE):
+        some = hits[first : first + _FOUND_AT_ONCE]
+        _keep(pages.uint32, _find_groups(pages, table, some), some, state.hidden, kept, heap)
 
 
 @lean_kernel
 def _keep(
     rows: np.ndarray, found: np.ndarray, hits: np.ndarray, hidden: np.ndarray, kept: Candidates, heap: np.ndarray
 ) -> None:
+    """A group's rows rise, so only its first k can be among the best, and no key beyond the last of those."""
     for hit in range(len(hits)):
-        query, start, row = hits[hit, QUERY], found[hit, 0], found[hit, 2]
-        for place in range(start, found[hit, 1]):
-            if place > start:
-                row = rows[place]
-            key = (np.int64(hits[hit, DISTANCE]) << SERIAL_BITS) + row
+        query, n_taken = hits[hit, QUERY], 0
+        for place in range(found[hit, 0], found[hit, 1]):
+            key = (np.int64(hits[hit, DISTANCE]) << SERIAL_BITS) + rows[place]
             if key >= kept.bounds[query]:
                 break  # the rest of the group was added later still
-            if _is_hidden(hidden, row):
+            if _is_hidden(hidden, rows[place]):
                 continue
             kept.keys[query, kept.counts[query]] = key
             kept.counts[query] += 1
             if kept.counts[query] == kept.keys.shape[1]:
                 kept.counts[query], kept.bounds[query] = len(heap), _thin_out(kept.keys[query], heap)
+            n_taken += 1
+            if n_taken == len(heap):
+                kept.bounds[query] = min(kept.bounds[query], key)
 
 
 @inline_kernel
@@ -264,7 +274,7 @@ def list_rows(
     listed, count, hit = np.empty((room + MAX_GROUP_ROWS, 3), np.int64), 0, 0
     found = _find_groups(pages, table, hits[: room + 1])  # each hit lists at least one row
     while hit < len(found) and count <= room:
-        start, stop, place, before = found[hit, 0], found[hit, 1], found[hit, 3], count
+        start, stop, place, before = found[hit, 0], found[hit, 1], found[hit, 2], count
         if len(first_sums) and hits[hit, N_ROWS] == stop - start > 1:
             listed[count, ROW] = first_sums[hits[hit, PAGE]] + place
             count += 1

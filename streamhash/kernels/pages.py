@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.kernels.jit import inline_kernel, kernel
+from streamhash.kernels.jit import inline_kernel, kernel, prefetch
 from streamhash.kernels.tiles import LANES, transpose
 
 MAX_GROUP_ROWS = 255
@@ -63,6 +63,15 @@ def sections(pages: Pages, page: int, n_groups: int) -> tuple[int, int, int, int
     headers = (pages.starts[page] + n_tiles) * pages.tiles.shape[1] * LANES // 4
     sizes = 4 * (headers + HEADER * n_tiles)
     return n_tiles, headers, sizes, (sizes + LANES * n_tiles) // 4
+
+
+@inline_kernel
+def prefetch_group(pages: Pages, page: int, n_groups: int, group: int) -> None:
+    """Start to bring what `find_group` reads into the processor's cache."""
+    _, headers, sizes, _ = sections(pages, page, n_groups)
+    prefetch(pages.uint32, headers + HEADER * (group // LANES))
+    for lane in (0, LANES - 1):  # a tile's sizes may lie across two cache lines
+        prefetch(pages.uint8, sizes + group - group % LANES + lane)
 
 
 @inline_kernel

@@ -172,6 +172,17 @@ def within(typing_context: Any, tiles: Any, tile: Any, queries: Any, query: Any,
 
 
 @intrinsic
+def at_most(typing_context: Any, distances: Any, limit: Any) -> Any:
+    """Bit i is set if distance i, of 64 that are uint16, is within `limit`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        distances, limit = unpack_arrays(context, builder, signature, args)
+        return _lanes_within(builder, load_vector(builder, distances.data, _SHORTS), limit)
+
+    return types.uint64(distances, types.int64), emit
+
+
+@intrinsic
 def within_margins(typing_context: Any, distances: Any, margins: Any, tile: Any, limit: Any) -> Any:
     """Bit i is set if distance i is within `limit` plus the margin of the tile's code i. Both arrays are uint16."""
 

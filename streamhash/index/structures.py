@@ -64,7 +64,7 @@ class SearchStructure:
 
     def search(self, shard: Shard, queries: np.ndarray, found: Found, start: int, stop: int) -> None:
         """Add to `found` what lies within each query's limit, among the shard's codes from `start` to `stop`."""
-        search(shard, queries, found, start, stop)
+        search(tuple(shard), queries, tuple(found), start, stop)
 
     def cost(self, segment: Segment) -> int:
         """Guess how many of a segment's codes one query is compared with."""

@@ -15,11 +15,13 @@ _LONG_RUN = 8192
 
 
 @kernel
-def search(shard: Shard, queries: np.ndarray, found: Found, start: int, stop: int) -> int:
+def search(shard_fields: tuple, queries: np.ndarray, found_fields: tuple, start: int, stop: int) -> int:
     """Collect from groups `start` to `stop`. Returns how many queries used the tree.
 
-    Queries walk the tree for as long as that has been cheaper than scanning. The rest scan together.
+    Queries walk the tree for as long as that has been cheaper than scanning. The rest scan together. The `Shard` and
+    the `Found` come as plain tuples, which Numba recognises sooner than named ones.
     """
+    shard, found = Shard(*shard_fields), Found(*found_fields)
     distances = np.empty(LANES, np.uint16)
     stack = np.empty((MAX_DEPTH + 2, 2), np.int64)
     walked, spent = np.int64(0), 0

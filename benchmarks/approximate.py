@@ -71,7 +71,7 @@ def against_peers(title, index, build, codes, queries, true, recall):
         *(partial(search_ivf, ivf, queries, n_probes, by_list) for by_list in (False, True)),
     ]
     reached = [f"{recall_of(run(), radii):.3f}" for run in runs]
-    ours, by_hnsw, *ivf_times = median_times(*runs, repeats=3)
+    ours, by_hnsw, *ivf_times = median_times(*runs, repeats=9)
     by_ivf, reached[2] = min(zip(ivf_times, reached[2:], strict=True))
     return [
         (title, f"streamhash, `recall={recall}`", reached[0], duration(ours), "", duration(build)),

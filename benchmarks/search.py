@@ -53,7 +53,8 @@ def compare(title, indexes, codes, queries, singly=False):
     def run(number):
         answers[number] = [searches[number](batch) for batch in batches]
 
-    ours, plain, *flat = median_times(*(partial(run, number) for number in range(len(searches))), repeats=3)
+    runs = [partial(run, number) for number in range(len(searches))]
+    ours, plain, *flat = median_times(*runs, repeats=15 if singly else 3)  # short runs vary the most
     assert all(np.array_equal(answer, answers[0]) for answer in answers), "the distances differ from faiss's"
     few = [batch[:16] for batch in batches[:8]]  # it is slow, so its time is scaled up from a few queries
     taken, found = timed(lambda: np.vstack([exact_usearch(codes, batch) for batch in few]))

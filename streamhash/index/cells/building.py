@@ -16,7 +16,7 @@ from streamhash.index.schema import RowSchema
 from streamhash.index.snapshot import Snapshot, Wanted
 from streamhash.index.tree import COLLAPSE, CollapsingTree, Tree, n_codes
 from streamhash.runtime import cache, progress
-from streamhash.runtime.budget import current_budget
+from streamhash.runtime.budget import current_budget, release_freed_memory
 from streamhash.runtime.executors import Executor
 from streamhash.storage import log
 from streamhash.storage.files import Files
@@ -77,8 +77,10 @@ def _build(executor: Executor, snapshot: Snapshot, writer: GroupWriter, covered:
         queries, sample = np.split(_sample(executor, snapshot, size), [n_queries])
     centres = learn_centres(sample, snapshot.size)
     logger.info("Learned %d centres for %d rows from %d", len(centres.codes), snapshot.size, len(sample))
+    release_freed_memory()
     with progress.progress("Building cells", 2):
         parts = write_pages(executor, snapshot, writer, centres, sample)
+    release_freed_memory()
     arrays = {"centres": centres.codes, "table": np.concatenate([part.table for part in parts])}
     # Calibration searches the cells, so they first get a directory without it.
     draft = Cells(writer.write(log.CELLS, arrays), tuple(part.group for part in parts), covered)

@@ -1,5 +1,6 @@
 """A fit on a local cluster against threads, and the size of one pass over a simulated terabyte."""
 
+import gc
 import os
 import pickle
 import tempfile
@@ -74,6 +75,7 @@ def terabyte(folder):
     ):
         rows.executor.run = lambda graph, keys, *_, **__: [graph.needed_for(keys)]
         work = partial(_signed_sum, np.zeros(128), np.ones(129))
+        gc.collect()  # or the garbage of the fits before might be collected within this short time
         taken, graph = timed(rows.reduce, work, ["features"])
         row(len(graph), f"{len(pickle.dumps(graph)) / 1e6:.1f} MB", duration(taken), f"{work(array[:9]).nbytes} bytes")
 

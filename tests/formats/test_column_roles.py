@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -5,10 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from format_samples import CLEAN, NAMES, assert_films, read, values
-from typer.testing import CliRunner
 
 import streamhash as sh
-from streamhash.cli.app import app
 
 
 def test_ids_labels_and_indexes_are_features_only_if_named(tmp_path):
@@ -133,14 +133,15 @@ def test_a_new_feature_in_a_later_file_gets_a_warning(tmp_path, features):
 
 
 @pytest.mark.filterwarnings("ignore:The fit seems to have learned nothing")
+@pytest.mark.slow
 def test_a_model_refuses_a_new_label_in_rows_to_add_but_not_in_queries(tmp_path):
     first, second = write_days(tmp_path, "label_")
     data = sh.read([first])
     sh.BCTable().fit(data.features, data.labels, store=tmp_path / "model")
 
     def run(*arguments):
-        return CliRunner().invoke(app, list(map(str, arguments)))
+        return subprocess.run([sys.executable, "-m", "streamhash", *arguments], capture_output=True, text=True)
 
-    assert "has labels that the model lacks: label_c" in run("add", tmp_path / "model", second).output
+    assert "has labels that the model lacks: label_c" in run("add", tmp_path / "model", second).stderr
     predicted = run("predict", tmp_path / "model", second)
-    assert (predicted.exit_code, "label_c" in predicted.output) == (0, False)
+    assert (predicted.returncode, "label_c" in predicted.stderr) == (0, False)

@@ -232,8 +232,8 @@ def test_refresh_during_queries_never_mixes_generations(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         queries = [pool.submit(query) for _ in range(2)]
-        for seed in range(5):
-            writer.set_params(n_bits=16 + 40 * seed).fit(
+        for seed in range(10):
+            writer.set_params(n_bits=16 + 20 * seed).fit(
                 X, make_data(400, seed=seed)[1], store=tmp_path, overwrite=True
             )
             reader.refresh()

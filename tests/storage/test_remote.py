@@ -96,7 +96,7 @@ sh.BCTable().fit(X, X, store=f"{url}/model", storage_options=options)
 warm, cold = (sh.load(f"{url}/model", storage_options=options) for _ in range(2))
 data = [sh.read(f"{url}/data.{ending}", storage_options=options).features for ending in ("zarr", "parquet", "h5")]
 expected = warm.predict(X)
-for _ in range(2):
+for _ in range(3):
     if not (child := os.fork()):
         signal.alarm(60)
         calls = [lambda: warm.predict(X), cold.refresh, lambda: sh.load(f"{url}/model", storage_options=options)]
@@ -126,7 +126,7 @@ def test_a_forked_child_is_refused_and_leaves_the_parent_unharmed(s3, tmp_path):
         file["features"] = ones
     url = s3.upload(tmp_path, "fork")
     output = subprocess.check_output([sys.executable, "-c", FORK, url, s3.options["endpoint"]], text=True, timeout=200)
-    assert output.split() == ["works", "refused", "refused", "refused", "refused", "works"] * 2
+    assert output.split() == ["works", "refused", "refused", "refused", "refused", "works"] * 3
 
 
 @pytest.mark.parametrize("endpoint", ["http://s3.invalid", "http://127.0.0.1.invalid:9", "http://192.0.2.1", "8333"])

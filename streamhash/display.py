@@ -14,7 +14,7 @@ def columns_in_words(count: int, names: Sequence[str] | None) -> str:
     if not names:
         return f"{count:,}"
     shown = [*names[: _MAX_NAMES - 2], "…", names[-1]] if len(names) > _MAX_NAMES else names
-    return f"{count:,}: " + ", ".join(_shortened(str(name)) for name in shown)
+    return f"{count:,}: " + ", ".join(shortened(str(name)) for name in shown)
 
 
 def as_text(title: str, facts: Facts) -> str:
@@ -33,8 +33,9 @@ def as_html(title: str, facts: Facts) -> str:
     return f'<table><caption style="text-align:left"><code>{escape(title)}</code></caption>{rows}</table>'
 
 
-def _shortened(name: str) -> str:
-    return name if len(name) <= _MAX_NAME_LENGTH else name[: _MAX_NAME_LENGTH - 1] + "…"
+def shortened(name: str, length: int = _MAX_NAME_LENGTH) -> str:
+    """Cut a name that is too long, and mark the cut."""
+    return name if len(name) <= length else name[: length - 1] + "…"
 
 
 def _printable(text: str) -> str:
@@ -47,4 +48,4 @@ def join_names(names: Sequence[str]) -> str:
     if len(names) > _MAX_LISTED:
         half = _MAX_LISTED // 2
         names = [*names[:half], f"… {len(names) - _MAX_LISTED} more …", *names[-half:]]
-    return ", ".join(name[:_MAX_LISTED_LENGTH] for name in names) or "nothing"
+    return ", ".join(str(name)[:_MAX_LISTED_LENGTH] for name in names) or "nothing"

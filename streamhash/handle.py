@@ -59,17 +59,6 @@ class StoreHandle(Upkeep):
             A store with an index has its number of `cells`, the `uncovered_rows` that every search has to scan, and
             the `advice` to compact it if that would pay. A model that rows were added to has the `checks` of those.
             If the features have names, `columns` lists those of each kind.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
-        >>> info = sh.StoreHandle(store).info()
-        >>> info["rows"], info["n_bits"]
-        (40, 8)
         """
         manifest = self._store.snapshot.manifest
         fields: dict[str, Any] = {"kind": manifest.kind, "format": manifest.format}
@@ -85,8 +74,8 @@ class StoreHandle(Upkeep):
             fields["uncovered_rows"] = sum(segment.live for segment in manifest.uncovered())
             fields["advice"] = _ADVICE if needs_compacting(manifest) else None
         if manifest.kind != INDEX:
-            fields |= _describe_model(manifest) if manifest.fitted else _describe_data(manifest.schema)
-            fields |= _describe_raw_columns(manifest.schema)
+            fields |= _describe_model(manifest) if manifest.fitted else {"outline": manifest.schema.outline()[:4]}
+            fields |= _describe_columns(manifest.schema)
         if manifest.checks:
             fields["checks"] = [check._asdict() for check in manifest.checks]
         fields["files"] = [version.location for version in files_in(self._store.snapshot.keys)] or None
@@ -99,33 +88,21 @@ def _describe_model(manifest: Manifest) -> dict[str, Any]:
     # A fit tunes the number of neighbours in any case, but one that the user has given is the one in use.
     if params.get("n_neighbors", "auto") != "auto" and "n_neighbors" in chosen:
         chosen["n_neighbors"] = params["n_neighbors"]
-    fields = {"n_labels": manifest.schema.n_labels, "params": params, **_describe_columns(manifest.schema)}
+    fields = {"n_labels": manifest.schema.n_labels, "params": params}
     return fields | {"chosen": chosen} if chosen else fields
 
 
-def _describe_data(schema: Schema) -> dict[str, Any]:
-    columns = _describe_columns(schema)
-    return {"n_features": columns["n_features"], "outline": schema.outline()[:4]} | columns
-
-
 def _describe_columns(schema: Schema) -> dict[str, Any]:
-    assert schema.features
-    fields = {"n_features": schema.features.width, "feature_names": schema.features.names}
-    return fields | {"label_names": schema.label_names, "id_name": schema.ids and schema.ids.name}
-
-
-def _describe_raw_columns(schema: Schema) -> dict[str, Any]:
-    """An array of plain numbers needs none of these."""
-    fields: dict[str, Any] = {
-        "columns": schema.features and schema.features.kinds(),
-        "tag_name" if schema.labels and schema.labels.are_tags else "class_name": schema.labels
-        and schema.labels.column,
-        "weight_name": schema.weights and schema.weights.name,
-        "bag_name": schema.bag and schema.bag.name,
-    }
-    if schema.features and not schema.features.are_plain:
-        treatment = [(name, getattr(schema.features, name)) for name in _TREATMENT]
-        fields["treatment"] = {name: list(value) if isinstance(value, tuple) else value for name, value in treatment}
-        if schema.features.allows_gaps and not schema.features.fills:
-            fields["treatment"]["missing"] = "auto"
-    return {name: value for name, value in fields.items() if value}
+    features, labels = schema.features, schema.labels
+    assert features
+    fields: dict[str, Any] = {"n_features": features.width, "feature_names": features.names}
+    fields |= {"label_names": schema.label_names, "id_name": schema.ids and schema.ids.name}
+    raw: dict[str, Any] = {"columns": features.kinds()}  # an array of plain numbers has none of these
+    raw["tag_name" if labels and labels.are_tags else "class_name"] = labels and labels.column
+    raw |= {"weight_name": schema.weights and schema.weights.name, "bag_name": schema.bag and schema.bag.name}
+    if not features.are_plain:
+        treatment = [(name, getattr(features, name)) for name in _TREATMENT]
+        raw["treatment"] = {name: list(value) if isinstance(value, tuple) else value for name, value in treatment}
+        if features.allows_gaps and not features.fills:
+            raw["treatment"]["missing"] = "auto"
+    return fields | {name: value for name, value in raw.items() if value}

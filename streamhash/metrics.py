@@ -10,7 +10,9 @@ With `per_row=True` they give an array with a value for each row, which is lazy 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from inspect import cleandoc
+from textwrap import indent
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -32,6 +34,7 @@ __all__ = [
 
 # Takes blocks of true and of predicted rows. It gives NaN for a row that the measure leaves out.
 PerRow = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Measure = TypeVar("Measure", bound=Callable)
 Decide = Callable[[np.ndarray], np.ndarray]  # turns scores into label sets
 
 DISTRIBUTION_MEASURES = ("chebyshev", "clark", "canberra", "kl_divergence", "cosine", "intersection")
@@ -43,24 +46,49 @@ HIGHER_IS_BETTER = ("cosine", "intersection", "accuracy", "average_precision", "
 _Value: TypeAlias = "float | Result"  # the mean, or with `per_row` an array
 
 
-def __dir__() -> list[str]:
-    return __all__
-
-
-def chebyshev(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean Chebyshev distance, max |d − p|. Lower is better.
-
-    Parameters
+# The parameters that measures share, as their help describes them.
+_OF_DISTRIBUTIONS = """y_true, y_pred : arrays of shape (n_rows, n_labels)
+        The true distributions d and the predicted ones p, as shares, percentages or counts."""
+_OF_SETS = """y_true, y_pred : arrays of shape (n_rows, n_labels)
+        The true and the predicted label sets, as 0/1 or −1/+1."""
+_OF_SCORES = """y_true, y_score : arrays of shape (n_rows, n_labels)
+        The true label sets, as 0/1 or −1/+1, and the scores. Rows with no true label are left out."""
+_OF_RANKS = f"{_OF_SCORES}\n        Tied scores all take the worst of their ranks."
+_OF_BEST = f"""{_OF_SCORES}
+    k : int, default=5
+        How many of the best labels count. Of tied ones, the earlier label comes first."""
+_SECTIONS = """Parameters
     ----------
-    y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true distributions d and the predicted ones p, as shares, percentages or counts.
+    {}
     per_row : bool, default=False
-        Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
+        Whether to return a value for each row in place of the mean. That array is lazy if an input is.
 
     Returns
     -------
     float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
+        The mean over the rows, or with `per_row` the value of each, which is NaN for a row that is left out.
+
+    Examples"""
+
+
+def _documented(parameters: str) -> Callable[[Measure], Measure]:
+    """Put the sections that measures share into a docstring, before its example."""
+
+    def document(measure: Measure) -> Measure:
+        own = indent(cleandoc(measure.__doc__ or ""), "    ")  # Python 3.13 has taken the indentation off
+        measure.__doc__ = cleandoc(own.replace("Examples", _SECTIONS.format(parameters)))
+        return measure
+
+    return document
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+@_documented(_OF_DISTRIBUTIONS)
+def chebyshev(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
+    """Return the mean Chebyshev distance, max |d − p|. Lower is better.
 
     Examples
     --------
@@ -71,20 +99,9 @@ def chebyshev(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) ->
     return _measure("chebyshev", y_true, y_pred, per_row)
 
 
+@_documented(_OF_DISTRIBUTIONS)
 def clark(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean Clark distance, √Σ (d − p)² / (d + p)². Lower is better.
-
-    Parameters
-    ----------
-    y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true distributions d and the predicted ones p, as shares, percentages or counts.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
 
     Examples
     --------
@@ -95,20 +112,9 @@ def clark(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Va
     return _measure("clark", y_true, y_pred, per_row)
 
 
+@_documented(_OF_DISTRIBUTIONS)
 def canberra(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean Canberra distance, Σ |d − p| / (d + p). Lower is better.
-
-    Parameters
-    ----------
-    y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true distributions d and the predicted ones p, as shares, percentages or counts.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
 
     Examples
     --------
@@ -119,20 +125,9 @@ def canberra(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> 
     return _measure("canberra", y_true, y_pred, per_row)
 
 
+@_documented(_OF_DISTRIBUTIONS)
 def kl_divergence(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean Kullback–Leibler divergence, Σ d ln(d / p). Lower is better.
-
-    Parameters
-    ----------
-    y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true distributions d and the predicted ones p, as shares, percentages or counts.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
 
     Examples
     --------
@@ -143,20 +138,9 @@ def kl_divergence(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False
     return _measure("kl_divergence", y_true, y_pred, per_row)
 
 
+@_documented(_OF_DISTRIBUTIONS)
 def cosine(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean cosine of the angle between d and p. Higher is better.
-
-    Parameters
-    ----------
-    y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true distributions d and the predicted ones p, as shares, percentages or counts.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
 
     Examples
     --------
@@ -167,20 +151,9 @@ def cosine(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _V
     return _measure("cosine", y_true, y_pred, per_row)
 
 
+@_documented(_OF_DISTRIBUTIONS)
 def intersection(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean intersection, Σ min(d, p). Higher is better.
-
-    Parameters
-    ----------
-    y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true distributions d and the predicted ones p, as shares, percentages or counts.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
 
     Examples
     --------
@@ -191,20 +164,9 @@ def intersection(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False)
     return _measure("intersection", y_true, y_pred, per_row)
 
 
+@_documented(_OF_SETS)
 def hamming_loss(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the share of labels that are predicted wrongly. Lower is better.
-
-    Parameters
-    ----------
-    y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true and the predicted label sets, as 0/1 or −1/+1.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
 
     Examples
     --------
@@ -215,20 +177,9 @@ def hamming_loss(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False)
     return _measure("hamming_loss", y_true, y_pred, per_row)
 
 
+@_documented(_OF_SETS)
 def accuracy(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the share of rows whose labels are all predicted rightly. Higher is better.
-
-    Parameters
-    ----------
-    y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true and the predicted label sets, as 0/1 or −1/+1.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,) in place of the mean. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
 
     Examples
     --------
@@ -239,27 +190,12 @@ def accuracy(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> 
     return _measure("accuracy", y_true, y_pred, per_row)
 
 
+@_documented(_OF_RANKS)
 def one_error(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return how often the top label, the first on a tie, is not a true one. Lower is better.
 
-    Parameters
-    ----------
-    y_true : array of shape (n_rows, n_labels)
-        The true label sets, as 0/1 or −1/+1. Rows with no true label are left out.
-    y_score : array of shape (n_rows, n_labels)
-        The scores. Tied ones all take the worst of their ranks.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
-
     Examples
     --------
-    The one true label has the second of three scores.
-
     >>> import streamhash as sh
     >>> sh.metrics.one_error([[0, 1, 0]], [[0.9, 0.5, 0.1]])
     1.0
@@ -267,27 +203,12 @@ def one_error(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -
     return _within_rows("one_error", y_true, y_score, per_row)
 
 
+@_documented(_OF_RANKS)
 def coverage(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean of the worst rank of a true label, minus 1. Lower is better.
 
-    Parameters
-    ----------
-    y_true : array of shape (n_rows, n_labels)
-        The true label sets, as 0/1 or −1/+1. Rows with no true label are left out.
-    y_score : array of shape (n_rows, n_labels)
-        The scores. Tied ones all take the worst of their ranks.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
-
     Examples
     --------
-    The one true label has the second of three scores.
-
     >>> import streamhash as sh
     >>> sh.metrics.coverage([[0, 1, 0]], [[0.9, 0.5, 0.1]])
     1.0
@@ -295,27 +216,12 @@ def coverage(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) ->
     return _within_rows("coverage", y_true, y_score, per_row)
 
 
+@_documented(_OF_RANKS)
 def ranking_loss(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the share of (true, false) pairs in which the true one does not score higher. Lower is better.
 
-    Parameters
-    ----------
-    y_true : array of shape (n_rows, n_labels)
-        The true label sets, as 0/1 or −1/+1. Rows with no true label are left out.
-    y_score : array of shape (n_rows, n_labels)
-        The scores. Tied ones all take the worst of their ranks.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
-
     Examples
     --------
-    The one true label has the second of three scores.
-
     >>> import streamhash as sh
     >>> sh.metrics.ranking_loss([[0, 1, 0]], [[0.9, 0.5, 0.1]])
     0.5
@@ -323,27 +229,12 @@ def ranking_loss(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False
     return _measure("ranking_loss", y_true, y_score, per_row)
 
 
+@_documented(_OF_RANKS)
 def average_precision(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean share of true labels among those ranked at or above a true one. Higher is better.
 
-    Parameters
-    ----------
-    y_true : array of shape (n_rows, n_labels)
-        The true label sets, as 0/1 or −1/+1. Rows with no true label are left out.
-    y_score : array of shape (n_rows, n_labels)
-        The scores. Tied ones all take the worst of their ranks.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
-
     Examples
     --------
-    The one true label has the second of three scores.
-
     >>> import streamhash as sh
     >>> sh.metrics.average_precision([[0, 1, 0]], [[0.9, 0.5, 0.1]])
     0.5
@@ -351,29 +242,12 @@ def average_precision(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = 
     return _measure("average_precision", y_true, y_score, per_row)
 
 
+@_documented(_OF_BEST)
 def precision_at_k(y_true: ArrayLike, y_score: ArrayLike, k: int = 5, *, per_row: bool = False) -> _Value:
     """Return the share of true labels among the k best. Higher is better.
 
-    Parameters
-    ----------
-    y_true : array of shape (n_rows, n_labels)
-        The true label sets, as 0/1 or −1/+1. Rows with no true label are left out.
-    y_score : array of shape (n_rows, n_labels)
-        The scores. Of tied ones, the earlier label comes first.
-    k : int, default=5
-        How many of the best labels count.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
-
     Examples
     --------
-    The one true label has the second of three scores.
-
     >>> import streamhash as sh
     >>> round(sh.metrics.precision_at_k([[0, 1, 0]], [[0.9, 0.5, 0.1]], k=2), 3)
     0.5
@@ -381,29 +255,12 @@ def precision_at_k(y_true: ArrayLike, y_score: ArrayLike, k: int = 5, *, per_row
     return _measure(f"precision_at_{whole_number('k', k, 1)}", y_true, y_score, per_row)
 
 
+@_documented(_OF_BEST)
 def ndcg(y_true: ArrayLike, y_score: ArrayLike, k: int = 5, *, per_row: bool = False) -> _Value:
     """Return the normalised discounted cumulative gain of the k best labels. Higher is better.
 
-    Parameters
-    ----------
-    y_true : array of shape (n_rows, n_labels)
-        The true label sets, as 0/1 or −1/+1. Rows with no true label are left out.
-    y_score : array of shape (n_rows, n_labels)
-        The scores. Of tied ones, the earlier label comes first.
-    k : int, default=5
-        How many of the best labels count.
-    per_row : bool, default=False
-        Whether to return an array of shape (n_rows,), with NaN for rows left out. It is lazy if an input is.
-
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each.
-
     Examples
     --------
-    The one true label has the second of three scores.
-
     >>> import streamhash as sh
     >>> round(sh.metrics.ndcg([[0, 1, 0]], [[0.9, 0.5, 0.1]], k=2), 3)
     0.631
@@ -538,7 +395,7 @@ def _is_ranking(name: str) -> bool:
     return name in _RANKING_MEASURES or "_at_" in name
 
 
-def _across_rows(name: str, true: np.ndarray, scores: np.ndarray, weights: np.ndarray | None) -> float:
+def _across_rows(name: str, true: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
     """Measure how one label's scores rank the rows. Measures that need several labels are NaN."""
     from sklearn.metrics import average_precision_score, roc_auc_score
 
@@ -547,7 +404,7 @@ def _across_rows(name: str, true: np.ndarray, scores: np.ndarray, weights: np.nd
     if name == "roc_auc" and true.any() and not true.all():
         return float(roc_auc_score(true, scores, sample_weight=weights))
     if name == "ranking_loss":
-        return _share_of_wrong_pairs(true, scores, np.ones(len(true)) if weights is None else weights)
+        return _share_of_wrong_pairs(true, scores, weights)
     return np.nan
 
 
@@ -579,9 +436,8 @@ class _Measuring(NamedTuple):
         weights = np.ones(len(true)) if weights is None else weights
         totals = np.empty((len(self.per_row), 2))
         for number, name in enumerate(self.per_row):
-            values = _per_row(
-                name, true, self.decide(predicted) if self.decide and name in _SET_MEASURES else predicted
-            )
+            decide = self.decide if name in _SET_MEASURES else None
+            values = _per_row(name, true, decide(predicted) if decide else predicted)
             counted = ~np.isnan(values)
             totals[number] = (values[counted] * weights[counted]).sum(), weights[counted].sum()
         return totals, [np.column_stack([true, predicted, weights])] if self.across_rows else []
@@ -614,10 +470,8 @@ def _columns(names: Sequence[str], y_true: ArrayLike, other: ArrayLike) -> dict[
         )
     prepare: Callable[..., np.ndarray] = as_distributions if names[0] in DISTRIBUTION_MEASURES else as_label_sets
     prepare_other: Prepare = partial(_as_scores if has_scores else prepare, name=other_name)
-    return {
-        other_name: Column.dense(predicted, prepare_other),
-        "y_true": Column.dense(true, partial(prepare, name="y_true")),
-    }
+    of_truth = Column.dense(true, partial(prepare, name="y_true"))
+    return {other_name: Column.dense(predicted, prepare_other), "y_true": of_truth}
 
 
 def _ranks_rows(columns: dict[str, Column]) -> bool:
@@ -625,11 +479,7 @@ def _ranks_rows(columns: dict[str, Column]) -> bool:
 
 
 def means(
-    names: Sequence[str],
-    y_true: ArrayLike,
-    other: ArrayLike,
-    decide: Decide | None = None,
-    sample_weight: ArrayLike = None,
+    names: Sequence[str], y_true: ArrayLike, other: ArrayLike, decide: Decide | None = None, weights: ArrayLike = None
 ) -> list[float]:
     """Return several measures from one pass. A measure that no row counts for is NaN.
 
@@ -638,8 +488,8 @@ def means(
     """
     columns = _columns(names, y_true, other)
     other_name, _ = columns
-    if sample_weight is not None:
-        columns["sample_weight"] = Column(as_reader(sample_weight, "sample_weight"), as_weights)
+    if weights is not None:
+        columns["sample_weight"] = Column(as_reader(weights, "sample_weight"), as_weights)
         if len(shape := columns["sample_weight"].reader.shape) != 1:
             raise ValueError(f"sample_weight must be a 1-D array, but has shape {shape}.")
     across_rows = _ranks_rows(columns)
@@ -666,7 +516,7 @@ def padded(scores: ArrayLike, n_labels: int, least: float) -> ArrayLike:
 
 def mean_of(name: str, y_true: ArrayLike, other: ArrayLike, sample_weight: ArrayLike = None) -> float:
     """Return one measure, or say why no row counts for it."""
-    (mean,) = means([name], y_true, other, sample_weight=sample_weight)
+    (mean,) = means([name], y_true, other, weights=sample_weight)
     if np.isnan(mean):
         wanted = "a row of y_true with a true label" if _is_ranking(name) else "a row with a positive weight"
         if name in ("ranking_loss", "roc_auc"):

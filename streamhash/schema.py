@@ -1,9 +1,9 @@
 """What the columns of some rows are, and where those rows came from, as plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from streamhash.display import columns_in_words, join_names
 from streamhash.settings import option
@@ -25,6 +25,11 @@ Class = str | int | float | bool
 def folded(name: str) -> str:
     """Return a name without its letter case and surrounding spaces."""
     return name.strip().casefold()
+
+
+def advise_text_ids() -> str:
+    """Return the advice for ids of which only some are integers."""
+    return f"Pass {option('text_ids', True)} to read all ids as text."
 
 
 def positions(names: Sequence[str], wanted: Sequence[str], where: str) -> list[int]:
@@ -55,6 +60,11 @@ def not_among(names: Sequence[str], others: Sequence[str]) -> list[str]:
     return [name for name in names if folded(name) not in known]
 
 
+def unused_name(name: str, taken: Collection[str], prefix: str) -> str:
+    """Put a prefix before a name until it is none of those that are taken."""
+    return unused_name(prefix + name, taken, prefix) if name in taken else name
+
+
 def order_of(names: Sequence[str] | None, wanted: Sequence[str] | None, where: str) -> list[int] | None:
     """Return the `positions`, or None if the columns are in order already or can only go by position."""
     return positions(names, wanted, where) if names and wanted and tuple(names) != tuple(wanted) else None
@@ -62,44 +72,28 @@ def order_of(names: Sequence[str] | None, wanted: Sequence[str] | None, where: s
 
 @dataclass(frozen=True)
 class Features:
-    """The columns that a row is described by: its numbers, its dates, its categories and its text, in that order.
+    """The columns that a row is described by: its numbers, its dates, its categories and its text, in that order."""
 
-    Attributes
-    ----------
-    n_numbers
-        How many numbers a row has.
-    numbers
-        Their names, if they have any.
-    text, categories
-        The names of the columns that are hashed.
-    missing
-        "fill" if a gap becomes 0, and the numbers and the dates are each followed by marks of their gaps. Else "error".
-    text_width, category_width
-        How many features all columns of text share, and all columns of categories.
-    spelling
-        The version of the rules by which categories are spelled. See `tables/features.py`.
-    left_out
-        The columns of the first table that were set aside. Later tables may have those too, but no others.
-    dates, day_first
-        The names of the columns of dates, and whether 01/02/2020 was in February, if the first files showed that.
-    vectors
-        The names of the columns of lists, whose items are among the numbers.
-    allows_gaps
-        Whether a gap that is not filled stays, as NaN. Among models, only a network for single rows allows that.
-    """
-
-    n_numbers: int
-    numbers: tuple[str, ...] | None = None
+    n_numbers: int  # how many numbers a row has
+    numbers: tuple[str, ...] | None = None  # their names, if they have any
+    # The names of the columns that are hashed.
     text: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
+    # "fill" if a gap becomes 0, and the numbers and the dates are each followed by marks of their gaps. Else "error".
     missing: str = "error"
+    # How many features all columns of text share, and all columns of categories.
     text_width: int = 1 << 18  # the usual size; wider gains little, and a network keeps weights for each
     category_width: int = 1 << 16
+    # The version of the rules by which categories are spelled. See `tables/features.py`.
     spelling: int = field(default=2, compare=False)
+    # The columns of the first table that were set aside. Later tables may have those too, but no others.
     left_out: tuple[str, ...] = field(default=(), compare=False)
+    # The names of the columns of dates, and whether 01/02/2020 was in February, if the first files showed that.
     dates: tuple[str, ...] = ()
     day_first: bool | None = field(default=None, compare=False)
+    # The names of the columns of lists, whose items are among the numbers.
     vectors: tuple[str, ...] = field(default=(), compare=False)
+    # Whether a gap that is not filled stays, as NaN. Among models, only a network for single rows allows that.
     allows_gaps: bool = field(default=False, compare=False)
 
     @cached_property
@@ -126,11 +120,7 @@ class Features:
     def width(self) -> int:
         """The number of features once gaps have been marked, and categories and text hashed."""
         width = (self.n_numbers + NUMBERS_PER_DATE * len(self.dates)) * (2 if self.fills else 1)
-        if self.categories:
-            width += self.category_width
-        if self.text:
-            width += self.text_width
-        return width
+        return width + self.category_width * bool(self.categories) + self.text_width * bool(self.text)
 
     @property
     def time_columns(self) -> list[int]:
@@ -189,42 +179,26 @@ def _in_full(features: Features) -> str:
 
 
 def _without_order(features: Features) -> Features:
-    numbers, text, categories, dates = (
-        tuple(sorted(map(folded, getattr(features, kind) or ()))) for kind in ("numbers", *CELL_KINDS)
-    )
-    return replace(features, numbers=numbers, text=text, categories=categories, dates=dates)
+    kinds: Any = {kind: sorted(map(folded, getattr(features, kind) or ())) for kind in ("numbers", *CELL_KINDS)}
+    return replace(features, **kinds)
 
 
 @dataclass(frozen=True)
 class Labels:
-    """What is known of each row.
+    """What is known of each row."""
 
-    Attributes
-    ----------
-    count, names
-        How many labels there are, and their names if they have any.
-    kind
-        DISTRIBUTIONS, CLASSES or SETS. Data leave it open, as None, and a fit settles it.
-    column
-        The name of the column of classes or of tags that the labels were made from, if they were.
-    classes
-        A classifier's classes or tags, each with its own type.
-    raters
-        The name of the column that says who cast each vote, if the labels count the newest vote of each rater.
-    are_sets
-        Whether the first rows of a table were label sets, so that a row may have no label.
-    are_tags
-        Whether each row names its own labels, and may have any number of them.
-    """
-
+    # How many labels there are, and their names if they have any.
     count: int
     names: tuple[str, ...] | None = None
-    kind: str | None = None
+    kind: str | None = None  # DISTRIBUTIONS, CLASSES or SETS. Data leave it open, as None, and a fit settles it.
+    # The name of the column of classes or of tags that the labels were made from, if they were.
     column: str | None = None
-    classes: tuple[Class, ...] | None = None
+    classes: tuple[Class, ...] | None = None  # a classifier's classes or tags, each with its own type
+    # The name of the column that says who cast each vote, if the labels count the newest vote of each rater.
     raters: str | None = None
+    # Whether the first rows of a table were label sets, so that a row may have no label.
     are_sets: bool = field(default=False, compare=False)
-    are_tags: bool = False
+    are_tags: bool = False  # whether each row names its own labels, and may have any number of them
 
     @property
     def can_grow(self) -> bool:
@@ -318,20 +292,11 @@ class Schema:
         ids, groups = (column and Field(column.name) for column in (self.ids, self.groups))
         return replace(self, ids=ids, groups=groups)
 
-    def match(self, found: "Schema", where: str, owner: str | None = None, name: str = "the new rows") -> ColumnOrder:
+    def match(self, found: "Schema", where: str, owner: str | None = None) -> ColumnOrder:
         """Find these columns among those of other rows, or say how the two differ.
 
-        Columns go by name where both sides have names, and else by position.
-
-        Parameters
-        ----------
-        found, where
-            The schema of the other rows, and what messages call their file or store.
-        owner
-            What messages call the model or the data set that has this schema. Give it if the rows are to go in, and
-            their numbers of columns are then checked too.
-        name
-            What messages call rows that a model cannot take.
+        Columns go by name where both sides have names, and else by position. Messages call the rows' file or store
+        `where`. If the rows are to go in, give the `owner` of this schema, and their widths are checked too.
         """
         self.refuse_new_labels(found.label_names, where)
         numbers = self._match_features(found.features, where) if found.features else None
@@ -342,10 +307,15 @@ class Schema:
             found = replace(found, features=self.features)
         if order.labels:
             found = replace(found, labels=self.labels)
-        if self.is_fitted:
-            self._require_fit(found, where, owner, name)
-        else:
+        if not self.is_fitted:
             self.require_alike(found, where, owner)
+            return order
+        if self.weights and self.weights.name and found.labels and not found.weights:  # 1 would be on another scale
+            raise ValueError(f"{where} has no weights, but the model has. Name them with {option('weights')}.")
+        if self.features and found.features:
+            self.features.require_fit(found.features.width, "the new rows", owner)
+        if self.labels and found.labels:
+            self.labels.require_fit(found.labels.count, "the new rows")
         return order
 
     def refuse_new_labels(self, names: Sequence[str] | None, where: str) -> None:
@@ -390,14 +360,6 @@ class Schema:
         order = positions(found.numbers or (), own.numbers or (), where)
         return None if order == sorted(order) else order  # hashed columns give the same features in any order
 
-    def _require_fit(self, found: "Schema", where: str, owner: str, name: str) -> None:
-        if self.weights and self.weights.name and found.labels:  # a weight of 1 would be on another scale
-            _require_weights(found, where, "the model")
-        if self.features and found.features:
-            self.features.require_fit(found.features.width, name, owner)
-        if self.labels and found.labels:
-            self.labels.require_fit(found.labels.count, name)
-
     def require_suitable(self, estimator: str, takes_bags: bool) -> None:
         """Refuse bags for an estimator of single rows, and the reverse. `estimator` is the name of its class."""
         if self.bag and not takes_bags:
@@ -408,11 +370,8 @@ class Schema:
     def outline(self, with_features: bool = True) -> list[str]:
         """Describe, in a phrase each, what all files of a data set must agree on."""
         rows = ["bags" if self.bag else "single rows", f"{self.features.width if self.features else 0} features"]
-        others = [
-            f"{self.n_labels if self.labels else 'no'} labels",
-            f"{KINDS_IN_WORDS[self.id_kind]} ids",
-            f"{KINDS_IN_WORDS[(self.groups and self.groups.kind) or DEFAULT]} groups",
-        ]
+        ids, groups = (KINDS_IN_WORDS[(one and one.kind) or DEFAULT] for one in (self.ids, self.groups))
+        others = [f"{self.n_labels if self.labels else 'no'} labels", f"{ids} ids", f"{groups} groups"]
         return rows + others if with_features else others
 
     def require_alike(self, found: "Schema", where: str, other: str) -> None:
@@ -422,10 +381,10 @@ class Schema:
             if phrase != wanted:
                 message = f"{where} has {phrase}, but {other} has {wanted}."
                 if {phrase.split()[0], wanted.split()[0]} == {"text", "integer"}:
-                    message += f" Pass {option('text_ids', True)} to read all ids as text."
+                    message += f" {advise_text_ids()}"
                 raise ValueError(message)
-        if self.weights and with_features:
-            _require_weights(found, where, other)
+        if self.weights and with_features and not found.weights:
+            raise ValueError(f"{where} has no weights, but {other} has. Name them with {option('weights')}.")
         if found.weights and not self.weights:
             raise ValueError(f"{where} has weights, but {other} has none. Read it without {option('weights')}.")
 
@@ -436,47 +395,24 @@ def _with_name_of(own: Field | None, later: Field | None) -> Field | None:
     return replace(own or Field(), name=later.name)
 
 
-def _require_weights(found: Schema, where: str, other: str) -> None:
-    if not found.weights:
-        raise ValueError(f"{where} has no weights, but {other} has. Name them with {option('weights')}.")
-
-
 class Position(NamedTuple):
-    """How far an ingested data set has come. Compaction and vacuum do not move it.
+    """How far an ingested data set has come. Compaction and vacuum do not move it."""
 
-    Attributes
-    ----------
-    generation
-        The data set's random name.
-    next_serial, n_removed, n_keys
-        How many rows it has ever taken in, how many of those it has lost, and how many files it has noted.
-    digest
-        A checksum of those files and of the latest removals. It tells two copies apart that have gone separate ways.
-    has_ids
-        1 if its rows have ids, and else 0.
-    """
-
-    generation: str
+    generation: str  # the data set's random name
+    # How many rows it has ever taken in, how many of those it has lost, and how many files it has noted.
     next_serial: int
     n_removed: int
     n_keys: int
+    # A checksum of those files and of the latest removals. It tells two copies apart that have gone separate ways.
     digest: int
-    has_ids: int
+    has_ids: int  # 1 if its rows have ids, and else 0
 
 
 class Origin(NamedTuple):
-    """Where some rows came from.
+    """Where some rows came from."""
 
-    Attributes
-    ----------
-    files
-        The keys by which a store notes their files.
-    position
-        If they are the untouched whole of one ingested data set, how far that had come.
-    """
-
-    files: tuple[str, ...] = ()
-    position: Position | None = None
+    files: tuple[str, ...] = ()  # the keys by which a store notes their files
+    position: Position | None = None  # if they are the untouched whole of one ingested data set, how far that had come
 
 
 NO_COLUMNS, NO_ORIGIN = Schema(), Origin()

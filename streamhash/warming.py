@@ -22,14 +22,8 @@ _TABLE_ROWS = 4200  # the network treats numeric columns more finely once it has
 _PARAMS = {"n_bits": 12, "epochs": 1, "n_hashes": 8}  # these make a job quick, in the estimators that have them
 
 # Settings that lead to other kernels than the defaults do, for the estimators that have all of those parameters.
-_VARIANTS: list[dict[str, Any]] = [
-    {},
-    {"kernel": "rbf", "n_landmarks": 8},
-    {"hidden": (8,)},
-    {"hasher": "wta"},
-    {"hasher": "hyperplane"},
-    {"hashing": None},
-]
+_VARIANTS: list[dict[str, Any]] = [{}, {"kernel": "rbf", "n_landmarks": 8}, {"hidden": (8,)}]
+_VARIANTS += [{"hasher": "wta"}, {"hasher": "hyperplane"}, {"hashing": None}]
 
 
 def warm_up() -> None:

@@ -62,15 +62,8 @@ def bytes_read(monkeypatch):
     """The sizes of the reads from stores on disk."""
     from streamhash.storage.files import LocalFiles
 
-    sizes = []
-    for name in ("read", "read_range"):
-
-        def counted(*args, read=getattr(LocalFiles, name)):  # noqa: B008
-            sizes.append(len(content := read(*args)))
-            return content
-
-        monkeypatch.setattr(LocalFiles, name, counted)
-    read_into = LocalFiles.read_into
+    sizes, read, read_into = [], LocalFiles.read, LocalFiles.read_into
+    monkeypatch.setattr(LocalFiles, "read", lambda *args: sizes.append(len(content := read(*args))) or content)
     monkeypatch.setattr(LocalFiles, "read_into", lambda *args: sizes.append(count := read_into(*args)) or count)
     return sizes
 

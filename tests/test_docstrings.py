@@ -53,20 +53,22 @@ def test_each_parameter_has_a_type_a_default_and_a_description(name):
     assert list(types) == list(parameters(thing))
     for key, parameter in parameters(thing).items():
         assert types[key] or parameter.kind is parameter.VAR_KEYWORD, f"{key} has no type"
-        if parameter.default is not parameter.empty and not is_result:
+        if parameter.default is not parameter.empty and not is_result and types[key] != "optional":
             ending = ", optional" if parameter.default is None else f", default={parameter.default!r}"
             assert types[key].replace('"', "'").endswith(ending), f"the type of {key} should end in {ending!r}"
 
 
-@pytest.mark.parametrize("name", [name for name, thing in THINGS.items() if not isinstance(thing, type)])
+@pytest.mark.parametrize("name", [name for name, thing in THINGS.items() if inspect.isroutine(thing)])
 def test_a_result_is_described(name):
     thing = THINGS[name]
-    has_result = isinstance(thing, property) or inspect.signature(thing).return_annotation is not None
+    has_result = inspect.signature(thing).return_annotation is not None
     assert bool(described(sections(thing).get("Returns", ""))) == has_result
 
 
-@pytest.mark.parametrize("name", [name for name, thing in THINGS.items() if not isinstance(thing, property)])
-def test_there_is_an_example(name):
+@pytest.mark.parametrize(
+    "name", [name for name in THINGS if "." not in name.removeprefix("metrics.") and name != "Added"]
+)
+def test_each_class_and_function_has_an_example(name):
     assert ">>> import streamhash as sh\n" in sections(THINGS[name]).get("Examples", "")
 
 

@@ -5,16 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.blocks import (
-    ArrayLike,
-    BadRow,
-    BagBlock,
-    Block,
-    as_features,
-    is_sparse,
-    require_finite,
-    stack,
-)
+from streamhash.arrays.blocks import ArrayLike, BadRow, BagBlock, Block, as_features, is_sparse, require_finite, stack
 from streamhash.arrays.inputs import as_matrix, has_lineage, is_frame
 from streamhash.arrays.offsets import offsets_of, rows_in
 from streamhash.arrays.readers import ArrayReader, Concatenation, Reader, View, WithoutRows

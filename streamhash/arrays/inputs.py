@@ -27,26 +27,14 @@ if TYPE_CHECKING:
 
 
 class Lineage(NamedTuple):
-    """What a lazy array knows of where it came from.
+    """What a lazy array knows of where it came from."""
 
-    Attributes
-    ----------
-    names
-        The names of its columns, if they are still known.
-    source_names
-        The last names that its columns are known to have had.
-    schema
-        Its own part of the schema that it was read with, while each column still has those values.
-    origin
-        Where its rows came from, while it has them all.
-    changed
-        Whether it has been sliced, assigned to or computed with. Such a change may have gone by position.
-    """
-
-    names: list[str] | None = None
-    source_names: list[str] | None = None
+    names: list[str] | None = None  # the names of its columns, if they are still known
+    source_names: list[str] | None = None  # the last names that its columns are known to have had
+    # Its own part of the schema that it was read with, while each column still has those values.
     schema: Schema = NO_COLUMNS
-    origin: Origin = NO_ORIGIN
+    origin: Origin = NO_ORIGIN  # where its rows came from, while it has them all
+    # Whether it has been sliced, assigned to or computed with. Such a change may have gone by position.
     changed: bool = False
 
     def with_new_values(self) -> "Lineage":
@@ -70,18 +58,10 @@ def lineage_of(array: ArrayLike) -> Lineage:
 
 
 class ColumnMark(NamedTuple):
-    """Column names that lie in a lazy array's graph, where they outlast any operation but `persist`.
+    """Column names that lie in a lazy array's graph, where they outlast any operation but `persist`."""
 
-    Attributes
-    ----------
-    names
-        The names of the columns at that point of the graph.
-    picked_from
-        The names of an earlier mark, if these columns were picked out of those.
-    """
-
-    names: list[str] | None
-    picked_from: list[str] | None = None
+    names: list[str] | None  # the names of the columns at that point of the graph
+    picked_from: list[str] | None = None  # the names of an earlier mark, if these columns were picked out of those
 
 
 class DaskReader(Reader):

@@ -1,9 +1,12 @@
 """Arithmetic on consecutive ranges of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -67,3 +70,15 @@ def split_among(numbers: np.ndarray, offsets: np.ndarray) -> list[tuple[int, np.
     edges = numbers.searchsorted(offsets)
     owners = (edges[1:] != edges[:-1]).nonzero()[0].tolist()
     return [(owner, numbers[edges[owner] : edges[owner + 1]] - offsets[owner]) for owner in owners]
+
+
+def in_groups(items: Iterable[T], size_of: Callable[[T], int], min_size: int) -> Iterator[list[T]]:
+    """Yield consecutive items in lists, each as soon as their sizes add up to `min_size`, and then the rest."""
+    waiting, size = [], 0
+    for item in items:
+        waiting.append(item)
+        if (size := size + size_of(item)) >= min_size:
+            yield waiting
+            waiting, size = [], 0
+    if waiting:
+        yield waiting

@@ -16,38 +16,20 @@ if TYPE_CHECKING:
 
 
 class Reader:
-    """Rows that can be read a block at a time. A reader only reads: it knows nothing of tasks or budgets.
+    """Rows that can be read a block at a time. A reader only reads: it knows nothing of tasks or budgets."""
 
-    Attributes
-    ----------
-    shape, dtype, sparse
-        As for an array.
-    names
-        The names of the columns, or the one name of a 1-D array.
-    in_memory
-        Whether the rows are in this process. Other readers pickle as a location, never as data.
-    mapped
-        Whether the rows lie in a local file just as they would in memory, so that a copy is no quicker to read.
-    on_dask
-        Whether the rows come out of a task graph. Only the planner can get them then.
-    lazy
-        Whether the results of queries on these rows are Dask arrays.
-    chunk_rows
-        Reads are cheapest from one multiple of this many rows to another.
-    chunk_bytes
-        What even the smallest read decodes at once, or 0 if a read costs only its own rows.
-    """
-
+    # As for an array.
     shape: tuple[int, ...]
     dtype: np.dtype
     sparse = False
-    names: list[str] | None = None
-    in_memory = False
+    names: list[str] | None = None  # the names of the columns, or the one name of a 1-D array
+    in_memory = False  # Whether the rows are in this process. Other readers pickle as a location, never as data.
+    # Whether the rows lie in a local file just as they would in memory, so that a copy is no quicker to read.
     mapped = False
-    on_dask = False
-    lazy = False
-    chunk_rows = 1
-    chunk_bytes = 0
+    on_dask = False  # Whether the rows come out of a task graph. Only the planner can get them then.
+    lazy = False  # whether the results of queries on these rows are Dask arrays
+    chunk_rows = 1  # reads are cheapest from one multiple of this many rows to another
+    chunk_bytes = 0  # what even the smallest read decodes at once, or 0 if a read costs only its own rows
 
     @property
     def name(self) -> str | None:

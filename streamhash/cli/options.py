@@ -12,21 +12,26 @@ from typer import Argument, BadParameter, Option
 from typer.models import OptionInfo
 
 import streamhash as sh
-from streamhash.cli.text import listed
+from streamhash.cli.session import session
+from streamhash.display import join_names
+from streamhash.schema import Field, Schema
 
+Several = list[str] | None  # of an option that can be repeated
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs or URLs.")]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="Path or URL of a model.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Discard what --to already holds.")]
 Force = Annotated[bool, Option("--force", help="Go ahead even if the model would be clearly worse.")]
 Commit = Annotated[int | None, Option(metavar="N", help="Use this commit in place of the newest.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
-Recall = Annotated[
-    float | None, Option(help="Least mean share of the true neighbours to find. 1 is exact, and less is quicker.")
-]
+Recall = Annotated[float | None, Option(help="Least mean share of the true neighbours to find. 1 is exact.")]
 
 
-def _columns_option(role: str) -> OptionInfo:
-    return Option(metavar="NAMES", help=f"Array or columns of the {role}: names or globs, joined by commas.")
+def _name(help: str) -> OptionInfo:
+    return Option(metavar="NAME", help=help)
+
+
+def _names(help: str) -> OptionInfo:
+    return Option(metavar="NAMES", help=help)
 
 
 def _known_method(method: str | None) -> str | None:
@@ -39,35 +44,20 @@ def _known_method(method: str | None) -> str | None:
 class Reading:
     """How to parse the files. The fields are named as the arguments of `sh.read`."""
 
-    features: Annotated[list[str] | None, _columns_option("features")] = None
-    labels: Annotated[list[str] | None, _columns_option("labels")] = None
-    ids: Annotated[str | None, Option(metavar="NAME", help="Array or column of the ids.")] = None
-    bag: Annotated[
-        str | None, Option(metavar="NAME", help="Column that groups rows into bags, or array of offsets.")
-    ] = None
-    text: Annotated[
-        list[str] | None, Option(metavar="NAMES", help="Columns of text, to hash as words and character n-grams.")
-    ] = None
-    categories: Annotated[list[str] | None, Option(metavar="NAMES", help="Columns of categories, to hash.")] = None
-    dates: Annotated[list[str] | None, Option(metavar="NAMES", help="Columns of dates, or of dates with times.")] = None
-    exclude: Annotated[list[str] | None, Option(metavar="NAMES", help="Columns to set aside.")] = None
-    missing: Annotated[
-        str,
-        Option(metavar="<auto|error|fill>", help="A gap is a value for networks, an error, or filled for any method."),
-    ] = "auto"
-    classes: Annotated[str | None, Option(metavar="NAME", help="Column with one class, or one vote, in each row.")] = (
-        None
-    )
-    tags: Annotated[
-        str | None, Option(metavar="NAME", help="Column with any number of labels in each row, as a list or as text.")
-    ] = None
-    labels_from: Annotated[
-        list[str] | None, Option(metavar="PATH", help="Table of the labels or votes, joined by the ids and summed.")
-    ] = None
-    raters: Annotated[
-        str | None, Option(metavar="NAME", help="Column that says who cast each vote. A rater's newest vote counts.")
-    ] = None
-    weights: Annotated[str | None, Option(metavar="NAME", help="Column that says how much each row counts.")] = None
+    features: Annotated[Several, _names("Array or columns of the features: names or globs, joined by commas.")] = None
+    labels: Annotated[Several, _names("Array or columns of the labels: names or globs, joined by commas.")] = None
+    ids: Annotated[str | None, _name("Array or column of the ids.")] = None
+    bag: Annotated[str | None, _name("Column that groups rows into bags, or array of offsets.")] = None
+    text: Annotated[Several, _names("Columns of text, to hash as words and character n-grams.")] = None
+    categories: Annotated[Several, _names("Columns of categories, to hash.")] = None
+    dates: Annotated[Several, _names("Columns of dates, or of dates with times.")] = None
+    exclude: Annotated[Several, _names("Columns to set aside.")] = None
+    missing: Annotated[str, Option(metavar="<auto|error|fill>", help="Keep gaps, refuse them or fill them.")] = "auto"
+    classes: Annotated[str | None, _name("Column with one class, or one vote, in each row.")] = None
+    tags: Annotated[str | None, _name("Column with any number of labels in each row, as a list or as text.")] = None
+    labels_from: Annotated[Several, Option(metavar="PATH", help="Table of labels or votes, joined by the ids.")] = None
+    raters: Annotated[str | None, _name("Column that says who cast each vote. A rater's newest vote counts.")] = None
+    weights: Annotated[str | None, _name("Column that says how much each row counts.")] = None
     separator: Annotated[str | None, Option(help="Character between cells, or 'tab'. Found unaided by default.")] = None
     decimal: Annotated[str | None, Option(help="Decimal mark: '.' or ','.")] = None
     thousands: Annotated[str | None, Option(help="Mark between thousands, such as ','.")] = None
@@ -104,9 +94,7 @@ class Learning:
     bits: Annotated[int | None, Option(help="Length of the codes.")] = None
     neighbors: Annotated[int | None, Option(help="Neighbours that a prediction averages.")] = None
     recall: Recall = None
-    set: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Any other parameter, such as epochs=20.")] = (
-        None
-    )
+    set: Annotated[Several, Option(metavar="NAME=VALUE", help="Any other parameter, such as epochs=20.")] = None
 
 
 @dataclass
@@ -119,22 +107,21 @@ class Running:
 
 
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread each parameter that is one of the groups above into its options, and gather them again."""
+    """Give a command the options of `Running`, and those of each parameter that is one of the other groups."""
     parameters = inspect.signature(command).parameters
-    groups = {
-        name: one.annotation for name, one in parameters.items() if one.annotation in (Reading, Learning, Running)
-    }
+    groups = {name: one.annotation for name, one in parameters.items() if one.annotation in (Reading, Learning)}
 
     @functools.wraps(command)
     def spread(**options: Any) -> None:
-        gathered = {
-            name: group(**{field.name: options.pop(field.name) for field in fields(group)})
-            for name, group in groups.items()
-        }
-        command(**options, **gathered)
+        def take(group: Any) -> dict[str, Any]:
+            return {field.name: options.pop(field.name) for field in fields(group)}
+
+        with session(**take(Running)):
+            gathered = {name: group(**take(group)) for name, group in groups.items()}
+            command(**options, **gathered)
 
     own = [one for name, one in parameters.items() if name not in groups]
-    shared = [one for group in groups.values() for one in inspect.signature(group).parameters.values()]
+    shared = [one for group in (*groups.values(), Running) for one in inspect.signature(group).parameters.values()]
     flat = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in own + shared]
     vars(spread)["__signature__"] = inspect.Signature(flat)  # Typer reads the options from these two
     spread.__annotations__ = {one.name: one.annotation for one in flat}
@@ -164,23 +151,17 @@ def new_estimator(learning: Learning, reading: Reading, data: "sh.Dataset") -> A
     has_bags = isinstance(data.features, sh.Bags)
     method = learning.method or _default_method(data, bool(reading.labels_from and reading.classes))
     estimator = sh.methods()["neural-bags" if has_bags and method == "neural" else method]()
-    if has_bags and not estimator.takes_bags:
-        raise ValueError(f"{type(estimator).__name__} takes single rows, but the data holds bags.")
-    if estimator.takes_bags and not has_bags:
-        raise ValueError(f"{type(estimator).__name__} takes bags. Name their column with --bag.")
+    Schema(bag=Field() if has_bags else None).require_suitable(type(estimator).__name__, estimator.takes_bags)
     defaults = estimator.get_params()
     given = _given_params(learning, defaults)
     if unknown := set(given) - set(defaults):
-        raise ValueError(f"{method} has no parameter {min(unknown)!r}. It has {listed(list(defaults))}.")
+        raise ValueError(f"{method} has no parameter {min(unknown)!r}. It has {join_names(list(defaults))}.")
     return estimator.set_params(**given)
 
 
 def _given_params(learning: Learning, defaults: dict[str, Any]) -> dict[str, Any]:
     """Return the parameters that the options set."""
-    given = {}
-    for setting in learning.set or ():
-        name, _, text = setting.partition("=")
-        given[name] = parsed(text)
+    given = {name: parsed(text) for name, _, text in (setting.partition("=") for setting in learning.set or ())}
     if learning.neighbors is not None:
         given["n_neighbors"] = learning.neighbors
     if learning.recall is not None:

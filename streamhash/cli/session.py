@@ -4,12 +4,13 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
 
 import streamhash as sh
-from streamhash.cli.options import Running
 from streamhash.cli.text import printable
+from streamhash.settings import current
 
 
 def tell(message: str) -> None:
@@ -17,43 +18,37 @@ def tell(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-@contextmanager
-def _configured(running: Running) -> Iterator[None]:
-    """Apply the options through Dask's configuration, and connect to any scheduler."""
-    import dask
+def summarise(summary: str) -> None:
+    """Print what a command has done, unless it is to be quiet."""
+    if not current().get("quiet"):
+        tell(summary)
+
+
+def _settings(memory: str | None, quiet: bool) -> dict[str, object]:
     from dask.utils import parse_bytes
 
-    settings: dict[str, object] = {"streamhash.messages": "shell"}  # so that messages name options, not arguments
-    if running.memory:
+    settings: dict[str, object] = {"messages": "shell"}  # so that messages name options, not arguments
+    if memory:
         try:
-            parse_bytes(running.memory)
+            parse_bytes(memory)
         except ValueError:
-            raise ValueError(f"--memory must be a size such as '2GB', but is {running.memory!r}.") from None
-        settings["streamhash.memory"] = running.memory
-    if running.quiet:
-        settings["streamhash.progress"] = False
-    with ExitStack() as stack:
-        stack.enter_context(dask.config.set(settings))
-        if running.scheduler:
-            from distributed import Client
-
-            stack.enter_context(Client(running.scheduler, timeout=10))
-        yield
+            raise ValueError(f"--memory must be a size such as '2GB', but is {memory!r}.") from None
+        settings["memory"] = memory
+    return settings | {"quiet": True, "progress": False} if quiet else settings
 
 
 @contextmanager
-def session(running: Running) -> Iterator[Callable[[str], None]]:
-    """Run a command, and give it a function that prints its summary. A user's mistake ends in one message."""
-
-    def summarise(summary: str) -> None:
-        if not running.quiet:
-            tell(summary)
+def session(memory: str | None, scheduler: str | None, quiet: bool) -> Iterator[None]:
+    """Run a command under these options. A user's mistake ends in one message."""
+    import dask
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings(), _configured(running):
+        settings = {f"streamhash.{name}": value for name, value in _settings(memory, quiet).items()}
+        with warnings.catch_warnings(), dask.config.set(settings):
             warnings.showwarning = lambda message, *details, **more: tell(f"Warning: {message}")
-            yield summarise
+            with import_module("distributed").Client(scheduler, timeout=10) if scheduler else nullcontext():
+                yield
             sys.stdout.flush()
     except BrokenPipeError:  # the reader has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,26 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import streamhash as sh
+from streamhash.display import join_names
 
-_MAX_LISTED, _MAX_NAME_LENGTH = 30, 80  # a list should fit on a screen
+_MAX_NAME_LENGTH = 80
 _MAX_CHECKS = 10  # the latest; JSON has them all
 
 
 def printable(text: str) -> str:
     """Show control characters as escapes, so that a name cannot steer the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
-def listed(names: Sequence[str]) -> str:
-    """Join names, and leave out the middle of a long list."""
-    if len(names) > _MAX_LISTED:
-        half = _MAX_LISTED // 2
-        names = [*names[:half], f"… {len(names) - _MAX_LISTED} more …", *names[-half:]]
-    return ", ".join(str(name)[:_MAX_NAME_LENGTH] for name in names) or "nothing"
 
 
 def described(data: "sh.Dataset") -> str:
@@ -32,24 +24,20 @@ def described(data: "sh.Dataset") -> str:
     else:
         size, n_features = f"{data.features.shape[0]} rows", data.features.shape[1]
     n_labels = "no" if data.labels is None else data.labels.shape[1]
-    id_kind = "no"
-    if data.ids is not None:
-        id_kind = "text" if data.ids.dtype == object else "integer"
+    id_kind = "no" if data.ids is None else "text" if data.ids.dtype == object else "integer"
     return f"{size} with {n_features} features, {n_labels} labels and {id_kind} ids"
 
 
 def kinds_in_words(columns: dict[str, list[str]]) -> list[str]:
     """Return a line such as "categories: carrier, origin" for each kind of column."""
-    return [f"{kind}: {listed(names)}" for kind, names in columns.items()]
+    return [f"{kind}: {join_names(names)}" for kind, names in columns.items()]
 
 
 def summary_of(added: "sh.Added", unit: str) -> str:
     """Return the sentence that says what was added. `unit` is "rows" or "bags"."""
     files = "file" if added.files == 1 else "files"
-    return (
-        f"Added {added.rows} {unit} from {added.files} {files}, and skipped {added.skipped} already in."
-        + erased_in_words(added.erased)
-    )
+    summary = f"Added {added.rows} {unit} from {added.files} {files}, and skipped {added.skipped} already in."
+    return summary + erased_in_words(added.erased)
 
 
 def erased_in_words(n_rows: int) -> str:
@@ -71,7 +59,7 @@ def _settings_in_words(settings: dict[str, Any]) -> str:
     def shown(value: object) -> str:
         if isinstance(value, dict):
             return f"({_settings_in_words(value)})"
-        return f"[{listed(value) if value else ''}]" if isinstance(value, list) else str(value)[:_MAX_NAME_LENGTH]
+        return f"[{join_names(value) if value else ''}]" if isinstance(value, list) else str(value)[:_MAX_NAME_LENGTH]
 
     return ", ".join(f"{name}={shown(value)}" for name, value in settings.items())
 
@@ -90,4 +78,4 @@ def print_report(fields: dict[str, Any], as_json: bool) -> None:
         if isinstance(value, dict):
             value = _settings_in_words(value) or "nothing"
         if value is not None:
-            print(printable(f"{name:{width}} {listed(value) if isinstance(value, list) else value}"))
+            print(printable(f"{name:{width}} {join_names(value) if isinstance(value, list) else value}"))

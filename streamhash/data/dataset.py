@@ -22,7 +22,7 @@ from streamhash.storage.paths import Location, Options, open_files
 from streamhash.storage.remote import is_url
 from streamhash.storage.snapshot import Snapshot
 from streamhash.storage.store import Store, store_of
-from streamhash.tables.examples import Examples, features_in, labels_in
+from streamhash.tables.examples import ROLES, Examples, features_in, labels_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,18 +41,6 @@ class Added:
         How many of the rows that `ingest` added took the place of stored ones, as a correction or with more votes.
     erased : int
         How many rows were left out, since their ids have been deleted.
-
-    Examples
-    --------
-    >>> import tempfile
-    >>> import pandas as pd
-    >>> import streamhash as sh
-    >>> folder = tempfile.mkdtemp()
-    >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
-    >>> table.to_csv(f"{folder}/monday.csv", index=False)
-    >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
-    >>> data.added
-    Added(rows=40, files=1, skipped=0)
     """
 
     __module__ = "streamhash"
@@ -150,18 +138,6 @@ class Dataset(Upkeep):
         -------
         int
             The number of rows that were deleted.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import pandas as pd
-        >>> import streamhash as sh
-        >>> folder = tempfile.mkdtemp()
-        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
-        >>> table.to_csv(f"{folder}/monday.csv", index=False)
-        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
-        >>> data.delete([7]), data.features.shape
-        (1, (39, 1))
         """
         store = self._opened
         require_stored_ids(store.snapshot, "delete")
@@ -189,13 +165,9 @@ def to_dataset(
     elif schema.features:
         features = to_dask(reader, Schema(schema.features), examples.origin)
     labels = examples.labels and to_dask(examples.labels, Schema(labels=schema.labels), beside)
-    ids, weights, groups = (
-        one and to_dask(one, origin=beside) for one in (examples.ids, examples.weights, examples.groups)
-    )
-    names, options = (reader.names, schema.label_names), _column_options(schema)
-    dataset = Dataset(
-        features, labels, ids, *names, weights=weights, groups=groups, column_options=options, added=added
-    )
+    others: Any = {role: to_dask(one, origin=beside) for role in ROLES[2:] if (one := getattr(examples, role))}
+    names: Any = {"feature_names": reader.names, "label_names": schema.label_names}
+    dataset = Dataset(features, labels, **others, **names, column_options=_column_options(schema), added=added)
     if store:
         vars(dataset).update(_store=store, _select=select)
     return dataset
@@ -225,9 +197,8 @@ def schema_of(dataset: Dataset) -> Schema:
     if dataset.features is None:
         raise ValueError("like must have features, but this Dataset was read without them.")
     rows = dataset.features.instances if isinstance(dataset.features, Bags) else dataset.features
-    labels, ids, weights = (
-        None if array is None else as_reader(array, "like") for array in (dataset.labels, dataset.ids, dataset.weights)
-    )
+    given = dataset.labels, dataset.ids, dataset.weights
+    labels, ids, weights = (None if array is None else as_reader(array, "like") for array in given)
     return Schema(
         features_in(as_reader(rows, "features"), lineage_of(rows).schema),
         labels_in(labels, lineage_of(dataset.labels).schema) if labels else None,
@@ -258,10 +229,8 @@ def _facts_of(data: Dataset) -> Facts:
         n_rows = _shape(data.ids if features is None else features)[0]
         facts["rows"] = "not yet counted" if np.isnan(n_rows) else f"{n_rows:,}"
     if features is not None:
-        made_as, plain = (
-            lineage_of(features).schema.features,
-            columns_in_words(_shape(features)[-1], data.feature_names),
-        )
+        made_as = lineage_of(features).schema.features
+        plain = columns_in_words(_shape(features)[-1], data.feature_names)
         facts["features"] = made_as.in_words() if made_as and not made_as.are_plain else plain
     if data.labels is not None:
         facts["labels"] = columns_in_words(_shape(data.labels)[-1], data.label_names)

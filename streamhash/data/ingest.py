@@ -56,22 +56,14 @@ class _StaleVotesError(ValueError):
 
 
 class _Delivery(NamedTuple):
-    """Files that came in together. Files that have only moved bring nothing.
-
-    Attributes
-    ----------
-    segments, rows_key
-        Their rows, and the key by which those are skipped if they have come before.
-    labels
-        What they say of the labels of stored rows.
-    votes
-        Those of the files that hold votes, if the rows come from a join. They were counted on the run's first commit.
-    """
+    """Files that came in together. Files that have only moved bring nothing."""
 
     files: list[FileVersion]
+    # Their rows, and the key by which those are skipped if they have come before.
     segments: Sequence[Segment] = ()
     rows_key: str | None = None
-    labels: NewLabels | None = None
+    labels: NewLabels | None = None  # what they say of the labels of stored rows
+    # Those of the files that hold votes, if the rows come from a join. They were counted on the run's first commit.
     votes: Sequence[FileVersion] | None = None
 
 
@@ -85,28 +77,18 @@ class _Delivered:
 
 
 class _Publisher:
-    """Commits the files of one ingestion, beside those of other runs. A commit lists every file, so many share one.
-
-    Attributes
-    ----------
-    store
-        The data set. It is empty if it is new or is being replaced.
-    schema
-        Its columns, once a file has settled them.
-    delivered
-        What each commit of this run has brought.
-    salt
-        The key of its digests, or the one that it is to get.
-    """
+    """Commits the files of one ingestion, beside those of other runs. A commit lists every file, so many share one."""
 
     def __init__(self, files: Files, overwrite: bool, replaces_rows: bool) -> None:
+        # The data set. It is empty if it is new or is being replaced.
         self.store = Store.create(files, overwrite=True, for_data=True)
         if self.store.replaced and not overwrite:
             self.store = Store(files, self.store.replaced)
         self._start, manifest = self.store.snapshot, self.store.snapshot.manifest
-        self.schema, self._columns = manifest.schema if manifest.number else None, manifest.columns
-        self.delivered, self.salt = list[_Delivered](), with_salt(self._start).salt
-        self._more_columns: dict[str, StoredColumn] = {}
+        self.schema, self._columns = manifest.schema if manifest.number else None, manifest.columns  # once settled
+        self.delivered: list[_Delivered] = []  # what each commit of this run has brought
+        self.salt = with_salt(self._start).salt
+        self.more_columns: dict[str, StoredColumn] = {}  # which the earlier rows lack
         self._replaces_rows, self._pending, self._next_commit = replaces_rows, list[_Delivery](), 0.0
 
     @property
@@ -119,10 +101,6 @@ class _Publisher:
         """Take the columns of the first file, and the names of the first that has any."""
         self.schema = self.schema.with_names_of(written.schema) if self.schema else written.schema
         self._columns = self._columns or written.columns
-
-    def keep_votes(self, column: StoredColumn) -> None:
-        """Give the rows a column for their votes, of which the earlier ones have none."""
-        self._more_columns = {"votes": column}
 
     def add(self, delivery: _Delivery) -> None:
         """Put files whose segments have been written into the next commit."""
@@ -171,7 +149,7 @@ class _Publisher:
             if _state_of(newest) != _state_of(start):
                 raise OvertakenError
 
-        columns = self._columns | start.manifest.columns | self._more_columns
+        columns = self._columns | start.manifest.columns | self.more_columns
         change.require(require_as_planned)
         change.update(kind=DATASET, schema=schema, columns=columns, salt=start.manifest.salt or self.salt)
         if schema.labels and schema.labels.count > (columns["labels"].width or 0):
@@ -297,7 +275,7 @@ class _Ingestion:
         files = list(dict.fromkeys([*(version for _, versions in new for version in versions), *votes.new_files]))
         labels = self._new_labels(joined.late, joined.where) if joined.late else None
         delivery = _Delivery(files, labels=labels, votes=votes.new_files)
-        self._publisher.keep_votes(VOTES_COLUMN)
+        self._publisher.more_columns["votes"] = VOTES_COLUMN
         if joined.items:
             self._add_together(joined.items, reading, delivery)
         else:
@@ -308,7 +286,7 @@ class _Ingestion:
         """Refuse labels for stored rows unless they, and their ids, are of the stored kind."""
         assert self._publisher.schema
         self._publisher.schema.require_alike(rows.schema, where, self._location)
-        return NewLabels(rows, where, self._reading.bad_rows.skip)
+        return NewLabels(rows, where, self._reading.bad_rows)
 
     def _add_all(self, new: list[NewUnit]) -> None:
         """Add files one by one while they still settle the columns, and then many at once."""
@@ -391,10 +369,8 @@ class _Ingestion:
     def _publish(self, written: WrittenFile, delivery: _Delivery) -> None:
         files = delivery.files
         if self._replaces and not written.schema.ids:
-            raise ValueError(
-                f"{option('replace', True)} needs ids, but {files[0].location} has none. "
-                f"Name them with {option('ids')}."
-            )
+            problem = f"{option('replace', True)} needs ids, but {files[0].location} has none."
+            raise ValueError(f"{problem} Name them with {option('ids')}.")
         require_deletions_kept(self._store, files, bool(written.schema.ids))
         self._publisher.settle(written)
         key = None if delivery.votes is not None or not self._insisted.isdisjoint(files) else written.rows_key

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from streamhash.arrays.bags import as_instances
-from streamhash.arrays.blocks import ArrayLike, Block, as_features, is_instance
+from streamhash.arrays.blocks import ArrayLike, as_features, is_instance
 from streamhash.arrays.inputs import (
     as_matrix,
     as_pandas,
@@ -36,14 +36,7 @@ from streamhash.tables.examples import Examples, features_in, no_features
 
 
 def examples_to_fit(
-    X: ArrayLike,
-    y: ArrayLike,
-    ids: ArrayLike = None,
-    weights: ArrayLike = None,
-    *,
-    bags: bool,
-    kind: str,
-    gaps: bool = False,
+    X: ArrayLike, y: ArrayLike, ids: ArrayLike, weights: ArrayLike, kind: str, bags: bool, gaps: bool
 ) -> Examples:
     """Return the rows or the bags of a fit, for an estimator that learns this kind of labels. See `settled`."""
     if y is None:
@@ -60,7 +53,7 @@ def examples_to_fit(
         raise ValueError("No row of the labels has a tag.")
     rows = rows.with_arrays(classes_as_labels(reader, classes), ids, weights)
     labels = Labels(len(classes), tuple(map(str, classes)), named_kind, classes=classes, are_tags=named_kind == SETS)
-    return replace(rows, schema=replace(rows.schema, labels=labels))
+    return rows.with_schema(labels=labels)
 
 
 def rows_to_fit(X: ArrayLike, y: ArrayLike, bags: bool, gaps: bool) -> Examples:
@@ -94,16 +87,14 @@ def settled(examples: Examples, kind: str) -> Examples:
     labels = examples.schema.labels
     if not (labels and labels.column and labels.names) or kind == DISTRIBUTIONS:
         return examples.with_kind(SETS if kind == CLASSES else kind)
-    is_text = labels.classes and isinstance(labels.classes[0], str)
-    return examples.with_kind(
-        SETS if labels.are_tags else kind, labels.names if is_text else typed_classes(labels.names)
-    )
+    classes = labels.names if labels.classes and isinstance(labels.classes[0], str) else typed_classes(labels.names)
+    return examples.with_kind(SETS if labels.are_tags else kind, classes)
 
 
 def _sorted_classes(reader: Reader) -> tuple[Class, ...]:
     """Read all labels, and return their classes in order."""
-    with Rows({"labels": Column(reader, np.asanyarray)}) as rows, progress.hidden():
-        found = rows.reduce(_classes_of, ["labels"], _united)
+    with Rows({"labels": Column(reader)}) as rows, progress.hidden():
+        found = _united(set(), rows.reduce(lambda block: set(distinct_labels(block)[0]), ["labels"], _united))
     texts, numbers = {one for one in found if isinstance(one, str)}, {one for one in found if not isinstance(one, str)}
     if texts and numbers:
         raise ValueError(
@@ -113,34 +104,23 @@ def _sorted_classes(reader: Reader) -> tuple[Class, ...]:
     return tuple(sorted(texts)) or tuple(sorted(numbers))
 
 
-def _classes_of(block: Block) -> set[Class]:
-    return _united(set(distinct_labels(block)[0]), set())
-
-
 def _united(first: set[Class], second: set[Class]) -> set[Class]:
     first |= second
     require_within_limit(len(first), "the labels")
     return first
 
 
-def examples_for(
-    schema: Schema,
-    X: ArrayLike,
-    y: ArrayLike,
-    ids: ArrayLike = None,
-    weights: ArrayLike = None,
-    *,
-    name: str,
-    owner: str,
+def new_examples(
+    schema: Schema, X: ArrayLike, y: ArrayLike, ids: ArrayLike, weights: ArrayLike, owner: str
 ) -> Examples:
-    """Return new rows with the columns of a fitted model. Errors call the rows `name`, and the model `owner`."""
+    """Return new rows with the columns of a fitted model, which errors call the `owner`."""
     assert schema.features and schema.labels  # noqa: PT018
     require_same_rows(X=X, y=y, ids=ids, sample_weight=weights)
-    reader = features_for(schema, X, name, owner).reader
+    reader = features_for(schema, X, "the new rows", owner).reader
     features = features_in(reader) if schema.features.are_plain else schema.features
-    labels, of_labels = labels_for(schema, y, name)
+    labels, of_labels = labels_for(schema, y, "the new rows")
     rows = Examples(Schema(features, bag=schema.bag), reader).with_arrays(of_labels, ids, weights)
-    return replace(rows, schema=replace(rows.schema, labels=labels))
+    return rows.with_schema(labels=labels)
 
 
 def features_for(schema: Schema, X: ArrayLike, name: str, owner: str) -> Column:
@@ -162,7 +142,9 @@ def _plain_rows(schema: Schema, own: Features, X: ArrayLike) -> Reader:
         try:
             return as_matrix(X, "features", own.names)
         except (TypeError, ValueError) as error:
-            if not _is_named(X) or not (isinstance(error, TypeError) or _has_vectors(X)):
+            from streamhash.tables.frames import has_vectors
+
+            if not _is_named(X) or not (isinstance(error, TypeError) or has_vectors(X)):
                 raise
     return _parse(schema, X)
 
@@ -196,12 +178,6 @@ def _is_named(X: ArrayLike) -> bool:
     if is_instance(X, "pandas", "DataFrame"):
         return names_of(X.columns) is not None
     return is_frame(X) and hasattr(type(X), "__arrow_c_stream__")
-
-
-def _has_vectors(frame: ArrayLike) -> bool:
-    from streamhash.tables.frames import has_vectors
-
-    return has_vectors(frame)
 
 
 def _parse(schema: Schema, X: ArrayLike) -> Reader:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 import google_crc32c
 import numpy as np
 
-from streamhash.arrays.blocks import Block, fingerprints
+from streamhash.arrays.blocks import fingerprints
 from streamhash.formats import Unit
 from streamhash.formats.sources import Paths, Source
 from streamhash.kernels.digests import mixed_words
@@ -46,23 +46,15 @@ _MIN_LINES = 5  # fewer may start two files by chance
 
 
 class FileVersion(NamedTuple):
-    """One version of a file or a Zarr folder.
+    """One version of a file or a Zarr folder."""
 
-    Attributes
-    ----------
-    content
-        The size and two checksums, joined by hyphens. Stores of format 1 and 2 have only the first checksum, which
-        they took before decompressing, or of the ETags of a remote file.
-    touched
-        Marks of the last change of its bytes and, after a hyphen, of its state. While they stay the same, the file is
-        not read again.
-    location
-        The path or URL.
-    """
-
+    # The size and two checksums, joined by hyphens. Stores of format 1 and 2 have only the first checksum, which they
+    # took before decompressing, or of the ETags of a remote file.
     content: str
+    # Marks of the last change of its bytes and, after a hyphen, of its state. While they stay the same, the file is not
+    # read again.
     touched: str
-    location: str
+    location: str  # the path or URL
 
     @property
     def key(self) -> str:
@@ -105,17 +97,10 @@ def rows_key(fingerprint: np.ndarray) -> str:
 
 def rows_key_of(examples: Examples) -> str:
     """Read all rows of a file for their key."""
-    columns = {role: Column(reader, _as_it_is) for role, reader in examples.readers().items()}
+    columns = {role: Column(reader) for role, reader in examples.readers().items()}
     with Rows(columns) as rows, progress.hidden():
-        return rows_key(rows.reduce(partial(_fingerprint_of_blocks, list(columns)), list(columns)))
-
-
-def _as_it_is(block: Block) -> Block:
-    return block
-
-
-def _fingerprint_of_blocks(roles: list[str], *blocks: Block) -> np.ndarray:
-    return fingerprint_of(Batch(**dict(zip(roles, blocks, strict=True))))
+        roles = list(columns)
+        return rows_key(rows.reduce(lambda *own: fingerprint_of(Batch(**dict(zip(roles, own, strict=True)))), roles))
 
 
 class _Contents(NamedTuple):
@@ -191,10 +176,8 @@ def _look_at(source: Source) -> FileVersion:
     """Return the version of a file as far as it shows without reading: with its size on disk for a content."""
     if source.is_remote:
         objects = _objects_of(source)
-        size, marks = (
-            sum(item["size"] for item in objects),
-            [(item["e_tag"], item["last_modified"].timestamp()) for item in objects],
-        )
+        size = sum(item["size"] for item in objects)
+        marks = [(item["e_tag"], item["last_modified"].timestamp()) for item in objects]
         return FileVersion(str(size), _checksums([repr(marks).encode()])[0], source.location)
     states = [path.stat() for path in _local_files(source)]
     touched = f"{max(state.st_mtime_ns for state in states)}-{max(state.st_ctime_ns for state in states)}"
@@ -203,27 +186,16 @@ def _look_at(source: Source) -> FileVersion:
 
 @dataclass
 class FilePlan(Generic[T]):
-    """Units of files, sorted by what a store has taken in before.
+    """Units of files, sorted by what a store has taken in before."""
 
-    Attributes
-    ----------
-    new
-        The units to take in, each with its files.
-    moved
-        The files that are known from another place. Noting the new place makes a later change show.
-    insisted
-        The new files that count even if their rows have come before, since they are to replace later ones.
-    refusals
-        What is wrong with the files that are neither new nor as they were.
-    n_skipped
-        How many files are in already, the moved ones included.
-    """
-
-    new: list[tuple[T, list[FileVersion]]] = field(default_factory=list)
+    new: list[tuple[T, list[FileVersion]]] = field(default_factory=list)  # the units to take in, each with its files
+    # The files that are known from another place. Noting the new place makes a later change show.
     moved: list[FileVersion] = field(default_factory=list)
+    # The new files that count even if their rows have come before, since they are to replace later ones.
     insisted: set[FileVersion] = field(default_factory=set)
+    # What is wrong with the files that are neither new nor as they were.
     refusals: list[str] = field(default_factory=list)
-    n_skipped: int = 0
+    n_skipped: int = 0  # how many files are in already, the moved ones included
 
     @property
     def new_files(self) -> list[FileVersion]:
@@ -290,12 +262,6 @@ class Ledger:
         """Say whether a file with these bytes has been taken in, at any place."""
         return any(form in self._places for form in self._forms(version))
 
-    def _is_named(self, version: FileVersion, named: Collection[str]) -> bool:
-        """A folder that has never been seen names its files too, unless they have merely been moved there."""
-        folder = os.path.dirname(version.location)
-        is_delivered = folder in named and folder not in self._folders
-        return version.location in named or (is_delivered and version.writing not in self._writings)
-
     @cached_property
     def _folders(self) -> set[str]:
         return set(map(os.path.dirname, self._latest))
@@ -304,12 +270,14 @@ class Ledger:
     def _writings(self) -> set[tuple[str, str]]:
         return {version.writing for version in self._versions}
 
+    def _is_named(self, version: FileVersion, named: Collection[str]) -> bool:
+        """A folder that has never been seen names its files too, unless they have merely been moved there."""
+        folder = os.path.dirname(version.location)
+        is_delivered = folder in named and folder not in self._folders
+        return version.location in named or (is_delivered and version.writing not in self._writings)
+
     def plan(
-        self,
-        units: Sequence[T],
-        versions: Sequence[list[FileVersion]],
-        replacing: bool = False,
-        named: Collection[str] = (),
+        self, units: Sequence[T], versions: list[list[FileVersion]], replacing: bool = False, named: Collection = ()
     ) -> FilePlan[T]:
         """Sort units, each with the versions of its files, for `ingest` and `add_files` alike.
 
@@ -322,16 +290,13 @@ class Ledger:
             beginnings = [one for version in own if version in self._read for one in self._read[version].beginnings]
             if status == CHANGED and len(own) == 1 and self.has_content_of(own[0]) and not replacing:
                 status = MOVED  # files have traded names, as logs do
-            if replacing and (
-                status == CHANGED or (status != TAKEN and any(self._is_named(one, named) for one in own))
-            ):
+            is_named = replacing and status != TAKEN and any(self._is_named(one, named) for one in own)
+            if is_named or (replacing and status == CHANGED):
                 plan.new.append((unit, own))
                 plan.insisted.update(own)
             elif status == CHANGED:
-                plan.refusals.append(
-                    f"{', '.join(version.location for version in own)} {'has' if len(own) == 1 else 'have'} changed "
-                    f"since {self._location} took it in, and was not added again."
-                )
+                files = f"{', '.join(version.location for version in own)} {'has' if len(own) == 1 else 'have'}"
+                plan.refusals.append(f"{files} changed since {self._location} took it in, and was not added again.")
             elif status != NEW or contents in planned:
                 plan.n_skipped += len(own)
                 plan.moved += own if status == MOVED else []

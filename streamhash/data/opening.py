@@ -130,12 +130,8 @@ def _look_into(unit: Unit, reading: ReadState) -> Stream:
 
 def find_kinds(units: Sequence[Unit], reading: ReadState) -> ReadState:
     """Return a reading that knows the kind of each column. All columns whose kind is unclear make one error."""
-    if (
-        reading.schema
-        or reading.survey
-        or "features" not in reading.roles
-        or units[0][0].format not in _SURVEYED_FORMATS
-    ):
+    is_settled = reading.schema or reading.survey or "features" not in reading.roles
+    if is_settled or units[0][0].format not in _SURVEYED_FORMATS:
         return reading
     from streamhash.tables.features import find_day_first
     from streamhash.tables.kinds import ColumnSample
@@ -147,9 +143,8 @@ def find_kinds(units: Sequence[Unit], reading: ReadState) -> ReadState:
     survey, unclear = sample.judge(reading.options)
     if open_dates := sample.dates_in_either_order(survey):
         only_features = replace(reading, roles=("features",), survey=survey)
-        survey = survey._replace(
-            day_first=find_day_first(chain.from_iterable(_look_into(unit, only_features).batches for unit in tables))
-        )
+        batches = chain.from_iterable(_look_into(unit, only_features).batches for unit in tables)
+        survey = survey._replace(day_first=find_day_first(batches))
         unclear |= open_dates if survey.day_first is None else {}
     if unclear:
         lines = [f"Cannot tell how to read {join_names(list(unclear))} in {units[0][0]}:"]
@@ -252,15 +247,11 @@ def _with_stored_groups(stored: Examples, column: str, reading: ReadState, where
 def _require_same_options(stored: Schema, reading: ReadState, where: str) -> None:
     """The options that a data set was ingested with may be repeated, but its raw columns are gone."""
     ingested = ReadState.start(NO_OPTIONS, stored)
-    differing = [
-        name
-        for name in (*CELL_KINDS, "classes", "weights")
-        if ROLE_OF_OPTION[name] in reading.roles
-        and _matched(reading.options.names_for(name), ingested.known(name)) is None
-    ]
+    named = [name for name in (*CELL_KINDS, "classes", "weights") if ROLE_OF_OPTION[name] in reading.roles]
+    differing = [name for name in named if _matched(reading.options.names_for(name), ingested.known(name)) is None]
     if (treated := ingested.treated) and treated.numbers and reading.options.features is not None:
-        named = _matched(reading.options.features, treated.columns)
-        differing += ["features"] if named is None or not_among(treated.numbers, named) else []
+        found = _matched(reading.options.features, treated.columns)
+        differing += ["features"] if found is None or not_among(treated.numbers, found) else []
     if stored.features and _matched(reading.options.exclude, [*ingested.left_out, *ingested.known("weights")]) is None:
         differing.append("exclude")
     if ingested.treated and reading.options.missing == "fill" and not ingested.fills:
@@ -349,14 +340,15 @@ def open_frame(frame: ArrayLike, of_bags: bool, allows_gaps: bool, labels: Seque
         raise
     if of_bags and not examples.schema.bag:
         raise ValueError("A frame of instances needs a column 'bag' to name each row's bag.")
-    _mark_as_in_memory(examples.features)
+    _mark(examples.features, lazy=False, in_memory=True)
     return examples
 
 
-def _mark_as_in_memory(features: Reader) -> None:
-    """The work on a frame stays in this process, even if its features lie in a scratch file."""
+def _mark(features: Reader, lazy: bool, in_memory: bool) -> Reader:
+    """Say how results are to be worked out. The work on a frame stays in this process, even from a scratch file."""
     for reader in [features, features.inner] if isinstance(features, BagReader) else [features]:
-        reader.lazy, reader.in_memory = False, True
+        reader.lazy, reader.in_memory = lazy, in_memory
+    return features
 
 
 def open_queries(data: Paths | ArrayLike, schema: Schema) -> Reader:
@@ -375,11 +367,7 @@ def open_queries(data: Paths | ArrayLike, schema: Schema) -> Reader:
     if schema.bag and not isinstance(features, BagReader):
         column = schema.bag.name or "bag"
         raise ValueError(f"The model takes bags, but {units.first} has no column {column!r} to name each row's bag.")
-    for reader in [features, features.inner] if isinstance(features, BagReader) else [features]:
-        reader.lazy, reader.in_memory = True, reader.in_memory and not schema.bag
-    if is_in_memory:
-        _mark_as_in_memory(features)
-    return features
+    return _mark(features, not is_in_memory, is_in_memory or (features.in_memory and not schema.bag))
 
 
 def _rows_of_frame(frame: ArrayLike, schema: Schema, reading: ReadState) -> Reader:
@@ -393,5 +381,4 @@ def _rows_of_frame(frame: ArrayLike, schema: Schema, reading: ReadState) -> Read
     if second is None:
         return ParsedRows(first.features)
     features = Spool().rows(stream._replace(batches=chain([first, second], stream.batches))).features
-    _mark_as_in_memory(features)
-    return features
+    return _mark(features, lazy=False, in_memory=True)

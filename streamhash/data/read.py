@@ -12,14 +12,14 @@ from streamhash.display import join_names
 from streamhash.errors import one_of
 from streamhash.formats import Unit, Units, find_units
 from streamhash.formats.sources import Paths, Source
-from streamhash.schema import Schema
+from streamhash.schema import Origin, Schema
 from streamhash.settings import option
 from streamhash.storage.paths import Options, open_files
 from streamhash.storage.snapshot import Snapshot
 from streamhash.storage.store import HasStore, store_of
 from streamhash.tables.bad_rows import BadRowLog
 from streamhash.tables.examples import Examples
-from streamhash.tables.options import ALL_ROLES, VOTES, Names, ReadOptions, ReadState, with_companions
+from streamhash.tables.options import VOTES, Names, ReadOptions, ReadState, with_companions
 
 _LISTED_ROLES = ("features", "labels", "ids")
 _ROLES_OF_QUERIES = ("features", "ids")
@@ -129,17 +129,19 @@ def read(
     arguments = dict(locals())
     required = _listed_roles(only)
     options = ReadOptions(**{field.name: arguments[field.name] for field in fields(ReadOptions)})
-    roles = with_companions(
-        [role.rstrip("?") for role in required] or (_LISTED_ROLES if like is None else _ROLES_OF_QUERIES)
-    )
+    usual = _LISTED_ROLES if like is None else _ROLES_OF_QUERIES
+    roles = with_companions([role.rstrip("?") for role in required] or usual)
     schema = None if like is None else _schema_like(like, required)
     reading = ReadState.start(options, schema, roles)
-    units = _find_units(path, reading, storage_options)
+    if "labels" in roles:
+        units = with_own_votes(find_units(path, options, storage_options), reading)
+    else:
+        units = find_units(path, replace(options, labels_from=None), storage_options)
     source, store = units.first, None
     select = partial(select_stored, reading=reading, where=str(source))
     if len(units.rows) == 1 and source.format == "store" and not units.votes and groups is None:
         store = open_data_set(open_files(source.location, source.options))
-    examples = select(all_examples_in(store.snapshot)) if store and not skip_bad_rows else _open_units(units, reading)
+    examples = select(all_examples_in(store.snapshot)) if store and not skip_bad_rows else open_units(units, reading)
     if "labels" in required:
         require_labels(examples, source)
     if "ids" in required:
@@ -168,41 +170,6 @@ def _listed_roles(only: str | Sequence[str] | None) -> list[str]:
     return roles
 
 
-def open_examples(
-    data: Paths | ArrayLike | Units,
-    options: ReadOptions,
-    schema: Schema | None = None,
-    *,
-    roles: tuple[str, ...] = ALL_ROLES,
-    storage_options: Options = None,
-    keys_of: KeysOf | None = None,
-    store: Snapshot | None = None,
-) -> Examples:
-    """Open paths, a frame, or the units that `find_units` has made of them, and report their bad rows.
-
-    Parameters
-    ----------
-    schema
-        The columns of a model or a data set, which are then found by name and put in that order.
-    roles
-        What to read, as `with_companions` gives it.
-    keys_of
-        Gives the keys of a file for the origin, which otherwise names only the files behind ingested data sets.
-    store
-        The empty store that the rows are for, whose erased ids are left out of a join.
-    """
-    reading = ReadState.start(options, schema, roles)
-    return _open_units(
-        data if isinstance(data, Units) else _find_units(data, reading, storage_options), reading, keys_of, store
-    )
-
-
-def _find_units(data: Paths | ArrayLike, reading: ReadState, storage_options: Options) -> Units:
-    if "labels" not in reading.roles:
-        return find_units(data, replace(reading.options, labels_from=None), storage_options)
-    return with_own_votes(find_units(data, reading.options, storage_options), reading)
-
-
 def with_own_votes(units: Units, reading: ReadState) -> Units:
     """Take long tables, which have a row for each vote with its rater and its item's columns, for both sides."""
     if units.votes or not reading.raters or any(unit[0].format == "store" for unit in units.rows):
@@ -220,13 +187,16 @@ def _has_raters(unit: Unit, reading: ReadState) -> bool:
     return True
 
 
-def _open_units(
+def open_units(
     units: Units, reading: ReadState, keys_of: KeysOf | None = None, store: Snapshot | None = None
 ) -> Examples:
+    """Open units, and report their bad rows. See `gather`. A join leaves out the erased ids of the empty `store`."""
     if units.votes:
-        from streamhash.data.votes import open_with_votes  # DuckDB is slow to import
+        from streamhash.data.votes import join_votes  # DuckDB is slow to import
 
-        examples = open_with_votes(units, reading, keys_of, store)
+        vote_keys = [key for unit in units.votes for key in keys_of(unit, None) or ()] if keys_of else []
+        items = join_votes(units, reading, store, units.votes, keys_of=keys_of).only_items()
+        examples = replace(items, origin=Origin(tuple(dict.fromkeys([*items.origin.files, *vote_keys]))))
     else:
         examples = gather(units.rows, reading, keys_of)
     reading.bad_rows.report()

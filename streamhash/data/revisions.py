@@ -12,16 +12,15 @@ from streamhash.arrays.readers import Reader
 from streamhash.data.history import batches_at, examples_in
 from streamhash.data.ledger import MOVED
 from streamhash.data.workers import write_batches
-from streamhash.errors import warn
 from streamhash.runtime.blocks import Column, cut
 from streamhash.runtime.budget import current_budget
-from streamhash.settings import option
 from streamhash.storage.change import Change
 from streamhash.storage.digests import numbers_of
 from streamhash.storage.identity import RepeatCount, all_erased, ids_to_match, match_ids
 from streamhash.storage.ids import Bucket, IdBlock
 from streamhash.storage.manifest import Note, Segment
 from streamhash.storage.snapshot import Snapshot
+from streamhash.tables.bad_rows import BadRowLog
 from streamhash.tables.examples import Batch, Examples
 
 # A later row of the file has the same id; the id has been erased; no stored row has it; or one has.
@@ -30,21 +29,11 @@ _MATCH_BYTES = 48  # two numbers for each stored row that is replaced, and their
 
 
 class NewLabels(NamedTuple):
-    """New labels for stored rows.
+    """New labels for stored rows."""
 
-    Attributes
-    ----------
-    rows
-        The ids, the labels, and perhaps the weights and the votes.
-    where
-        What messages call them.
-    skip
-        Whether ids that no row has are dropped with a warning.
-    """
-
-    rows: Examples
-    where: str
-    skip: bool
+    rows: Examples  # the ids, the labels, and perhaps the weights and the votes
+    where: str  # what messages call them
+    bad_rows: BadRowLog  # decides on the ids that no row has
 
 
 class _Revision(NamedTuple):
@@ -59,23 +48,16 @@ class _Revision(NamedTuple):
     n_erased: int
 
 
-class _Matches(NamedTuple):
-    """The state of each of a file's rows, the stored rows' rising serial numbers, and the file's row for each."""
+def _match(data: Snapshot, ids: Reader, where: str, replacing: bool = True) -> tuple[np.ndarray, ...]:
+    """Return each id's state, the rising serial numbers of the rows that have any, and the place of each one's id.
 
-    states: np.ndarray
-    serials: np.ndarray
-    rows: np.ndarray
-
-
-def _match(data: Snapshot, ids: Reader, where: str, replacing: bool = True) -> _Matches:
-    """Find the live rows that have these ids. Where an id comes several times, the last counts if `replacing`."""
-
-    def blocks() -> Iterator[IdBlock]:
-        for start, stop in pairwise(cut([Column(ids, np.asarray)])):
-            yield IdBlock(ids.read(start, stop), np.arange(start, stop))
+    Where an id comes several times, the last counts if `replacing`.
+    """
 
     states, pairs, n_pairs = np.full(ids.shape[0], _FRESH, np.int8), [np.empty((2, 0), np.int64)], 0
-    given, repeats = Bucket(ids.shape[0], blocks), RepeatCount()
+    ranges = list(pairwise(cut([Column(ids)])))
+    given = Bucket(ids.shape[0], lambda: (IdBlock.counted(ids.read(start, stop), start) for start, stop in ranges))
+    repeats = RepeatCount()
     for match in match_ids(data, given):
         repeats.note(match)
         states[numbers_of(match.erased)] = _ERASED
@@ -90,7 +72,7 @@ def _match(data: Snapshot, ids: Reader, where: str, replacing: bool = True) -> _
         raise all_erased(where)
     serials, rows = np.concatenate(pairs, axis=1)
     order = np.argsort(serials)
-    return _Matches(states, serials[order], rows[order])
+    return states, serials[order], rows[order]
 
 
 def _sorted_out(
@@ -121,12 +103,7 @@ def _relabelling(change: Change, labels: NewLabels) -> _Revision:
     if len(unknown := np.flatnonzero(states == _FRESH)):
         (example,) = ids.read_rows(unknown[:1]).tolist()
         what = f"{len(unknown):,} id(s) in {labels.where} that {data.files.location} lacks, such as {example!r:.80}"
-        if not labels.skip:
-            raise ValueError(
-                f"Found {what}. Labels alone cannot make a row, so the file was not taken in. To drop such ids, pass "
-                f"{option('skip_bad_rows', True)}."
-            )
-        warn(f"Dropped {what}.")
+        labels.bad_rows.drop_all(what, "Labels alone cannot make a row, so the file was not taken in. ")
 
     def batches() -> Iterator[Batch]:
         start = 0

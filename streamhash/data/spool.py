@@ -77,9 +77,8 @@ class Spool:
                 schema = replace(schema, ids=column) if role == "ids" else replace(schema, groups=column)
         bags = BagReader(instances, offsets_of(np.bincount(members)))
         numbers, sizes = np.frombuffer(b"".join(grouping.labels), np.int32), [len(one) // 4 for one in grouping.labels]
-        labels = (
-            ArrayReader(dense_if_few(sets_of(numbers, np.array(sizes), schema.n_labels))) if schema.labels else None
-        )
+        sets = sets_of(numbers, np.array(sizes), schema.n_labels)
+        labels = ArrayReader(dense_if_few(sets)) if schema.labels else None
         weights = ArrayReader(np.array(grouping.weights)) if grouping.weights else None
         return Examples(schema, bags, labels, keys["ids"], weights, keys.get("groups"))
 
@@ -92,24 +91,15 @@ def _key_reader(texts: list[str], as_text: bool) -> Reader:
 
 
 class _Grouping:
-    """Numbers the bags as they first appear, and keeps the labels, the id, the weight and the group of each.
-
-    Attributes
-    ----------
-    ids, groups
-        Those of each bag's first row, as text.
-    labels
-        For each bag, the numbers of its labels, as the bytes of int32.
-    members
-        For each batch, the number of each row's bag.
-    """
+    """Numbers the bags as they first appear, and keeps the labels, the id, the weight and the group of each."""
 
     def __init__(self) -> None:
+        # Those of each bag's first row, as text.
         self.ids: list[str] = []
         self.groups: list[str] = []
-        self.labels: list[bytes] = []
+        self.labels: list[bytes] = []  # for each bag, the numbers of its labels, as the bytes of int32
         self.weights: list[float] = []
-        self.members: list[np.ndarray] = []
+        self.members: list[np.ndarray] = []  # for each batch, the number of each row's bag
         self._numbers: dict[str, int] = {}
 
     def add(self, batch: Batch, where: str) -> None:

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from streamhash.arrays.blocks import BagBlock
 from streamhash.arrays.offsets import offsets_of
-from streamhash.data.vote_repeats import FORM_MASK, Repeat, settle_repeats
+from streamhash.data.vote_repeats import FORM_MASK, Repeat, one_row, settle_repeats
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.scratch import ScratchError, scratch_folder, scratch_subfolder
 from streamhash.runtime.threads import thread_count
@@ -51,38 +51,24 @@ class FoundIds(NamedTuple):
 
 
 class VoteBlock(NamedTuple):
-    """A block of votes, with an entry for each label of a row that is not 0.
-
-    Attributes
-    ----------
-    voter
-        The digest of the rater or else of the row's other columns, or 0 if it has none.
-    row
-        The number of the row in its file.
-    """
+    """A block of votes, with an entry for each label of a row that is not 0."""
 
     id: np.ndarray
     label: np.ndarray
     amount: np.ndarray
-    voter: np.ndarray
-    row: np.ndarray
+    voter: np.ndarray  # the digest of the rater or else of the row's other columns, or 0 if it has none
+    row: np.ndarray  # the number of the row in its file
 
 
 class VoteJoin:
     """Tables of the items, of the votes, and of what a store knows of their ids. Call the methods in their order.
 
     Files of votes are numbered from 0, the oldest first.
-
-    Attributes
-    ----------
-    n_items
-        How many rows of items have been added.
-    first_new
-        The number of the first file that the store has not taken in. The others count only for items that it lacks.
     """
 
     def __init__(self, database: duckdb.DuckDBPyConnection, text_ids: bool) -> None:
-        self._database, self.n_items, self.first_new = database, 0, 0
+        self._database, self.n_items = database, 0
+        self.first_new = 0  # the files before this one are in the store, and count only for items that it lacks
         self._files: dict[int, tuple[int, int]] = {}  # the number of rows of each, and the form of its voters
         self._all_ones, self._is_summed = True, "true"
         key = "id VARCHAR" if text_ids else "id BIGINT"
@@ -106,18 +92,15 @@ class VoteJoin:
             finally:
                 cursor.interrupt()
 
-    def _found(self, rows: str, first: str = "id") -> FoundIds:
-        query = (
-            f"SELECT sum(n), count(*), arg_min(id, first) FROM (SELECT id, count(*) AS n, {first} AS first FROM {rows})"
-        )
-        found: pa.Table = self._database.sql(query).to_arrow_table()  # `fetchall` cannot be interrupted
-        n_rows, n_ids, example = (column[0].as_py() for column in found.columns)
+    def found(self, rows: str, having: str = "", first: str = "id") -> FoundIds:
+        """Find the ids of some rows. The example is the one that comes `first`."""
+        counts = f"SELECT id, count(*) AS n, {first} AS first FROM {rows} GROUP BY id {having}"
+        query = f"SELECT sum(n), count(*), arg_min(id, first) FROM ({counts})"
+        n_rows, n_ids, example = one_row(self._database, query)
         return FoundIds(int(n_rows or 0), n_ids, example)
 
     def _new_votes(self, joins: str) -> FoundIds:
-        return self._found(
-            f"(SELECT DISTINCT id, file, row FROM votes {joins} WHERE file >= {self.first_new}) GROUP BY id"
-        )
+        return self.found(f"(SELECT DISTINCT id, file, row FROM votes {joins} WHERE file >= {self.first_new})")
 
     def add_items(self, ids: np.ndarray, prints: np.ndarray) -> None:
         """Add rows of items, each with a fingerprint of its columns."""
@@ -126,18 +109,13 @@ class VoteJoin:
 
     def all_items(self) -> FoundIds:
         # Among text ids, one that is no plain integer is likely to be the cause of any trouble.
-        return self._found(
-            "items GROUP BY id", "(TRY_CAST(id AS BIGINT)::VARCHAR IS NOT DISTINCT FROM id::VARCHAR, id)"
-        )
-
-    def repeated_items(self) -> FoundIds:
-        return self._found("items GROUP BY id HAVING n > 1")
+        return self.found("items", first="(TRY_CAST(id AS BIGINT)::VARCHAR IS NOT DISTINCT FROM id::VARCHAR, id)")
 
     def merge_items(self) -> tuple[FoundIds, list[int]]:
         """Keep the first row of each item. Returns the items whose rows differ, and two such rows of the example."""
-        differing = "GROUP BY id HAVING min(print) <> max(print)"
-        query = f"SELECT arg_min(place, print), arg_max(place, print) FROM items {differing} ORDER BY id LIMIT 1"
-        found, rows = self._found(f"items {differing}"), [int(row[0]) for some in self._fetch(query) for row in some]
+        differing, ends = "HAVING min(print) <> max(print)", "arg_min(place, print), arg_max(place, print)"
+        query = f"SELECT {ends} FROM items GROUP BY id {differing} ORDER BY id LIMIT 1"
+        found, rows = self.found("items", differing), one_row(self._database, query)
         self._database.execute("""
             CREATE OR REPLACE TABLE items AS
             SELECT id, min(place) AS place, min(print) AS print FROM items GROUP BY id""")
@@ -164,7 +142,7 @@ class VoteJoin:
 
     def leave_out_erased(self) -> tuple[int, int]:
         """Leave out the items whose ids have been erased. Returns their number, and that of their new votes."""
-        n_items = self._found("items SEMI JOIN erased USING (id) GROUP BY id").n_rows
+        n_items = self.found("items SEMI JOIN erased USING (id)").n_rows
         self._database.execute("DELETE FROM items WHERE id IN (FROM erased)")
         return n_items, self._new_votes("SEMI JOIN erased USING (id)").n_rows
 
@@ -172,9 +150,8 @@ class VoteJoin:
         """Leave out the votes of earlier files, but for items that are new or whose votes are all counted again."""
         items = "items" if recounting else "items ANTI JOIN stored USING (id)"
         if self.first_new:
-            self._database.execute(
-                f"DELETE FROM votes WHERE file < {self.first_new} AND id NOT IN (SELECT id FROM {items})"
-            )
+            counted = f"file < {self.first_new} AND id NOT IN (SELECT id FROM {items})"
+            self._database.execute(f"DELETE FROM votes WHERE {counted}")
 
     def stored_serials(self) -> Iterator[np.ndarray]:
         """Yield the rising serial numbers of the stored rows that the items or the new votes name."""
@@ -203,10 +180,7 @@ class VoteJoin:
 
     def stored_items(self) -> FoundIds:
         """Find the items whose ids the store has already."""
-        return self._found("items SEMI JOIN stored USING (id) GROUP BY id")
-
-    def stored_rows(self) -> FoundIds:
-        return self._found("stored GROUP BY id")
+        return self.found("items SEMI JOIN stored USING (id)")
 
     def votes_for_unknown(self) -> FoundIds:
         """Find the new votes that have no item."""
@@ -236,7 +210,7 @@ class VoteJoin:
     def leave_out_unlabelled(self, may_be_empty: bool) -> FoundIds:
         """Leave out the rows that have no vote, and find them. A vote for no label counts if labels may be empty."""
         voted = f"(SELECT id FROM votes WHERE ({self._is_summed}) AND (label <> {NO_LABEL} OR {may_be_empty}))"
-        if (found := self._found(f"wanted ANTI JOIN {voted} USING (id) GROUP BY id", "min(place)")).n_ids:
+        if (found := self.found(f"wanted ANTI JOIN {voted} USING (id)", first="min(place)")).n_ids:
             self._database.execute(f"CREATE OR REPLACE TABLE wanted AS FROM wanted SEMI JOIN {voted} USING (id)")
         return found
 
@@ -260,9 +234,8 @@ class VoteJoin:
         The amounts are added in sorted order, so that rounding depends neither on the threads nor on the files.
         """
         wanted = "place, label" if self._all_ones else "place, label, amount"  # there is then less to sort
-        batches = self._fetch(
-            f"SELECT {wanted} FROM votes JOIN results USING (id) WHERE {self._is_summed} ORDER BY ALL"
-        )
+        rows = f"votes JOIN results USING (id) WHERE {self._is_summed}"
+        batches = self._fetch(f"SELECT {wanted} FROM {rows} ORDER BY ALL")
         return _summed(((*some, np.ones(len(some[0])))[:3] for some in batches), n_rows, columns)
 
     def votes(self, n_rows: int, columns: np.ndarray) -> Iterator[BagBlock]:
@@ -319,10 +292,8 @@ def vote_join(text_ids: bool = False) -> Iterator[VoteJoin]:
                 finally:
                     database.interrupt()  # or closing would wait for a query that Ctrl-C has left running
         except duckdb.OutOfMemoryException as error:
-            raise ValueError(
-                f"Joining the votes needs more memory, or more room in {scratch_folder()}. Raise {option('memory')}, "
-                "or set Dask's temporary-directory."
-            ) from error
+            problem = f"Joining the votes needs more memory, or more room in {scratch_folder()}."
+            raise ValueError(f"{problem} Raise {option('memory')}, or set Dask's temporary-directory.") from error
         except duckdb.IOException as error:
             raise ScratchError(f"Cannot join the votes in {scratch_folder()}: {error}") from error
         except RuntimeError as error:

@@ -6,7 +6,7 @@ columns are the same although those tell an item's votes apart, the end of anoth
 all rows of an earlier file.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import duckdb
 
@@ -52,12 +52,13 @@ def settle_repeats(database: duckdb.DuckDBPyConnection, first_new: int) -> Repea
             id NOT IN (SELECT id FROM items UNION SELECT id FROM stored) AS is_gone
         FROM votes SEMI JOIN files USING (file) GROUP BY file, row, id, voter""")
     repeat = _by_other_columns(database, first_new) or _by_sequence(database, first_new, has_same_form=True)
-    if not repeat and _one_row(database, "SELECT count(DISTINCT form) > 1 FROM files")[0]:
+    if not repeat and one_row(database, "SELECT count(DISTINCT form) > 1 FROM files")[0]:
         return _by_sequence(database, first_new, has_same_form=False)
     return repeat
 
 
-def _one_row(database: duckdb.DuckDBPyConnection, query: str) -> list[int]:
+def one_row(database: duckdb.DuckDBPyConnection, query: str) -> list[Any]:
+    """Return the first row of a query, if it has any."""
     table = database.sql(query).to_arrow_table()  # `fetchall` cannot be interrupted
     return [column[0].as_py() for column in table.columns] if len(table) else []
 
@@ -67,9 +68,9 @@ def _by_other_columns(database: duckdb.DuckDBPyConnection, first_new: int) -> Re
         CREATE VIEW marked AS FROM lines WHERE voter <> 0 AND NOT is_gone;
         CREATE TABLE copies AS SELECT id, voter, min(file) AS earlier, max(file) AS later
         FROM marked GROUP BY id, voter, answer HAVING later > earlier AND later >= 0""")
-    if not _one_row(database, "SELECT 1 FROM copies LIMIT 1"):
+    if not one_row(database, "SELECT 1 FROM copies LIMIT 1"):
         return None
-    (name_votes,) = _one_row(
+    (name_votes,) = one_row(
         database,
         f"""SELECT count(DISTINCT (file, voter)) = count(*) AND count(DISTINCT voter) >= {_MIN_SHARED}
             AND count(DISTINCT voter) = count(DISTINCT (voter, id, answer))
@@ -80,15 +81,12 @@ def _by_other_columns(database: duckdb.DuckDBPyConnection, first_new: int) -> Re
         database.execute(f"DELETE FROM votes t USING copies {is_copy}")
         database.execute(f"UPDATE lines t SET is_gone = true FROM copies {is_copy}")
         return None
-    pairs, pairs_within, alike, alike_within = (
-        _one_row(
-            database, f"SELECT sum(n::DOUBLE * (n - 1)) FROM (SELECT count(*) AS n FROM marked GROUP BY {columns})"
-        )[0]
-        for columns in ("id", "id, file", "id, voter", "id, voter, file")
-    )
+    n_pairs = "SELECT sum(n::DOUBLE * (n - 1)) FROM (SELECT count(*) AS n FROM marked GROUP BY id{})"
+    groupings = "", ", file", ", voter", ", voter, file"
+    pairs, pairs_within, alike, alike_within = (one_row(database, n_pairs.format(more))[0] for more in groupings)
     if (alike - alike_within) * pairs_within <= _MAX_CHANCE * alike_within * (pairs - pairs_within):
         return None
-    found = _one_row(database, f"SELECT earlier, later FROM copies WHERE later >= {first_new} ORDER BY 2, 1 LIMIT 1")
+    found = one_row(database, f"SELECT earlier, later FROM copies WHERE later >= {first_new} ORDER BY 2, 1 LIMIT 1")
     return Repeat(*found) if found else None
 
 
@@ -106,14 +104,14 @@ def _by_sequence(database: duckdb.DuckDBPyConnection, first_new: int, has_same_f
             UNION SELECT a.file, b.file, a.row - b.row FROM keyed a JOIN firsts b USING (key)
         ) JOIN files x ON x.file = earlier JOIN files y ON y.file = later JOIN firsts ON firsts.file = later
         WHERE earlier < later AND later >= {first_new} AND (x.form = y.form) = {has_same_form}""")
-    (longest,) = _one_row(database, "SELECT coalesce(max(size), 0) FROM meetings")
+    (longest,) = one_row(database, "SELECT coalesce(max(size), 0) FROM meetings")
     for comparison in (_OVERLAPS, _INCLUSIONS) if longest else ():
         database.execute("CREATE OR REPLACE TABLE suspects AS FROM meetings")
         n_rows = 1
-        while n_rows == 1 or (n_rows < longest and _one_row(database, "SELECT 1 FROM suspects LIMIT 1")):
+        while n_rows == 1 or (n_rows < longest and one_row(database, "SELECT 1 FROM suspects LIMIT 1")):
             n_rows = min(_GROWTH * n_rows, longest + 1)
             database.execute(f"CREATE OR REPLACE TABLE suspects AS {comparison}", {"n_rows": n_rows})
         query = f"SELECT earlier, later FROM suspects WHERE n_shared >= {min_shared} ORDER BY later, earlier LIMIT 1"
-        if found := _one_row(database, query):
+        if found := one_row(database, query):
             return Repeat(*found)
     return None

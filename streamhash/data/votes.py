@@ -30,18 +30,18 @@ from streamhash.data.opening import (
 from streamhash.data.spool import Spool
 from streamhash.data.vote_join import NO_LABEL, FoundIds, VoteBlock, VoteJoin, vote_join
 from streamhash.data.vote_repeats import FORM_MASK, Repeat
-from streamhash.errors import warn
 from streamhash.formats import Unit, Units
 from streamhash.kernels.digests import mixed_words
 from streamhash.runtime.blocks import Column, cut
 from streamhash.runtime.scratch import ScratchFile, ScratchReader
-from streamhash.schema import MAX_DENSE_LABELS, STRING, Labels, Origin, Schema, folded
+from streamhash.schema import MAX_DENSE_LABELS, STRING, Labels, Origin, Schema, advise_text_ids, folded
 from streamhash.settings import option
 from streamhash.storage.digests import entries_of
 from streamhash.storage.identity import ERASED, all_erased, erasures
 from streamhash.storage.manifest import DATASET
 from streamhash.storage.snapshot import Snapshot
 from streamhash.tables.arrow import as_marks, distinct
+from streamhash.tables.bad_rows import BadRowLog
 from streamhash.tables.classes import KnownClasses, sorted_classes
 from streamhash.tables.examples import ROLES, Batch, EmptyFileError, Examples, Stream, no_features
 from streamhash.tables.features import usual_spelling
@@ -63,12 +63,8 @@ class VoteReader:
         self._raters, self._salt = reading.raters, salt
         reading = reading.without_features().with_options(weights=None)
         schema = reading.schema and replace(reading.schema, weights=None)
-        self._reading = replace(
-            reading.with_options(ids=ids, groups=self._raters),
-            roles=("labels", "ids", "groups"),
-            schema=schema,
-            side=VOTES,
-        )
+        reading = reading.with_options(ids=ids, groups=self._raters)
+        self._reading = replace(reading, roles=("labels", "ids", "groups"), schema=schema, side=VOTES)
         self._fixed = reading.class_names
         self._found: dict[str, int] = {}  # the classes by their usual spelling, numbered as they first appear
         self._cells: dict[str, None] = {}  # the ways in which they were written
@@ -106,10 +102,7 @@ class VoteReader:
             raise ValueError(f"Found no ids in {where}, so its labels cannot be joined. Pass {option('ids')}.")
         dtype, first_file = self._first = self._first or (ids.dtype, where)
         if ids.dtype != dtype:
-            raise ValueError(
-                f"Only one of {first_file} and {where} has integer ids. Pass {option('text_ids', True)} to read all "
-                "ids as text."
-            )
+            raise ValueError(f"Only one of {first_file} and {where} has integer ids. {advise_text_ids()}")
         return ids
 
     def _entries(self, batch: Batch, stream: Stream) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -133,9 +126,8 @@ class VoteReader:
     def _voters(self, batch: Batch) -> np.ndarray:
         """Return the digest of each row's rater, or else of its other columns."""
         if batch.groups is not None:
-            return self._digests(
-                pc.replace_substring_regex(pa.array(batch.groups, pa.large_string()), WHOLE_FLOAT, r"\1")
-            )
+            raters = pa.array(batch.groups, pa.large_string())
+            return self._digests(pc.replace_substring_regex(raters, WHOLE_FLOAT, r"\1"))
         marks = batch.cells.of_role("marks") if batch.cells and self._salt else {}
         names, voters = sorted(marks, key=folded), np.zeros(batch.n_rows, np.uint64)
         for name in names:
@@ -177,28 +169,19 @@ class VoteReader:
             names = sorted_classes(self._cells)
             places = {usual_spelling(name): place for place, name in enumerate(names)}
             columns = np.array([*map(places.__getitem__, self._found), len(places)])
-        return Labels(
-            len(columns) - 1, tuple(names) if names else None, column=self._class_column, raters=self._raters
-        ), columns
+        named = tuple(names) if names else None
+        return Labels(len(columns) - 1, named, column=self._class_column, raters=self._raters), columns
 
 
 class Joined(NamedTuple):
-    """What a join has made.
+    """What a join has made."""
 
-    Attributes
-    ----------
-    items, late
-        The items, and the ids of the other stored rows whose votes have changed. Each has all its labels and, if it
-        is for a data set, its votes. Either may be None.
-    where
-        What messages call the files of votes.
-    n_erased, n_replaced
-        How many rows of items and of votes were left out as erased, and how many items the store has already.
-    """
-
+    # The items, and the ids of the other stored rows whose votes have changed. Each has all its labels and, if it is
+    # for a data set, its votes. Either may be None.
     items: Examples | None
     late: Examples | None
-    where: str
+    where: str  # what messages call the files of votes
+    # How many rows of items and of votes were left out as erased, and how many items the store has already.
     n_erased: int
     n_replaced: int
 
@@ -212,13 +195,6 @@ class Joined(NamedTuple):
         return self.items
 
 
-def open_with_votes(units: Units, reading: ReadState, keys_of: KeysOf | None, store: Snapshot | None) -> Examples:
-    """Open rows as `gather` does, with the labels from their files of votes."""
-    vote_keys = [key for unit in units.votes for key in keys_of(unit, None) or ()] if keys_of else []
-    items = join_votes(units, reading, store, units.votes, keys_of=keys_of).only_items()
-    return replace(items, origin=Origin(tuple(dict.fromkeys([*items.origin.files, *vote_keys]))))
-
-
 def join_votes(
     units: Units,
     reading: ReadState,
@@ -228,22 +204,15 @@ def join_votes(
     salt: str | None = None,
     keys_of: KeysOf | None = None,
 ) -> Joined:
-    """Count the votes for some items, and for the rows of a store.
+    """Count the votes for some items, and for the rows of a store, whose place an item takes if it `replaces`.
 
-    Parameters
-    ----------
-    new
-        The files of votes that the store has not taken in. The others count only for items that it has no counts of.
-    replaces
-        Whether an item may take the place of a stored row.
-    salt
-        That of a data set, which is to keep the votes.
+    The store has not taken in the `new` files of votes. The others count only for items that it has no counts of.
+    A data set, which is to keep the votes, gives its `salt`.
     """
     options, files = reading.options, _distinct([*(unit for unit in units.votes if unit not in new), *new], reading)
     items = _open_items(units, reading, keys_of)
-    sides = _JoinChecks(
-        _name_of(units.rows) if units.rows else "the data set", _name_of(new or files), reading.bad_rows.skip
-    )
+    of_items = _name_of(units.rows) if units.rows else "the data set"
+    sides = _JoinChecks(of_items, _name_of(new or files), reading.bad_rows)
     require_ids(items, sides.items)
     assert items.ids
     bag = items.schema.bag or (store.schema.bag if store else None)
@@ -265,15 +234,14 @@ def join_votes(
         if units.are_long and (has_counts or not replaces):
             join.leave_out_unchanged(has_counts)
         n_replaced = sides.check_stored(join.stored_items(), replaces, units.are_long)
-        sides.check_repeat(
-            join.count_once(bool(labels.raters), has_bags and bool(labels.column)), files, bool(store and store.size)
-        )
+        repeat = join.count_once(bool(labels.raters), has_bags and bool(labels.column))
+        sides.check_repeat(repeat, files, bool(store and store.size))
         sides.check_unlabelled(join.leave_out_unlabelled(has_bags), join.n_items)
         sides.check_unknown(join.votes_for_unknown())
         is_kept, late_ids = join.kept_items(), _spooled(join.late_ids())
         n_items = int(np.count_nonzero(is_kept))
         if not (n_rows := n_items + (late_ids.shape[0] if late_ids else 0)):
-            if n_erased and not join.stored_rows().n_ids:
+            if n_erased and not join.found("stored").n_ids:
                 raise all_erased(sides.items if units.rows else sides.votes)
             return Joined(None, None, sides.votes, n_erased, 0)
         blocks = (block[:, :-1] for block in join.sums(n_rows, columns))
@@ -282,16 +250,15 @@ def join_votes(
 
     def labelled(rows: Examples, start: int, stop: int) -> Examples:
         own = [one and (one if stop - start == n_rows else one.slice(start, stop)) for one in (sums, votes)]
-        return replace(rows, schema=replace(rows.schema, labels=labels), labels=own[0], votes=own[1])
+        return replace(rows.with_schema(labels=labels), labels=own[0], votes=own[1])
 
     found = late = None
     if n_items:
         kept = items if is_kept.all() else _only_bags(items, is_kept) if has_bags else _only_rows(items, is_kept)
         found = replace(labelled(kept, 0, n_items).only(reading.roles), origin=Origin(items.origin.files))
     if late_ids:
-        late = labelled(
-            Examples(Schema(ids=items.schema.ids), no_features(n_rows - n_items), ids=late_ids), n_items, n_rows
-        )
+        stored = Examples(Schema(ids=items.schema.ids), no_features(n_rows - n_items), ids=late_ids)
+        late = labelled(stored, n_items, n_rows)
     return Joined(found, late, sides.votes, n_erased, n_replaced)
 
 
@@ -341,7 +308,7 @@ def _add_items(join: VoteJoin, items: Examples, sides: "_JoinChecks", are_long: 
         return
     for start, stop in pairwise(cut([Column(items.ids, np.asarray)])):
         join.add_items(items.ids.read(start, stop), np.zeros(stop - start, np.uint64))
-    if (repeated := join.repeated_items()).n_ids:
+    if (repeated := join.found("items", "HAVING n > 1")).n_ids:
         raise ValueError(
             f"There is more than one row for {_ids(repeated)}, in {sides.items}. Each item needs an id of its own, "
             "so that its votes can find it."
@@ -412,21 +379,20 @@ def _only_bags(items: Examples, is_kept: np.ndarray) -> Examples:
     return Examples(items.schema, BagReader(instances, offsets_of(sizes[is_kept])), *readers)
 
 
-class _JoinChecks:
+class _JoinChecks(NamedTuple):
     """Checks that the items and the votes fit together. `items` and `votes` are what messages call them."""
 
-    def __init__(self, items: str, votes: str, skip: bool) -> None:
-        self.items, self.votes, self._skip = items, votes, skip
+    items: str
+    votes: str
+    bad_rows: BadRowLog
 
     def check_merged(self, differing: FoundIds, rows: list[int], items: Examples) -> None:
         if not differing.n_ids:
             return
         names = items.schema.features.numbers or () if items.schema.features else ()
         first, second = (as_dense(items.features.read(row, row + 1))[0, : len(names)] for row in rows)
-        column = "".join(
-            f" in the column {names[place]!r}"
-            for place in np.flatnonzero(~np.isclose(first, second, 0, 0, equal_nan=True))[:1]
-        )
+        places = np.flatnonzero(~np.isclose(first, second, 0, 0, equal_nan=True))
+        column = f" in the column {names[places[0]]!r}" if len(places) else ""
         raise ValueError(
             f"The rows of {_ids(differing)}, differ{column} in {self.items}, but each vote must repeat its item's "
             f"columns. Mend them, or if some columns describe the votes, name those in {option('exclude')}."
@@ -437,10 +403,8 @@ class _JoinChecks:
         voted = np.unique(ids).tolist()
         votes = FoundIds(0, len(voted), min(voted, key=lambda one: is_integer_id(str(one))))
         held = _ids(items, kinds[0]) + "," if items.n_ids else f"{kinds[0]}s"
-        return ValueError(
-            f"There are {held} in {self.items}, but {_ids(votes, kinds[1])}, in {self.votes}. Pass "
-            f"{option('text_ids', True)} to read all ids as text."
-        )
+        problem = f"There are {held} in {self.items}, but {_ids(votes, kinds[1])}, in {self.votes}."
+        return ValueError(f"{problem} {advise_text_ids()}")
 
     def check_stored(self, stored: FoundIds, replaces: bool, are_long: bool) -> int:
         if stored.n_ids and not replaces:
@@ -462,9 +426,8 @@ class _JoinChecks:
 
     def check_unknown(self, unknown: FoundIds) -> None:
         if unknown.n_ids:
-            self._drop(
-                f"{_count(unknown.n_rows, 'vote')} in {self.votes} for {_ids(unknown)}, with no item in {self.items}"
-            )
+            votes = f"{_count(unknown.n_rows, 'vote')} in {self.votes}"
+            self.bad_rows.drop_all(f"{votes} for {_ids(unknown)}, with no item in {self.items}")
 
     def check_unlabelled(self, found: FoundIds, n_items: int) -> None:
         items = f"{_count(found.n_ids, 'item')} in {self.items}, such as {found.example!r:.80}"
@@ -472,12 +435,7 @@ class _JoinChecks:
         if found.n_ids and found.n_ids == n_items:
             raise ValueError(f"Found {what}. That is all of them, so check that {option('ids')} is the right column.")
         if found.n_ids:
-            self._drop(what)
-
-    def _drop(self, what: str) -> None:
-        if not self._skip:
-            raise ValueError(f"Found {what}. To drop such rows, pass {option('skip_bad_rows', True)}.")
-        warn(f"Dropped {what}.")
+            self.bad_rows.drop_all(what)
 
 
 def _ids(found: FoundIds, noun: str = "id") -> str:

@@ -7,9 +7,8 @@ which then meets the same error, or finds that the worker merely could not reach
 import logging
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -26,6 +25,7 @@ from streamhash.formats import Unit
 from streamhash.runtime import progress
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.executors import Executor, current_executor
+from streamhash.runtime.threads import in_turn
 from streamhash.schema import FEW_LABELS, Schema
 from streamhash.storage.groups import GroupWriter
 from streamhash.storage.log import discard
@@ -154,16 +154,14 @@ def _on_threads(executor: Executor, tasks: Iterator[_FileTask], job: ParseJob) -
     """Unlike a graph, this gives each file as soon as those before it are done, and can stop in the middle of one."""
     budget, stop = current_budget(), threading.Event()
     n_threads = min(executor.slots, budget.tasks_at_once(_BLOCKS_PER_TASK * budget.block))
-    running: deque[tuple[_FileTask, Future[Parsed | None]]] = deque()
+
+    def parse(task: _FileTask) -> tuple[_FileTask, Parsed | None]:
+        return task, _parse(job, task, stop.is_set)
+
     with ThreadPoolExecutor(n_threads) as pool:
         try:
-            while True:
-                for task in islice(tasks, _FILES_AHEAD * n_threads - len(running)):
-                    running.append((task, pool.submit(copy_context().run, _parse, job, task, stop.is_set)))
-                if not running:
-                    return
-                task, future = running.popleft()
-                yield task, future.result()
+            futures = (pool.submit(copy_context().run, parse, task) for task in tasks)
+            yield from in_turn(futures, _FILES_AHEAD * n_threads - 1)
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)

@@ -26,6 +26,7 @@ from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.scratch import open_scratch, path_of
+from streamhash.schema import unused_name
 from streamhash.settings import option
 from streamhash.storage.files import TEMPORARY
 from streamhash.storage.paths import Location, Options, open_files
@@ -33,7 +34,6 @@ from streamhash.storage.remote import RemoteFiles, split_url
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    import zarr
 
 
 logger = logging.getLogger(__name__)
@@ -100,36 +100,18 @@ def write(
         raise TypeError(f"path must be a path, a URL or a file opened with 'wb', not {type(path).__name__}.")
 
 
-class ResultBlocks(NamedTuple):
-    """The blocks of a result. There is at least one, and each comes after the number of its first row."""
-
-    n_rows: int
-    max_block_rows: int
-    blocks: Iterator[tuple[int, Arrays]]
-
-
 class ResultRows:
     """The arrays of a result by their names: "result" or the two of a pair, and then any "ids".
 
     A result with a row for each instance of some bags has "bags" and "positions" in place of "ids".
-
-    Attributes
-    ----------
-    is_pair
-        Whether the result is the "distances" and "neighbors" of a search, or the "labels" and "scores" of a prediction.
-    is_of_instances
-        Whether its rows are instances.
-    is_one_array
-        Whether it is a single array with no ids.
-    names
-        The names of the columns.
     """
 
     def __init__(self, result: ArrayLike, ids: ArrayLike, names: Sequence[str] | None, bags: ArrayLike = None) -> None:
-        self.is_pair, self.is_of_instances = isinstance(result, tuple), bags is not None
+        self.is_pair = isinstance(result, tuple)  # of "distances" and "neighbors", or of "labels" and "scores"
+        self.is_of_instances = bags is not None
         if self.is_pair:
             self._readers = _pair_readers(result)
-            self.names = _column_names(None, next(iter(self._readers.values())), names)
+            self.names = _column_names(None, next(iter(self._readers.values())), names)  # the names of the columns
         else:
             reader = _matrix(result, "result")
             self.names = _column_names(result, reader, names)
@@ -143,19 +125,21 @@ class ResultRows:
             require_same_rows(result=result[0] if self.is_pair else result, ids=ids)
             self._readers["ids"] = _id_reader(ids)
         self.is_of_labels = "labels" in self._readers
+        # Whether it is a single array with no ids.
         self.is_one_array = len(self._readers) == 1 and not self.is_of_instances
 
     @contextmanager
-    def stream(self) -> Iterator[ResultBlocks]:
-        """Compute the result a few blocks at a time, as dense arrays."""
+    def stream(self) -> Iterator[Iterator[tuple[int, Arrays]]]:
+        """Give one or more dense blocks, each after its first row. This settles `n_rows` and `block_rows`."""
         columns = {name: Column.dense(reader, _as_plain) for name, reader in self._readers.items()}
         with Rows(columns) as rows, progress.progress("Writing", 1):
-            longest = max(stop - start for part in rows.parts for start, stop in pairwise(part))
-            yield ResultBlocks(rows.n, longest, self._blocks(rows))
+            self.n_rows = rows.n
+            self.block_rows = max(stop - start for part in rows.parts for start, stop in pairwise(part))
+            yield self._blocks(rows)
 
     def _blocks(self, rows: Rows) -> Iterator[tuple[int, Arrays]]:
         start = 0
-        for arrays in rows.stream(_together, list(self._readers)):
+        for arrays in rows.stream(lambda *blocks: blocks, list(self._readers)):
             block, stop = dict(zip(self._readers, arrays, strict=True)), start + len(arrays[0])
             yield start, block | self._owners.between(start, stop) if self._owners else block
             start = stop
@@ -191,10 +175,6 @@ def _as_plain(block: Block) -> np.ndarray:
     """Make a block dense, and of this machine's byte order, which is all that Arrow takes."""
     dense = as_dense(block)
     return dense if dense.dtype.isnative else dense.astype(dense.dtype.newbyteorder("="))
-
-
-def _together(*blocks: Block) -> tuple[Block, ...]:
-    return blocks
 
 
 def _matrix(array: ArrayLike, name: str) -> Reader:
@@ -256,46 +236,41 @@ def _is_column(value: ArrayLike) -> bool:
 
 
 def _write_npy(path: Path, result: ResultRows) -> None:
-    """Write a .npy file."""
     if not result.is_one_array:
         raise ValueError("A .npy file holds one array, with no ids. Write to .parquet, .csv or .zarr.")
-    with open(path, "wb") as file, result.stream() as stream:
+    with open(path, "wb") as file, result.stream() as blocks:
         dtype = None
-        for _, block in stream.blocks:
+        for _, block in blocks:
             values = np.ascontiguousarray(block["result"])
             if values.dtype.hasobject:
                 raise ValueError("A .npy file would hold text as a pickle. Write to .parquet, .csv or .zarr.")
             if dtype is None:
                 dtype, header = values.dtype, np.lib.format.header_data_from_array_1_0(values)
-                np.lib.format.write_array_header_1_0(file, header | {"shape": (stream.n_rows, values.shape[1])})
+                np.lib.format.write_array_header_1_0(file, header | {"shape": (result.n_rows, values.shape[1])})
             file.write(_like_first_block(values, dtype, "result").tobytes())
 
 
 def _write_zarr(path: Path, result: ResultRows) -> None:
     """Write one array as the root of a Zarr hierarchy, and several as a group."""
+    import zarr
+
     arrays: dict[str, zarr.Array] = {}
-    with result.stream() as stream:
-        for start, block in stream.blocks:
+    with result.stream() as blocks:
+        for start, block in blocks:
             for name, values in block.items():
                 values = _without_objects(values, name, start)
                 if name not in arrays:
-                    arrays[name] = _create_array(path, name, values, result, stream)
+                    arrays[name] = zarr.create_array(
+                        path,
+                        name=None if result.is_one_array else name,
+                        shape=(result.n_rows, *values.shape[1:]),
+                        chunks=tuple(max(1, size) for size in (result.block_rows, *values.shape[1:])),
+                        dtype=str if _is_text(values.dtype) else values.dtype,
+                        dimension_names=["row", "column" if name == "result" else "rank"][: values.ndim],
+                        attributes={"names": list(result.names)} if name == "result" else None,
+                        config={"write_empty_chunks": True},  # a chunk of zeros that is left out looks like a lost one
+                    )
                 arrays[name][start : start + len(values)] = _like_first_block(values, arrays[name].dtype, name)
-
-
-def _create_array(path: Path, name: str, first: np.ndarray, result: ResultRows, stream: ResultBlocks) -> "zarr.Array":
-    import zarr
-
-    return zarr.create_array(
-        path,
-        name=None if result.is_one_array else name,
-        shape=(stream.n_rows, *first.shape[1:]),
-        chunks=tuple(max(1, size) for size in (stream.max_block_rows, *first.shape[1:])),
-        dtype=str if _is_text(first.dtype) else first.dtype,
-        dimension_names=["row", "column" if name == "result" else "rank"][: first.ndim],
-        attributes={"names": list(result.names)} if name == "result" else None,
-        config={"write_empty_chunks": True},  # a chunk of zeros that is left out looks like one that was lost
-    )
 
 
 def _is_text(dtype: np.dtype) -> bool:
@@ -331,13 +306,7 @@ def _header(result: ResultRows) -> list[str]:
     if result.is_one_array:
         return result.names
     leading = ["bag", "position"] if result.is_of_instances else ["id"]
-    return [*(_unused(name, result.names) for name in leading), *result.names]
-
-
-def _unused(name: str, taken: list[str]) -> str:
-    while name in taken:
-        name = f"row_{name}"
-    return name
+    return [*(unused_name(name, result.names, "row_") for name in leading), *result.names]
 
 
 def _columns(start: int, block: Arrays) -> list[np.ndarray]:
@@ -345,9 +314,8 @@ def _columns(start: int, block: Arrays) -> list[np.ndarray]:
     if "result" in block:
         return [*(block[name] for name in ("ids", "bags", "positions") if name in block), *block["result"].T]
     ids = block.get("ids")
-    found, numbers = (
-        block[name] for name in (("labels", "scores") if "labels" in block else ("neighbors", "distances"))
-    )
+    names = ("labels", "scores") if "labels" in block else ("neighbors", "distances")
+    found, numbers = (block[name] for name in names)
     n_rows, k = found.shape
     queries = np.arange(start, start + n_rows) if ids is None else ids
     ranks = np.tile(np.arange(1, k + 1), n_rows)
@@ -388,8 +356,8 @@ def _write_csv_lines(file: BinaryFile, result: ResultRows) -> None:
 
     names, header = _header(result), io.StringIO()
     csv.writer(header).writerow(map(as_text_cell, names))
-    with result.stream() as stream:
-        for number, (start, block) in enumerate(stream.blocks):
+    with result.stream() as blocks:
+        for number, (start, block) in enumerate(blocks):
             if number == 0:  # only now, so that a result that fails at once leaves no output
                 file.write(header.getvalue().removesuffix("\r\n").encode() + b"\n")
             columns = list(map(_as_cells, names, _columns(start, block)))
@@ -398,24 +366,23 @@ def _write_csv_lines(file: BinaryFile, result: ResultRows) -> None:
             file.write(lines.getvalue())
 
 
-def _write_csv(path: Path, result: ResultRows) -> None:
-    """Write a CSV file."""
-    with open(path, "wb") as file:
-        _write_csv_lines(file, result)
-
-
 def _write_parquet(path: Path, result: ResultRows) -> None:
     """Write a Parquet file with a row group for each block."""
     import pyarrow.parquet as pq
 
     names = _header(result)
-    with result.stream() as stream:
-        tables = (_arrow_table(names, _columns(start, block)) for start, block in stream.blocks)
+    with result.stream() as blocks:
+        tables = (_arrow_table(names, _columns(start, block)) for start, block in blocks)
         first = next(tables)
         with pq.ParquetWriter(path, first.schema) as writer:
             writer.write_table(first)
             for table in tables:
                 writer.write_table(table)
+
+
+def _write_csv(path: Path, result: ResultRows) -> None:
+    with open(path, "wb") as file:
+        _write_csv_lines(file, result)
 
 
 _WRITERS = {".csv": _write_csv, ".parquet": _write_parquet, ".npy": _write_npy, ".zarr": _write_zarr}
@@ -444,9 +411,7 @@ def _require_free(path: Path, overwrite: bool) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist.")
     if path.is_dir() and not _is_zarr_result(path):
-        raise FileExistsError(
-            f"{path} is a folder that holds no earlier result, so it is left alone. Use another path."
-        )
+        raise FileExistsError(f"{path} is a folder that holds no earlier result, so it is left alone. Use another.")
     if os.path.lexists(path) and not overwrite:
         raise _exists_error(path)
 

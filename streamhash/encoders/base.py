@@ -96,21 +96,12 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Learned:
-    """What a fit has learned.
-
-    Attributes
-    ----------
-    chosen
-        The JSON of the settings that it chose from the data.
-    history
-        For a network, pairs of an epoch and the held-out loss.
-    sample
-        The arrays of some held-out rows, for a head that is chosen once the rows are indexed.
-    """
+    """What a fit has learned."""
 
     encoder: Encoder
-    chosen: dict[str, Any]
-    history: list[list[float]] = field(default_factory=list)
+    chosen: dict[str, Any]  # the JSON of the settings that it chose from the data
+    history: list[list[float]] = field(default_factory=list)  # for a network, pairs of an epoch and the held-out loss
+    # The arrays of some held-out rows, for a head that is chosen once the rows are indexed.
     sample: Arrays = field(default_factory=dict)
 
 

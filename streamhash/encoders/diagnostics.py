@@ -75,22 +75,13 @@ def survey_picks(rows: Rows) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RowSurvey:
-    """Notes on some rows. Those of consecutive blocks add up.
+    """Notes on some rows. Those of consecutive blocks add up."""
 
-    Attributes
-    ----------
-    feature_squares, target_squares
-        The sums of the squares of the centred features, and of the targets.
-    extremes
-        The rows that are farthest apart.
-    shares
-        The features and targets of the picked rows.
-    """
-
+    # The sums of the squares of the centred features, and of the targets.
     feature_squares: float
     target_squares: float
-    extremes: Extremes
-    shares: list[list[Block]]
+    extremes: Extremes  # the rows that are farthest apart
+    shares: list[list[Block]]  # the features and targets of the picked rows
 
     @classmethod
     def of(

@@ -354,35 +354,21 @@ class NeuralBagHash(NeuralHash):
 
 
 class HeldOutSample(NamedTuple):
-    """Stored rows that the network has not seen, on which a blend is chosen. Each array has an entry for every row.
+    """Stored rows that the network has not seen, on which a blend is chosen. Each array has an entry for every row."""
 
-    Attributes
-    ----------
-    serials
-        The rows' serial numbers.
-    codes, predictions
-        What the rows get from a network that has not seen them.
-    own_distances
-        The distance from each of those codes to the row's stored one.
-    labels, weights
-        As they are stored.
-    shares
-        How many stored rows each stands for.
-    columns
-        Where labels are sparse, the numbers of each row's own, padded with −1. Its labels and its predictions then
-        have a column for each of those, and a last one for all others together. Otherwise this has no columns.
-    margins
-        Those of the codes. Only a large store with dense labels keeps them, and otherwise this has no columns.
-    """
-
-    serials: np.ndarray
+    serials: np.ndarray  # the rows' serial numbers
+    # What the rows get from a network that has not seen them.
     codes: np.ndarray
     predictions: np.ndarray
-    own_distances: np.ndarray
+    own_distances: np.ndarray  # the distance from each of those codes to the row's stored one
+    # As they are stored.
     labels: Block
     weights: np.ndarray
-    shares: np.ndarray
+    shares: np.ndarray  # how many stored rows each stands for
+    # Where labels are sparse, the numbers of each row's own, padded with −1. Its labels and its predictions then have a
+    # column for each of those, and a last one for all others together. Otherwise this has no columns.
     columns: np.ndarray
+    # Those of the codes. Only a large store with dense labels keeps them, and otherwise this has no columns.
     margins: np.ndarray
 
     @classmethod

@@ -47,57 +47,30 @@ _MIN_LABELS_AT_ONCE = 8  # each set of labels costs a search
 
 
 class Regression(NamedTuple):
-    """A regression on all rows, and a sample of them on which to tune.
-
-    Attributes
-    ----------
-    inputs, labels
-        The sampled rows. With a kernel, their inputs are their similarities to the `landmarks`.
-    originals
-        For each sampled row, the first one that it is a copy of.
-    standardized
-        Whether the columns were standardised.
-    """
+    """A regression on all rows, and a sample of them on which to tune."""
 
     ridge: Ridge
+    # The sampled rows. With a kernel, their inputs are their similarities to the `landmarks`.
     inputs: Reader
     labels: Reader
-    originals: np.ndarray
-    standardized: bool
+    originals: np.ndarray  # for each sampled row, the first one that it is a copy of
+    standardized: bool  # whether the columns were standardised
     landmarks: Landmarks | None = None
 
 
 class Design(NamedTuple):
-    """How cuts are laid out. Many bits for each dimension want them spread wide, and few want them near the median.
+    """How cuts are laid out. Many bits for each dimension want them spread wide, and few want them near the median."""
 
-    Attributes
-    ----------
-    whitening
-        0 keeps the predictions' shape, and 1 gives each of their principal axes the same weight.
-    spread
-        The share of the quantiles that the cuts cover.
-    """
-
-    whitening: float
-    spread: float
+    whitening: float  # 0 keeps the predictions' shape, and 1 gives each of their principal axes the same weight
+    spread: float  # the share of the quantiles that the cuts cover
 
 
 class Components(NamedTuple):
-    """The predictions for a sample, as their coordinates on the major principal axes.
+    """The predictions for a sample, as their coordinates on the major principal axes."""
 
-    Attributes
-    ----------
-    scores
-        Those coordinates, for every row of the sample.
-    deviations
-        The standard deviation along each axis, largest first.
-    stored
-        The numbers of the rows that the axes and the cuts are fitted on.
-    """
-
-    scores: Reader
-    deviations: np.ndarray
-    stored: np.ndarray
+    scores: Reader  # those coordinates, for every row of the sample
+    deviations: np.ndarray  # the standard deviation along each axis, largest first
+    stored: np.ndarray  # the numbers of the rows that the axes and the cuts are fitted on
 
     def cuts(self, n_bits: int, design: Design, seed: int) -> LinearHash:
         """Return a hash of the scores."""
@@ -263,27 +236,18 @@ class _LabelColumns:
 
 
 class _Trials:
-    """Tries settings on the same folds.
-
-    Attributes
-    ----------
-    n_queries
-        How many rows are predicted in all folds together.
-    max_neighbours
-        The number of stored rows in the fold that has fewest.
-    beats_mean
-        Whether any trial so far was clearly better than predicting the mean.
-    divergences
-        The held-out KL divergence of each shrinkage, design and k so far.
-    """
+    """Tries settings on the same folds."""
 
     def __init__(self, regression: Regression, n_bits: int, seed: int, workspace: Workspace) -> None:
         ridge, inputs, labels = regression.ridge, regression.inputs, regression.labels
         self._n_bits, self._seed = min(n_bits, _MAX_TRIAL_BITS), seed
         self._folds = _folds(regression.originals, seed)
+        # How many rows are predicted in all folds together.
         self.n_queries = sum(len(fold.queries) for fold in self._folds)
+        # The number of stored rows in the fold that has fewest.
         self.max_neighbours = min(len(fold.stored) for fold in self._folds)
-        self.beats_mean = False
+        self.beats_mean = False  # whether any trial so far was clearly better than predicting the mean
+        # The held-out KL divergence of each shrinkage, design and k so far.
         self.divergences: dict[tuple[int, Design, int], float] = {}
 
         (n_rows, n_inputs), n_labels = inputs.shape, labels.shape[1]

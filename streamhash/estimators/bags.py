@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
-from typing import Literal, Self, TypeVar, cast
+from typing import Literal, Self, cast
 
 import numpy as np
 
-from streamhash.arrays.blocks import ArrayLike, BagBlock, Matrix, Result
+from streamhash.arrays.blocks import ArrayLike, BagBlock, Result
 from streamhash.arrays.inputs import require_same_rows
 from streamhash.data.inputs import labels_for
 from streamhash.encoders.base import Learned
@@ -17,7 +17,6 @@ from streamhash.errors import one_of, whole_number
 from streamhash.estimators.base import Seed, StoredEstimator, generator
 from streamhash.estimators.neural import NeuralEstimator
 from streamhash.index.rows import MAX_BITS
-from streamhash.learning.network.bags import BagPredictor
 from streamhash.learning.network.layers import CROSS_ENTROPY
 from streamhash.metrics import mean_of, padded
 from streamhash.model.model import Model
@@ -28,14 +27,9 @@ from streamhash.schema import SETS, Schema
 from streamhash.storage.paths import Location, Options, open_files
 from streamhash.storage.store import Store
 
-T = TypeVar("T")
 Auto = Literal["auto"]
 
 _AUTO_COST = 10.0  # gamma takes the data's scale out of the kernel, so one cost suits every scale
-
-
-def _unless_auto(value: T | Auto) -> T | None:
-    return None if isinstance(value, str) and value == "auto" else value
 
 
 def _positive(name: str, value: object) -> float | None:
@@ -56,35 +50,19 @@ class BagEstimator(StoredEstimator):
     def _scores(self, model: Model, bags: ArrayLike) -> Result:
         raise NotImplementedError
 
-    def _instance_scorer(self, model: Model) -> tuple[Callable[[Matrix], np.ndarray], int]:
-        """Return the function that scores instances, and the memory that it takes for each."""
-        raise NotImplementedError
-
     def decision_function(self, bags: ArrayLike) -> Result:
         """Score each label of each bag.
 
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
-            has a row for each instance, and needs the column of bags that the fit had.
+            Each has a row for each instance. A table also needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_bags, n_labels)
             The scores. A positive one speaks for the label, and a network's is the logarithm of its odds. It is a Dask
             array if the instances are lazy, and otherwise a NumPy array.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
-        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
-        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
-        >>> (model.decision_function([[cat, grass]]) > 0).tolist()
-        [[True, False]]
         """
         return self._scores(self._model, bags)
 
@@ -94,29 +72,15 @@ class BagEstimator(StoredEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
-            has a row for each instance, and needs the column of bags that the fit had.
+            Each has a row for each instance. A table also needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_instances, n_labels)
             The scores of the instances of all bags, in their order. Each is about the score of a bag of such instances
             alone. It is a Dask array if the instances are lazy, and otherwise a NumPy array.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
-        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
-        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
-        >>> scores = model.instance_scores([[grass, dog, cat]])
-        >>> scores.argmax(axis=0).tolist()  # the top instance for each label
-        [2, 1]
         """
-        model = self._model
-        return model.score_instances(bags, *self._instance_scorer(model))
+        return self._model.score_instances(bags)
 
     def score(self, bags: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
         """Measure how well the scores rank each bag's labels or, if there is only one label, the bags.
@@ -124,8 +88,7 @@ class BagEstimator(StoredEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
-            has a row for each instance, and needs the column of bags that the fit had.
+            Each has a row for each instance. A table also needs the column of bags that the fit had.
         y : array of shape (n_bags, n_labels)
             Their true labels, as 0/1 or −1/+1.
         sample_weight : array of shape (n_bags,), optional
@@ -135,17 +98,6 @@ class BagEstimator(StoredEstimator):
         -------
         float
             The average precision. It runs from 0 to 1, and higher is better.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
-        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
-        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
-        >>> model.score([[grass, cat], [grass, dog]], [[1, 0], [0, 1]])
-        1.0
         """
         require_same_rows(bags=bags, y=y, sample_weight=sample_weight)
         known, labels = labels_for(self._model.schema, y, None)
@@ -249,11 +201,13 @@ class MIMLH(BagEstimator):
         n_hashes = whole_number("n_hashes", self.n_hashes, 1)
         window = whole_number("window", self.window, 2)
         whole_number("n_hashes × window", n_hashes * window, 1, MAX_BITS)
+        hasher = one_of("hasher", self.hasher, "auto", "wta", "hyperplane")
+        standardize = one_of("standardize", self.standardize, "auto", True, False)
         return Recipe(
             hashing=one_of("hashing", self.hashing, "instance", "bag", None),
             learner=one_of("learner", self.learner, "nn", "svm"),
-            hasher=_unless_auto(one_of("hasher", self.hasher, "auto", "wta", "hyperplane")),
-            standardize=_unless_auto(one_of("standardize", self.standardize, "auto", True, False)),
+            hasher=None if hasher == "auto" else hasher,
+            standardize=None if standardize == "auto" else bool(standardize),
             hausdorff=one_of("bag_distance", self.bag_distance, "average", "hausdorff") == "hausdorff",
             embed_labels=one_of("embed_labels", self.embed_labels, True, False),
             n_medoids=None if self.n_medoids == "auto" else whole_number("n_medoids", self.n_medoids, 1, MAX_MEDOIDS),
@@ -289,7 +243,7 @@ class MIMLH(BagEstimator):
         store : path or URL, optional
             Where to keep the model. Without it, the model lives in memory.
         overwrite : bool, default=False
-            Whether to replace a store that is already there.
+            Whether to replace a store that is already there. If not, that is a `FileExistsError`.
         storage_options : dict, optional
             The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
@@ -297,33 +251,11 @@ class MIMLH(BagEstimator):
         -------
         MIMLH
             The estimator itself, fitted.
-
-        Raises
-        ------
-        ValueError
-            If a parameter is out of range, the shapes do not agree, or a bag or its labels are bad. Nothing is stored.
-        FileExistsError
-            If there is a store at that place and `overwrite` is false, or if something else is there.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
-        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
-        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
-        >>> model.predict([[cat, grass]]).tolist()
-        [[1, 0]]
         """
         return self._fit(Store.create(open_files(store, storage_options), overwrite), bags, y)
 
     def _scores(self, model: Model, bags: ArrayLike) -> Result:
         return self._map(bags, Stages.predict, np.float64)
-
-    def _instance_scorer(self, model: Model) -> tuple[Callable[[Matrix], np.ndarray], int]:
-        stages = cast(Stages, model.encoder)
-        return stages.instance_scores, stages.row_bytes
 
     def _map(self, bags: ArrayLike, method: Callable[[Stages, BagBlock], np.ndarray], dtype: type) -> Result:
         model = self._model
@@ -337,48 +269,24 @@ class MIMLH(BagEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
-            has a row for each instance, and needs the column of bags that the fit had.
+            Each has a row for each instance. A table also needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_bags, n_labels)
             It has a 1 for each label that a bag gets, and a 0 for the others. It is a Dask array if the instances are
             lazy, and otherwise a NumPy array.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> noise = np.random.default_rng(0).normal(0, 0.1, (60, 2, 3))
-        >>> bags = list(noise + [[cat, grass], [dog, grass], [cat, dog]] * 20)
-        >>> model = sh.MIMLH().fit(bags, [[1, 0], [0, 1], [1, 1]] * 20)
-        >>> model.predict([[grass, dog], [dog, cat]]).tolist()
-        [[0, 1], [1, 1]]
         """
         return self._map(bags, Stages.labels, np.int8)
 
     @property
     def hasher_(self) -> str | None:
-        """The hash that was used.
-
-        Returns
-        -------
-        str or None
-            It is "wta" or "hyperplane", or None without hashing.
-        """
+        """The hash that was used: "wta" or "hyperplane", or None without hashing."""
         return self._model.fitted.chosen["hasher"]
 
     @property
     def standardize_(self) -> bool:
-        """Whether the instances' columns were standardised.
-
-        Returns
-        -------
-        bool
-            It is `standardize`, or what the fit chose if that is "auto".
-        """
+        """Whether the instances' columns were standardised."""
         return self._model.fitted.chosen["standardize"]
 
 
@@ -422,6 +330,8 @@ class NeuralHashMIML(BagEstimator, NeuralEstimator):
     >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
     >>> model.predict([[grass, dog], [dog, cat]]).tolist()
     [[0, 1], [1, 1]]
+    >>> model.instance_scores([[grass, dog, cat]]).argmax(axis=0).tolist()  # the top instance for each label
+    [2, 1]
     """
 
     __module__ = "streamhash"
@@ -430,33 +340,19 @@ class NeuralHashMIML(BagEstimator, NeuralEstimator):
         odds = CROSS_ENTROPY.scores_of, Output(model.schema.n_labels, np.float64)
         return model.predict(bags, self._voters(model), odds)
 
-    def _instance_scorer(self, model: Model) -> tuple[Callable[[Matrix], np.ndarray], int]:
-        predictor = cast(BagPredictor, model.network.predictor)
-        return predictor.instance_scores, 4 * predictor.inputs.n_dense
-
     def predict_proba(self, bags: ArrayLike) -> Result:
         """Predict the probability of each label of each bag.
 
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
-            has a row for each instance, and needs the column of bags that the fit had.
+            Each has a row for each instance. A table also needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_bags, n_labels)
             The probabilities, each from 0 to 1. It is a Dask array if the instances are lazy, and otherwise a NumPy
             array.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
-        >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
-        >>> model.predict_proba([[cat, grass]]).round(1).tolist()
-        [[1.0, 0.0]]
         """
         return super().predict(bags)
 
@@ -466,23 +362,13 @@ class NeuralHashMIML(BagEstimator, NeuralEstimator):
         Parameters
         ----------
         bags : Bags, list of 2-D arrays, frame or path
-            Each bag has the shape (n_instances, n_features). Columns with names are matched by name. A frame or a file
-            has a row for each instance, and needs the column of bags that the fit had.
+            Each has a row for each instance. A table also needs the column of bags that the fit had.
 
         Returns
         -------
         array of shape (n_bags, n_labels)
             It has a 1 for each label that a bag gets, and a 0 for the others. It is a Dask array if the instances are
             lazy, and otherwise a NumPy array.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> cat, dog, grass = [1, 0, 0], [0, 1, 0], [0, 0, 1]
-        >>> bags, y = [[cat, grass], [dog, grass], [cat, dog]] * 20, [[1, 0], [0, 1], [1, 1]] * 20
-        >>> model = sh.NeuralHashMIML(hidden=[], epochs=50).fit(bags, y)
-        >>> model.predict([[grass, dog], [dog, cat]]).tolist()
-        [[0, 1], [1, 1]]
         """
         model = self._model
         return model.decide(bags, self._voters(model))

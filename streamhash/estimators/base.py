@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 import numpy as np
 
 from streamhash.arrays.blocks import ArrayLike, Result
-from streamhash.data.inputs import examples_for, examples_to_fit, settled
+from streamhash.data.inputs import examples_to_fit, new_examples, settled
 from streamhash.display import Facts, as_html, as_text, columns_in_words
 from streamhash.encoders.base import Learned
 from streamhash.errors import ConflictError, share, whole_number
@@ -81,7 +81,7 @@ class StoredEstimator(History, BaseEstimator):
 
     def _passes(self) -> int:
         """Return about how many passes over the rows `_learn` makes, for the progress bar."""
-        return 1
+        raise NotImplementedError
 
     def _learn(self, rows: Rows, schema: Schema) -> Learned:
         """Learn from the columns "features" and "labels"."""
@@ -163,9 +163,7 @@ class StoredEstimator(History, BaseEstimator):
 
     def _fit(self, store: Store, X: ArrayLike, y: ArrayLike, ids: ArrayLike = None, weights: ArrayLike = None) -> Self:
         method = self._method()
-        examples = examples_to_fit(
-            X, y, ids, weights, bags=self.takes_bags, kind=self._label_kind, gaps=self.takes_gaps
-        )
+        examples = examples_to_fit(X, y, ids, weights, self._label_kind, self.takes_bags, self.takes_gaps)
         self._store = Model.fit(store, examples, method).store
         return self
 
@@ -191,7 +189,7 @@ class StoredEstimator(History, BaseEstimator):
         store : path or URL
             Where to write the copy.
         overwrite : bool, default=False
-            Whether to replace a store that is already there.
+            Whether to replace a store that is already there. If not, that is a `FileExistsError`.
         storage_options : dict, optional
             The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
@@ -199,28 +197,9 @@ class StoredEstimator(History, BaseEstimator):
         -------
         self
             The model, which now lives in the copy.
-
-        Raises
-        ------
-        FileExistsError
-            If there is a store at that place and `overwrite` is false, or if something else is there.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
-        >>> model = model.save(store)
-        >>> len(sh.load(store).index_)
-        40
         """
-        model = self._model
-        copy = model.store.copy(
-            store, overwrite, storage_options, fitted=replace(model.fitted, params=self._stored_params())
-        )
-        self._store = Model.open(copy).store
+        fitted = replace(self._model.fitted, params=self._stored_params())
+        self._store = Model.open(self._opened.copy(store, overwrite, storage_options, fitted=fitted)).store
         return self
 
     def refit(self, data: "Dataset | Location", *, force: bool = False, storage_options: Options = None) -> Self:
@@ -243,21 +222,6 @@ class StoredEstimator(History, BaseEstimator):
         -------
         self
             The model, which now uses what it has learned anew.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import pandas as pd
-        >>> import streamhash as sh
-        >>> folder = tempfile.mkdtemp()
-        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
-        >>> table.to_csv(f"{folder}/monday.csv", index=False)
-        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
-        >>> model = sh.fit_files(sh.BCLDL(n_bits=8), f"{folder}/data.zarr")
-        >>> data.delete([7])
-        1
-        >>> len(model.refit(data).index_)
-        39
         """
         from streamhash.data.dataset import files_of  # Dask's arrays would slow the start of every query
 
@@ -267,48 +231,24 @@ class StoredEstimator(History, BaseEstimator):
 
     @property
     def commit_(self) -> int:
-        """The number of the commit that the model uses.
-
-        Returns
-        -------
-        int
-            It goes up with each change to the store.
-        """
+        """The number of the commit that the model uses. It goes up with each change to the store."""
         return self._model.manifest.number
 
     @property
     def n_features_in_(self) -> int:
-        """The number of features that the model was fitted on.
-
-        Returns
-        -------
-        int
-            It counts the columns after text and categories have been hashed.
-        """
+        """The number of features that the model was fitted on, after text and categories were hashed."""
         return self._features.width
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        """The names of the features.
-
-        Returns
-        -------
-        array of str
-            The attribute is present only if the features had names.
-        """
+        """The names of the features. The attribute is present only if they had names."""
         if self._features.names is None:
             raise AttributeError("The features that this model was fitted on had no names.")
         return np.array(self._features.names, object)
 
     @property
     def label_names_(self) -> list[str] | None:
-        """The names of the labels, in the order of a prediction's columns.
-
-        Returns
-        -------
-        list of str or None
-            It is None if the labels had no names.
-        """
+        """The names of the labels, in the order of a prediction's columns, or None if they had none."""
         return self._model.schema.label_names
 
 
@@ -326,7 +266,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         raise NotImplementedError
 
     def _voters(self, model: Model) -> Voters:
-        return model.voters(self._neighbours(model), self._recall())
+        return Voters(self._neighbours(model), self._recall())
 
     def _recall(self) -> float | Literal["auto"]:
         return share("recall", self.recall)
@@ -364,7 +304,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         store : path or URL, optional
             Where to keep the model. Without it, the model lives in memory.
         overwrite : bool, default=False
-            Whether to replace a store that is already there.
+            Whether to replace a store that is already there. If not, that is a `FileExistsError`.
         storage_options : dict, optional
             The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
@@ -372,21 +312,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         -------
         self
             The fitted model.
-
-        Raises
-        ------
-        FileExistsError
-            If there is a store at that place and `overwrite` is false, or if something else is there.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
-        >>> len(sh.load(store).index_)
-        40
         """
         return self._fit(Store.create(open_files(store, storage_options), overwrite), X, y, ids)
 
@@ -395,6 +320,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         X: ArrayLike,
         y: ArrayLike,
         *,
+        sample_weight: ArrayLike = None,
         ids: ArrayLike = None,
         key: str | None = None,
         replace: bool = False,
@@ -402,14 +328,17 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
     ) -> int:
         """Index more rows in one commit. The encoder stays as it is.
 
-        An id names one row, so one that the model has is refused. One that was deleted is allowed again.
+        An id names one row, so one that the model has is refused. One that was deleted is allowed again. In a model
+        with a network, the rows may have new classes or tags, and each decides a query that has its very features.
 
         Parameters
         ----------
         X : array of shape (n_rows, n_features)
             The features of the new rows.
-        y : array of shape (n_rows, n_labels)
+        y : array of shape (n_rows, n_labels) or (n_rows,)
             Their labels.
+        sample_weight : array of shape (n_rows,), optional
+            For a network, how much each row counts, on the scale of the fit's weights. By default it is 1.
         ids : array of integers or strings, optional
             They are needed if the fit had ids.
         key : str, optional
@@ -428,38 +357,13 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         ------
         RejectedChangeError
             If the model would be clearly worse, and `force` is false. Nothing is changed.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> model.add([[1, 0]], [[8, 2]], key="monday")
-        1
-        >>> model.add([[1, 0]], [[8, 2]], key="monday")
-        0
         """
-        return self._add(X, y, ids, None, key, replace, force)
-
-    def _add(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        ids: ArrayLike,
-        weights: ArrayLike,
-        key: str | None,
-        replace: bool,
-        force: bool,
-    ) -> int:
         model = self._model
-        examples, voters = (
-            examples_for(model.schema, X, y, ids, weights, name="the new rows", owner=model.name),
-            self._voters(model),
-        )
+        examples, voters = new_examples(model.schema, X, y, ids, sample_weight, model.name), self._voters(model)
         with model.change("add") as change:
             admission = Admission("the addition", replace, reviving=True)
             n_rows = model.append(change, examples, voters, admission, keys_of(key))
-            return n_rows if model.commit(change, voters, force, weights is not None) else 0
+            return n_rows if model.commit(change, voters, force, sample_weight is not None) else 0
 
     def _delete(self, ids: ArrayLike, keys: list[str]) -> int:
         model = self._model
@@ -497,19 +401,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         -------
         Added
             The numbers of rows and files that were added, and of files that were skipped.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import pandas as pd
-        >>> import streamhash as sh
-        >>> folder = tempfile.mkdtemp()
-        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
-        >>> table.to_csv(f"{folder}/monday.csv", index=False)
-        >>> model = sh.fit_files(sh.BCLDL(n_bits=8), folder, ids="id")
-        >>> table.assign(id=range(40, 80)).to_csv(f"{folder}/tuesday.csv", index=False)
-        >>> model.add_files(folder)
-        Added(rows=40, files=1, skipped=1)
         """
         from streamhash.model.files import add_files  # the parsers would slow the start of every query
 
@@ -535,21 +426,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         -------
         Synced
             The numbers of rows that were added, replaced and deleted.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import pandas as pd
-        >>> import streamhash as sh
-        >>> folder = tempfile.mkdtemp()
-        >>> table = pd.DataFrame({"id": range(40), "x": [0, 1] * 20, "label_a": [9, 2] * 20, "label_b": [1, 8] * 20})
-        >>> table.to_csv(f"{folder}/monday.csv", index=False)
-        >>> data = sh.ingest(f"{folder}/monday.csv", f"{folder}/data.zarr", ids="id")
-        >>> model = sh.fit_files(sh.BCLDL(n_bits=8), f"{folder}/data.zarr")
-        >>> data.delete([7])
-        1
-        >>> model.sync(data)
-        Synced(added=0, replaced=0, deleted=1)
         """
         from streamhash.data.dataset import files_of
 
@@ -561,21 +437,12 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         Parameters
         ----------
         X : array of shape (n_rows, n_features), frame or path
-            If both its columns and the model's have names, they are matched by name. The text, categories and gaps
-            of a frame or a file are treated as in the fit.
+            The rows to ask about, dense or sparse. Columns go by name if they have any, and are treated as in the fit.
 
         Returns
         -------
         array of shape (n_rows, n_labels)
             A Dask array if X is lazy, and else a NumPy array.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> model.predict([[1, 0], [0, 1]]).round(1).tolist()
-        [[0.9, 0.1], [0.2, 0.8]]
         """
         model = self._model
         return model.predict(X, self._voters(model))
@@ -592,15 +459,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         -------
         array of uint64, of shape (n_rows, ⌈n_bits / 64⌉)
             A Dask array if X is lazy, and else a NumPy array.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> codes = model.transform([[1, 0], [0, 1]])
-        >>> codes.shape, codes.dtype.name
-        ((2, 1), 'uint64')
         """
         return self._model.encode(X)
 
@@ -616,14 +474,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         -------
         array of str
             A name for each 64-bit word of a code.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> model.get_feature_names_out().tolist()
-        ['bcldl0']
         """
         return code_names(self, self._model.manifest.n_bits, input_features)
 
@@ -647,15 +497,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
             The number of bits in which each neighbour's code differs from the row's.
         ids : array of shape (n_rows, n_neighbors)
             The ids of the neighbours. Both are Dask arrays if X is lazy.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> distances, ids = model.kneighbors([[0, 1]], 3)
-        >>> distances.tolist(), ids.tolist()
-        ([[0, 0, 0]], [[1, 3, 5]])
         """
         model = self._model
         k = self._voters(model).searched if n_neighbors is None else whole_number("n_neighbors", n_neighbors, 1)
@@ -675,15 +516,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         -------
         codes, labels : NumPy arrays with one more axis than `ids`
             The labels are normalised.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> codes, labels = model.get([0, 1])
-        >>> labels.astype(float).round(1).tolist()
-        [[0.9, 0.1], [0.2, 0.8]]
         """
         codes, labels = self._model.get(ids, ["codes", "labels"])
         return codes, labels
@@ -692,20 +524,6 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         """Move to the newest commit, with the encoder and the rows together. Queries under way are not disturbed.
 
         A refit brings its parameters along, apart from those that you have set since you loaded the model.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
-        >>> writer = sh.BCLDL(n_bits=8).fit(X, y, store=store)
-        >>> reader = sh.load(store)
-        >>> writer.add([[1, 0]], [[8, 2]]), len(reader.index_)
-        (1, 40)
-        >>> reader.refresh()
-        >>> len(reader.index_)
-        41
         """
         store = self._opened
         newest = store.newest()
@@ -715,28 +533,17 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
 
     @property
     def index_(self) -> HammingIndex:
-        """A read-only index of the stored rows, which follows the model.
-
-        Returns
-        -------
-        HammingIndex
-            It searches by codes, such as those from `transform`. Its `len` is the number of stored rows.
-        """
+        """A read-only index of the stored rows, which follows the model and is searched by codes from `transform`."""
         store_of(self)  # an estimator that is not fitted has no index
         return FollowingIndex(self)
 
     @property
     def checks_(self) -> "pd.DataFrame":
-        """A frame of how the model did on a sample of each of the last 100 additions, before they went in.
+        """A frame of how the model did on a sample of each of the last 100 additions, the oldest first.
 
         The columns are the addition's `commit`, `time` and `rows`; how many were `sampled`; their mean `loss` and its
         `standard_error`; the `held_out_loss` of the fit, if it has one; the `usual_loss` that it was judged against;
         and whether it `fell` clearly. The loss is the KL divergence, or for label sets the cross-entropy of a label.
-
-        Returns
-        -------
-        pandas.DataFrame
-            A row for each addition, the oldest first.
         """
         import pandas as pd
 
@@ -767,7 +574,7 @@ def fit_files(
     store : path or URL, optional
         Where to keep the model. Without it, the model lives in memory.
     overwrite : bool, default=False
-        Whether to replace a store that is already there.
+        Whether to replace a store that is already there. If not, that is a `FileExistsError`.
     storage_options : dict, optional
         The settings of an object store, for the files and the store alike.
     **options

@@ -29,8 +29,7 @@ class HashedLDL(IndexedEstimator):
         Parameters
         ----------
         X : array of shape (n_rows, n_features), frame or path
-            The rows to ask about, dense or sparse. If both their columns and the model's have names, they are matched
-            by name. The text, categories and gaps of a frame or a file are treated as they were in the fit.
+            The rows to ask about, dense or sparse. Columns go by name if they have any, and are treated as in the fit.
         y : array of shape (n_rows, n_labels)
             The true distributions, as shares, percentages or counts.
         sample_weight : array of shape (n_rows,), optional
@@ -40,14 +39,6 @@ class HashedLDL(IndexedEstimator):
         -------
         float
             The mean over the rows of Σ min(true, predicted). It runs from 0 to 1, and higher is better.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> round(model.score([[1, 0]], [[7, 3]]), 2)  # it predicts 0.9 and 0.1
-        0.8
         """
         require_same_rows(X=X, y=y, sample_weight=sample_weight)
         _, labels = labels_for(self._model.schema, y, "the rows")
@@ -103,6 +94,13 @@ class BCLDL(_BinaryCoding):
     >>> model = sh.BCLDL(n_bits=8).fit(X, y)
     >>> model.predict([[1, 0], [0, 1]]).round(2).tolist()
     [[0.9, 0.1], [0.2, 0.8]]
+    >>> distances, ids = model.kneighbors([[0, 1]], 3)
+    >>> distances.tolist(), ids.tolist()
+    ([[0, 0, 0]], [[1, 3, 5]])
+    >>> model.add([[1, 0]], [[8, 2]], key="monday"), model.add([[1, 0]], [[8, 2]], key="monday")
+    (1, 0)
+    >>> model.delete([0, 1, 999]), len(model.index_)
+    (2, 39)
     """
 
     __module__ = "streamhash"
@@ -241,50 +239,28 @@ class RidgeHashLDL(HashedLDL):
         whole_number("n_landmarks", self.n_landmarks, 1)
         one_of("standardize", self.standardize, "auto", True, False)
         generator(self.random_state)
-        self._given_neighbours()
+        number_or_auto("n_neighbors", self.n_neighbors)
         one_of("kernel", self.kernel, "linear", "rbf")
 
     def _passes(self) -> int:
         return 2 if self.kernel == "rbf" else 1
 
-    def _given_neighbours(self) -> int | None:
-        return number_or_auto("n_neighbors", self.n_neighbors)
-
     def _neighbours(self, model: Model) -> int:
-        return self._given_neighbours() or model.fitted.chosen["n_neighbors"]
+        return number_or_auto("n_neighbors", self.n_neighbors) or model.fitted.chosen["n_neighbors"]
 
     def _learn(self, rows: Rows, schema: Schema) -> Learned:
-        return learn_ridge(
-            rows,
-            int(self.n_bits),
-            self.kernel,
-            self.standardize,
-            int(self.n_landmarks),
-            self._given_neighbours() is not None,
-            generator(self.random_state),
-            self._regressions,
-        )
+        settings = int(self.n_bits), self.kernel, self.standardize, int(self.n_landmarks)
+        has_neighbours = self.n_neighbors != "auto"
+        return learn_ridge(rows, *settings, has_neighbours, generator(self.random_state), self._regressions)
 
     @property
     def n_neighbors_(self) -> int:
-        """The number of neighbours that predictions use.
-
-        Returns
-        -------
-        int
-            It is `n_neighbors` if that is a number, and otherwise the number that the fit chose.
-        """
+        """The number of neighbours that predictions use: `n_neighbors`, or what the fit chose for "auto"."""
         return self._neighbours(self._model)
 
     @property
     def standardize_(self) -> bool:
-        """Whether the columns were standardised.
-
-        Returns
-        -------
-        bool
-            It is `standardize`, or what the fit chose if that is "auto".
-        """
+        """Whether the columns were standardised."""
         return self._model.fitted.chosen["standardize"]
 
 

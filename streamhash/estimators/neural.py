@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
-from streamhash.arrays.blocks import ArrayLike, BadRow, Block, Result, Sparse, as_weights, is_sparse
+from streamhash.arrays.blocks import ArrayLike, BadRow, Block, Result, as_weights, is_sparse
 from streamhash.arrays.inputs import as_reader, require_same_rows, weight_reader
 from streamhash.arrays.labels import SPARSE_CHECKS, TopLabels, as_sparse_sets, distinct_classes
 from streamhash.arrays.readers import Ones
@@ -111,7 +111,7 @@ class NeuralEstimator(IndexedEstimator):
         store : path or URL, optional
             Where to keep the model. Without it, the model lives in memory.
         overwrite : bool, default=False
-            Whether to replace a store that is already there.
+            Whether to replace a store that is already there. If not, that is a `FileExistsError`.
         storage_options : dict, optional
             The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
@@ -119,75 +119,8 @@ class NeuralEstimator(IndexedEstimator):
         -------
         self
             The fitted model.
-
-        Raises
-        ------
-        FileExistsError
-            If there is a store at that place and `overwrite` is false, or if something else is there.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y, sample_weight=[1, 3] * 20)
-        >>> model.predict([[0, 1]]).round(1).tolist()
-        [[0.2, 0.8]]
         """
         return self._fit(Store.create(open_files(store, storage_options), overwrite), X, y, ids, sample_weight)
-
-    def add(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        *,
-        sample_weight: ArrayLike = None,
-        ids: ArrayLike = None,
-        key: str | None = None,
-        replace: bool = False,
-        force: bool = False,
-    ) -> int:
-        """Index more rows, and choose again how far near rows overrule the network, in one commit.
-
-        The network stays as it is. The new rows have a vote at once, and each decides a query with its very features.
-        They may have new classes or tags, which their neighbours then predict.
-        An id that the model has is refused, and one that was deleted is allowed again.
-
-        Parameters
-        ----------
-        X : array of shape (n_rows, n_features)
-            The features of the new rows.
-        y : array of shape (n_rows, n_labels) or (n_rows,)
-            Their labels.
-        sample_weight : array of shape (n_rows,), optional
-            How much each row counts, on the scale of the fit's weights. By default it is 1.
-        ids : array of integers or strings, optional
-            They are needed if the fit had ids.
-        key : str, optional
-            A name for the change. Repeating it does nothing and returns 0.
-        replace : bool, default=False
-            Whether to drop the older rows that have these ids.
-        force : bool, default=False
-            Whether to go ahead even if the model would be clearly worse on the stored rows that stay as they are.
-
-        Returns
-        -------
-        int
-            The number of rows that were added.
-
-        Raises
-        ------
-        RejectedChangeError
-            If the model would be clearly worse, and `force` is false. Nothing is changed.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y)
-        >>> model.add([[1, 0]], [[8, 2]], sample_weight=[2], key="monday")
-        1
-        """
-        return self._add(X, y, ids, sample_weight, key, replace, force)
 
     def predict_top(self, X: ArrayLike, k: int = 5) -> TopLabels:
         """Predict the best few labels of each row. This takes little memory, however many labels there are.
@@ -205,15 +138,6 @@ class NeuralEstimator(IndexedEstimator):
             The classes, the tags or the names of the labels, the best first. Labels with no names are numbered from 0.
         scores : array of shape (n_rows, k)
             Their probabilities. Both are Dask arrays if `X` is lazy, and `write` takes the pair.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [["east"], ["north", "cold"]] * 20
-        >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
-        >>> labels, scores = model.predict_top([[0, 1]], k=2)
-        >>> sorted(labels[0]), scores.round().tolist()
-        (['cold', 'north'], [[1.0, 1.0]])
         """
         model = self._model
         numbers, scores = model.best(X, self._voters(model), whole_number("k", k, 1))
@@ -237,14 +161,6 @@ class NeuralEstimator(IndexedEstimator):
         -------
         array of shape (n_rows, n_labels)
             True for each label that is in a row's set. It is a Dask array if `X` is lazy.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0, 0], [0, 1, 0]] * 100, [[19, 1, 0], [0, 1, 1]] * 100
-        >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y)
-        >>> model.predict_set([[1, 0, 0], [0, 1, 0]]).tolist()
-        [[True, False, False], [False, True, True]]
         """
         model = self._model
         return model.cover(X, self._voters(model), share("coverage", coverage))
@@ -263,16 +179,6 @@ class NeuralEstimator(IndexedEstimator):
             From 0 to 1: the share of the fit's held-out rows whose five nearest neighbours were nearer, on average,
             than the row's own. Rows like those of the fit spread evenly, and rows of a new kind gather near 1. It is
             a Dask array if X is lazy.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> X = np.random.default_rng(0).normal(size=(300, 8))
-        >>> model = sh.NeuralHashLDL(hidden=[], epochs=20).fit(X, np.exp(X[:, :3]))
-        >>> usual, strange = model.novelty([X[0], [0, 0, 0, 0, 9, -9, 9, -9]]).tolist()
-        >>> usual < 0.9, strange > 0.9
-        (True, True)
         """
         return self._model.novelty(X)
 
@@ -293,31 +199,15 @@ class NeuralEstimator(IndexedEstimator):
             "neighbor" or "other neighbors"; the `id` and the Hamming `distance` of a stored row; `weight`; and one for
             each label. A row's weights sum to 1, and its weighted labels sum to its prediction. With more than 32
             labels, one column `labels` has a dict of the five strongest in their place.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y)
-        >>> parts = model.explain([[0, 1]], n_neighbors=2)
-        >>> parts["source"].tolist()
-        ['network', 'neighbor', 'neighbor', 'other neighbors']
-        >>> parts["id"].dropna().tolist()
-        [1, 3]
         """
         model = self._model
         return model.explain(X, self._voters(model), whole_number("n_neighbors", n_neighbors, 0))
 
     @property
     def history_(self) -> "pd.DataFrame":
-        """The network's loss on held-out rows after some of its epochs. At epoch 0 it is that of the mean labels.
+        """A frame of the network's `held_out_loss` after some `epoch`. At epoch 0 it is that of the mean labels.
 
         The loss is the KL divergence, or for label sets the mean cross-entropy of a label.
-
-        Returns
-        -------
-        pandas.DataFrame
-            Its columns are `epoch` and `held_out_loss`.
         """
         import pandas as pd
 
@@ -372,6 +262,9 @@ class NeuralHashLDL(NeuralEstimator, HashedLDL):
     >>> model = sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y)
     >>> model.predict([[1, 0], [0, 1]]).round(1).tolist()
     [[0.9, 0.1], [0.2, 0.8]]
+    >>> parts = model.explain([[0, 1]], n_neighbors=2)
+    >>> parts["source"].tolist(), parts["id"].dropna().tolist()
+    (['network', 'neighbor', 'neighbor', 'other neighbors'], [1, 3])
     """
 
     __module__ = "streamhash"
@@ -389,13 +282,6 @@ class NeuralHashLDL(NeuralEstimator, HashedLDL):
         -------
         array of the same shape
             The sum of each row's labels as they were given, or 0 where those were no counts.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [1, 4]] * 20
-        >>> sh.NeuralHashLDL(hidden=[], epochs=50).fit(X, y).get_totals([0, 1]).tolist()
-        [10.0, 5.0]
         """
         return self._model.get(ids, ["totals"])[0]
 
@@ -436,6 +322,9 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
     >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
     >>> model.predict([[0, 1], [1, 0]]).tolist()
     ['north', 'east']
+    >>> labels, scores = model.predict_top([[0, 1]], k=2)
+    >>> labels.tolist(), scores.round().tolist()
+    ([['north', 'east']], [[1.0, 0.0]])
     """
 
     __module__ = "streamhash"
@@ -449,13 +338,9 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        """The classes, in the order of the columns of `predict_proba`.
+        """The classes or tags in the order of `predict_proba`: those of the fit, and then those that have come since.
 
-        Returns
-        -------
-        array of shape (n_labels,)
-            The classes or tags of the fit in their order, and then those that have come since. For a matrix of label
-            sets, they are the numbers of its columns.
+        For a matrix of label sets, they are the numbers of its columns.
         """
         head = self._model.head
         return head.names.copy() if head.labels.classes else np.arange(head.labels.count)
@@ -468,24 +353,13 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
         Parameters
         ----------
         X : array of shape (n_rows, n_features), frame or path
-            The rows to ask about, dense or sparse. If both their columns and the model's have names, they are matched
-            by name. The text, categories and gaps of a frame or a file are treated as they were in the fit.
+            The rows to ask about, dense or sparse. Columns go by name if they have any, and are treated as in the fit.
 
         Returns
         -------
         array of shape (n_rows, n_labels)
             The probabilities, in the order of `classes_`. For classes, each row sums to 1. It is a Dask array if `X` is
             lazy, and otherwise a NumPy array.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, ["east", "north"] * 20
-        >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
-        >>> model.classes_.tolist()
-        ['east', 'north']
-        >>> model.predict_proba([[0, 1]]).round(1).tolist()
-        [[0.0, 1.0]]
         """
         return super().predict(X)
 
@@ -498,22 +372,13 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
         Parameters
         ----------
         X : array of shape (n_rows, n_features), frame or path
-            The rows to ask about, dense or sparse. If both their columns and the model's have names, they are matched
-            by name. The text, categories and gaps of a frame or a file are treated as they were in the fit.
+            The rows to ask about, dense or sparse. Columns go by name if they have any, and are treated as in the fit.
 
         Returns
         -------
         array of shape (n_rows,) or (n_rows, n_labels)
             The class of each row, or for label sets a 0 or a 1 for each label. With more than 10,000 labels, the sets
             are sparse, and have up to 100 each. It is a Dask array if `X` is lazy.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, ["east", "north"] * 20
-        >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
-        >>> model.predict([[0, 1], [1, 0]]).tolist()
-        ['north', 'east']
         """
         model = self._model
         return model.decide(X, self._voters(model))
@@ -524,8 +389,7 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
         Parameters
         ----------
         X : array of shape (n_rows, n_features), frame or path
-            The rows to ask about, dense or sparse. If both their columns and the model's have names, they are matched
-            by name. The text, categories and gaps of a frame or a file are treated as they were in the fit.
+            The rows to ask about, dense or sparse. Columns go by name if they have any, and are treated as in the fit.
         y : array of shape (n_rows,) or (n_rows, n_labels)
             The true classes or label sets. A class that the model does not know counts as missed.
         sample_weight : array of shape (n_rows,), optional
@@ -535,30 +399,17 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
         -------
         float
             The accuracy. It runs from 0 to 1, and higher is better.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, ["east", "north"] * 20
-        >>> model = sh.NeuralHashClassifier(hidden=[], epochs=50).fit(X, y)
-        >>> model.score([[1, 0], [0, 1]], ["east", "east"])
-        0.5
         """
         require_same_rows(X=X, y=y, sample_weight=sample_weight)
         true = _true_labels(self._model, y)
-        columns = {"predictions": Column(as_reader(self.predict(X), "predictions"), _as_it_is), "labels": true}
-        columns["weights"] = Column(
-            Ones(true.reader) if sample_weight is None else weight_reader(sample_weight), as_weights
-        )
+        columns = {"predictions": Column(as_reader(self.predict(X), "predictions")), "labels": true}
+        weights = Ones(true.reader) if sample_weight is None else weight_reader(sample_weight)
+        columns["weights"] = Column(weights, as_weights)
         with Rows(columns) as rows, progress.progress("Scoring", 1):
             right, total = rows.reduce(_weights_right, list(columns))
         if not total:
             raise ValueError("score needs a row with a positive weight.")
         return float(right / total)
-
-
-def _as_it_is(block: Block) -> Block:
-    return block
 
 
 def _true_labels(model: Model, y: ArrayLike) -> Column:
@@ -569,18 +420,14 @@ def _true_labels(model: Model, y: ArrayLike) -> Column:
             return Column(given, partial(_named, dict(zip(head.labels.names or (), head.names, strict=True))))
         return Column(given, partial(_comparable_with, head.names))
     labels, reader = labels_for(model.schema, y, "the rows")
-    true = Column(reader, SPARSE_CHECKS[CLASSES if has_classes else SETS])
-    return true.then(partial(_class_of, Head(labels).names), 8) if has_classes else true
+    true, names = Column(reader, SPARSE_CHECKS[CLASSES if has_classes else SETS]), Head(labels).names
+    return true.then(lambda one_hot: names[one_hot.indices], 8) if has_classes else true
 
 
 def _named(classes: dict[str, object], block: Block) -> np.ndarray:
     """Return the classes that some cells spell, and None for those that the model does not know."""
     found, which = distinct_classes(block)
     return np.array([classes.get(str(name)) for name in found], object)[which]
-
-
-def _class_of(classes: np.ndarray, one_hot: Sparse) -> np.ndarray:
-    return classes[one_hot.indices]
 
 
 def _comparable_with(classes: np.ndarray, block: Block) -> np.ndarray:

@@ -56,6 +56,8 @@ class WTAHasher(TransformerMixin, BaseEstimator):
     >>> codes = sh.WTAHasher(n_hashes=16).fit_transform(X)
     >>> (codes[:, 0] == codes[0, 0]).tolist()
     [True, True, False]
+    >>> sh.WTAHasher(window=2, permutations=[[0, 1], [2, 3]]).fit(X).symbols([[5, 1, 2, 7]]).tolist()
+    [[0, 1]]
     """
 
     __module__ = "streamhash"
@@ -110,12 +112,6 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         -------
         WTAHasher
             The hasher itself, fitted.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> sh.WTAHasher(n_hashes=16, window=4).fit([[1, 2, 3, 4]]).n_bits_
-        64
         """
         one_of("encoding", self.encoding, "onehot", "compact")
         window = whole_number("window", self.window, 2, MAX_WINDOW)
@@ -146,21 +142,13 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         Parameters
         ----------
         X : array of shape (n_rows, n_features)
-            The features, dense or sparse. If both their columns and those of the fit have names, they are matched by
-            name.
+            The features, dense or sparse. Columns go by name if they have any.
 
         Returns
         -------
         array of shape (n_rows, n_words)
             The codes, as ⌈n_bits_ / 64⌉ words of uint64. It is a Dask array if `X` is lazy, and otherwise a NumPy
             array.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> hasher = sh.WTAHasher(window=2, permutations=[[0, 1], [2, 3]]).fit([[5, 1, 2, 7]])
-        >>> format(hasher.transform([[5, 1, 2, 7]])[0, 0], "04b")  # the first symbol has the two lowest bits
-        '1001'
         """
         column, output = self._column(X), Output(n_words(self.n_bits_), np.uint64)
         return map_rows(column, partial(self._hash.encode, onehot=self._onehot), output, "Encoding")
@@ -171,21 +159,13 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         Parameters
         ----------
         X : array of shape (n_rows, n_features)
-            The features, dense or sparse. If both their columns and those of the fit have names, they are matched by
-            name.
+            The features, dense or sparse. Columns go by name if they have any.
 
         Returns
         -------
         array of shape (n_rows, n_hashes)
             The place of the largest feature in each window, as uint16. It is a Dask array if `X` is lazy, and otherwise
             a NumPy array.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> hasher = sh.WTAHasher(window=2, permutations=[[0, 1], [2, 3]]).fit([[5, 1, 2, 7]])
-        >>> hasher.symbols([[5, 1, 2, 7]]).tolist()
-        [[0, 1]]
         """
         column = self._column(X)
         return map_rows(column, self._hash.symbols, Output(len(self._hash.windows), np.uint16), "Encoding")
@@ -202,12 +182,6 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         -------
         array of shape (n_words,)
             A name for each 64-bit word of a code.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> sh.WTAHasher(n_hashes=32).fit([[1, 2, 3, 4]]).get_feature_names_out().tolist()
-        ['wtahasher0', 'wtahasher1']
         """
         check_is_fitted(self)
         return code_names(self, self.n_bits_, input_features)
@@ -216,9 +190,7 @@ class WTAHasher(TransformerMixin, BaseEstimator):
 def _given_windows(permutations: np.ndarray, window: int, n_features: int) -> np.ndarray:
     is_table = permutations.ndim == 2 and permutations.dtype.kind in "iu"
     if not is_table or not len(permutations) or permutations.shape[1] < window:
-        raise ValueError(
-            f"permutations must be rows of at least {window} integers, but have shape {permutations.shape}."
-        )
+        raise ValueError(f"permutations must be rows of {window} or more integers, not of shape {permutations.shape}.")
     for number, row in enumerate(permutations):
         if row.min() < 0 or row.max() >= n_features or len(set(row)) < len(row):
             raise ValueError(f"permutations row {number} must hold distinct features from 0 to {n_features - 1}.")

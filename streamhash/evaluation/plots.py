@@ -15,6 +15,7 @@ from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.readers import Reader
 from streamhash.data.bags import holds_bags
 from streamhash.data.write import whole_file
+from streamhash.display import shortened
 from streamhash.errors import one_of
 from streamhash.evaluation.validation import BASELINE
 from streamhash.metrics import HIGHER_IS_BETTER
@@ -91,9 +92,7 @@ def plot(results: pd.DataFrame, path: Location | None = None, *, measures: Seque
     if not known:
         raise TypeError("plot takes a frame from evaluate or sweep.")
     parameters = list(results.columns[: results.columns.get_loc(known[0])])
-    chosen = (
-        [measures] if isinstance(measures, str) else measures or [name for name in known if results[name].notna().any()]
-    )
+    chosen = [measures] if isinstance(measures, str) else measures or list(results[known].dropna(axis=1, how="all"))
     figure, panels = _panels(len(chosen))
     for measure, axes in zip(chosen, panels, strict=True):
         one_of("A measure", measure, *results.columns[len(parameters) :])
@@ -265,7 +264,7 @@ def plot_instances(
     axes.axhline(0.5, color="black")
     dots = np.searchsorted(labels, list(tops)), 1 + np.searchsorted(instances, list(tops.values()))
     axes.scatter(*dots, color="black", s=12)
-    rows = ["whole bag", *(_shortened(name) for name in (instances if names is None else np.array(names)[instances]))]
+    rows = ["whole bag", *map(_shortened, instances if names is None else np.array(names)[instances])]
     axes.set_yticks(range(len(rows)), rows)
     columns = labels if model.label_names_ is None else np.array(model.label_names_)[labels]
     axes.set_xticks(range(len(labels)), list(map(_shortened, columns)), rotation=90)
@@ -279,5 +278,4 @@ def _highest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _shortened(name: object) -> str:
-    text = " ".join(str(name).split())
-    return _text(text if len(text) <= _MAX_NAME else text[: _MAX_NAME - 1] + "…")
+    return _text(shortened(" ".join(str(name).split()), _MAX_NAME))

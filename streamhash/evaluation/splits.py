@@ -58,15 +58,9 @@ class Split(NamedTuple):
 
 
 class Members:
-    """Some of the rows, such as the training rows of a fold. They are known a stretch of rows at a time.
+    """Some of the rows, such as the training rows of a fold. They are known a stretch of rows at a time."""
 
-    Attributes
-    ----------
-    offsets
-        Where the members from each stretch start among all members.
-    """
-
-    offsets: np.ndarray
+    offsets: np.ndarray  # where the members from each stretch start among all members
 
     def _in_stretch(self, stretch: int) -> np.ndarray:
         """Return the row numbers of the members from one stretch."""
@@ -79,9 +73,8 @@ class Members:
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         """Return the row numbers of some consecutive members."""
-        return np.concatenate(
-            [self._in_stretch(one)[low:high] for one, low, high in overlaps(self.offsets, start, stop)]
-        )
+        parts = overlaps(self.offsets, start, stop)
+        return np.concatenate([self._in_stretch(one)[low:high] for one, low, high in parts])
 
     def only(self, start: int, stop: int) -> "Members":
         """Return an object that knows at least these members, and is small enough to send with a task."""
@@ -239,10 +232,8 @@ def given_folds(
 def _masks(pair: ArrayLike, number: int, n_rows: int) -> list[np.ndarray]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"Fold {number} must be a pair of training rows and test rows, but is {pair!r:.80}.")
-    return [
-        _mask(rows, f"The {side} rows of fold {number}", n_rows)
-        for rows, side in zip(pair, ("training", "test"), strict=True)
-    ]
+    sides = zip(pair, ("training", "test"), strict=True)
+    return [_mask(rows, f"The {side} rows of fold {number}", n_rows) for rows, side in sides]
 
 
 def _mask(rows: ArrayLike, name: str, n_rows: int) -> np.ndarray:
@@ -289,7 +280,9 @@ def _keep_together(
     gaps, dealt = np.zeros(split.n_folds, np.int64), 0
     for rows, _, _ in find():
         if len(rows):
-            folds = _all_folds(split) if folds is None else folds
+            if folds is None:
+                current_budget().require({"the fold of each row": split.n_rows * 1.25}, "Use a test set")
+                folds = np.concatenate([split.folds_in(stretch) for stretch in range(len(split.stretches()))])
             gaps += np.bincount(folds[rows], minlength=split.n_folds)
     if folds is None or not gaps.any():
         return None
@@ -299,8 +292,3 @@ def _keep_together(
         dealt += len(rows)
     logger.info("%d rows are one example with others, and are held out together with them", dealt)
     return folds
-
-
-def _all_folds(split: Split) -> np.ndarray:
-    current_budget().require({"the fold of each row": split.n_rows * 1.25}, "Use a test set")
-    return np.concatenate([split.folds_in(stretch) for stretch in range(len(split.stretches()))])

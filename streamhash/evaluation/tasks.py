@@ -39,13 +39,13 @@ from streamhash.evaluation.overlap import Prints, prints_of, prints_of_codes, re
 from streamhash.evaluation.splits import FoldReader, MarkedFold, Members
 from streamhash.learning.sampling import instances_of, joined, picked
 from streamhash.metrics import DISTRIBUTION_MEASURES, TOP_MEASURES, means, of_hits, padded
-from streamhash.model.heads import label_sets
-from streamhash.model.model import Model
+from streamhash.model.heads import Head
+from streamhash.model.model import Model, Voters
 from streamhash.model.sample import answers_for, stored_sample
 from streamhash.runtime.blocks import Column, as_lazy
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
-from streamhash.schema import CLASSES, DISTRIBUTIONS, FEW_LABELS, MAX_DENSE_LABELS, NO_COLUMNS, SETS, Schema
+from streamhash.schema import CLASSES, DISTRIBUTIONS, FEW_LABELS, MAX_DENSE_LABELS, NO_COLUMNS, SETS, Labels, Schema
 from streamhash.storage.ids import Bucket, IdBlock
 from streamhash.storage.store import store_of
 from streamhash.tables.examples import Examples
@@ -55,40 +55,29 @@ Estimator = Any  # ours, or any that follows scikit-learn
 _LABEL_SET_MEASURES = ("hamming_loss", "one_error", "coverage", "ranking_loss", "average_precision")
 _NEW_ROWS = "Measure it on new rows with ids of their own, or cross-validate with evaluate."
 _N_BEST = 5  # the labels that the `TOP_MEASURES` look at
-_COLUMNS = ["features", "labels"]
 
 
 @dataclass(frozen=True)
 class ScoringTask:
-    """Labelled rows on which estimators are fitted or measured: all rows, one side of a fold, or a test set.
+    """Labelled rows on which estimators are fitted or measured: all rows, one side of a fold, or a test set."""
 
-    Attributes
-    ----------
-    kind
-        DISTRIBUTIONS, SETS for bags, or CLASSES for a classifier, whose labels may also be sets.
-    schema
-        For our own estimators, how the features were made, and a classifier's classes.
-    raw
-        The rows as another library's estimator takes them, such as a frame with text and gaps. The folds are then cut
-        from a stand-in for the `features`, which has each row's number and its fingerprint.
-    ids
-        Those of all rows, also in one side of a fold.
-    """
-
-    kind: str
+    kind: str  # DISTRIBUTIONS, SETS for bags, or CLASSES for a classifier, whose labels may also be sets
     features: Reader
     labels: Reader
     weights: Reader | None = None
-    schema: Schema = NO_COLUMNS
+    schema: Schema = NO_COLUMNS  # for our own estimators, how the features were made, and a classifier's classes
+    # The rows as another library's estimator takes them, such as a frame with text and gaps. The folds are then cut
+    # from a stand-in for the `features`, which has each row's number and its fingerprint.
     raw: ArrayLike = None
-    ids: Column | None = None
+    ids: Column | None = None  # those of all rows, also in one side of a fold
 
     def part(self, members: Members) -> "ScoringTask":
         """Return one side of a fold."""
+        if members.size == self.labels.shape[0]:
+            return self
         features, labels = FoldReader(self.features, members), FoldReader(self.labels, members)
-        return replace(
-            self, features=features, labels=labels, weights=self.weights and FoldReader(self.weights, members)
-        )
+        weights = self.weights and FoldReader(self.weights, members)
+        return replace(self, features=features, labels=labels, weights=weights)
 
     def for_test_set(self, X: ArrayLike, y: ArrayLike) -> "ScoringTask":
         """Return the same task on other rows, whose columns are matched with these by name."""
@@ -204,14 +193,13 @@ class ScoringTask:
             predicted = model.predict(X)
             if not isinstance(model, StoredEstimator):  # a plain regression can leave the simplex
                 predicted = np.maximum(np.asarray(predicted), 2.0**-52)
-            return means(names, labels, predicted, sample_weight=self.weights)
+            return means(names, labels, predicted, weights=self.weights)
         if not isinstance(model, NeuralEstimator):
-            return means(
-                names, labels, padded(model.decision_function(X), labels.shape[1], -1e300), decide, self.weights
-            )
+            scores = padded(model.decision_function(X), labels.shape[1], -1e300)
+            return means(names, labels, scores, decide, self.weights)
         stored = Model(store_of(model))
         if names == TOP_MEASURES:
-            return self._top_means(stored.best(X, stored.voters(model.n_neighbors, model.recall), _N_BEST)[0])
+            return self._top_means(stored.best(X, Voters(model.n_neighbors, model.recall), _N_BEST)[0])
         return means(names, labels, padded(model.predict_proba(X), labels.shape[1], 0), stored.head.sets, self.weights)
 
     def _top_means(self, best: ArrayLike) -> list[float]:
@@ -224,7 +212,7 @@ class ScoringTask:
     def loaded(self) -> tuple[ArrayLike, np.ndarray]:
         """Return the features and the labels in memory, for an estimator from another library."""
         with self._rows() as rows:
-            features, labels = joined(rows.collect(_listed, _COLUMNS))
+            features, labels = joined(rows.collect(lambda *blocks: list(blocks), ["features", "labels"]))
         if self.kind == SETS:
             return Bags(features.instances, features.offsets), as_dense(labels).astype(np.int8)
         if self.raw is not None:
@@ -248,8 +236,8 @@ class ScoringTask:
             found = test._top_means(_Repeated(best_labels(mean[None], _N_BEST)[0], test.labels))
         else:
             scores = _Repeated(2 * mean - 1 if self.kind == SETS else mean, test.labels)
-            to_sets = decide if self.kind == SETS else partial(label_sets, mean.sum() > 1 - 1e-9)
-            found = means(names, test.labels, scores, to_sets, test.weights)
+            head = Head(Labels(len(mean)), always_labelled=mean.sum() > 1 - 1e-9)
+            found = means(names, test.labels, scores, decide if self.kind == SETS else head.sets, test.weights)
         return [*found, fitted - start, time.perf_counter() - fitted]
 
 
@@ -271,7 +259,7 @@ def _prints_of_codes(columns: dict[str, Column]) -> Prints:
 def _checked_ids(allows_gaps: bool, features: Block, labels: np.ndarray, ids: np.ndarray, first: int) -> IdBlock:
     if not allows_gaps:
         require_finite(features)  # once rows are left out, a bad one has another place
-    return IdBlock(ids, np.arange(first, first + len(ids)))
+    return IdBlock.counted(ids, first)
 
 
 def _top_totals(best: np.ndarray, labels: Sparse, weights: np.ndarray) -> tuple[np.ndarray, float]:
@@ -279,10 +267,6 @@ def _top_totals(best: np.ndarray, labels: Sparse, weights: np.ndarray) -> tuple[
     n_true = np.diff(labels.indptr)
     hits, weights = labels[np.arange(len(best))[:, None], best].toarray()[n_true > 0], weights[n_true > 0]
     return np.array([weights @ of_hits(name, hits, n_true[n_true > 0]) for name in TOP_MEASURES]), weights.sum()
-
-
-def _listed(*blocks: Block) -> list[Block]:
-    return list(blocks)
 
 
 def _column_sums(labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -314,9 +298,7 @@ def task_for(estimator: Estimator, X: ArrayLike, y: ArrayLike) -> ScoringTask:
 
 
 def _kind_of(estimator: Estimator, of_bags: bool) -> str:
-    if of_bags:
-        return SETS
-    return CLASSES if isinstance(estimator, NeuralHashClassifier) else DISTRIBUTIONS
+    return SETS if of_bags else CLASSES if isinstance(estimator, NeuralHashClassifier) else DISTRIBUTIONS
 
 
 def _new_task(kind: str, X: ArrayLike, y: ArrayLike, is_raw: bool, names: list[str] | None = None) -> ScoringTask:
@@ -325,7 +307,7 @@ def _new_task(kind: str, X: ArrayLike, y: ArrayLike, is_raw: bool, names: list[s
         return ScoringTask(kind, _stand_in(X), as_matrix(y, "labels").with_sizes(), raw=X)
     features, schema = as_bag_reader(X, names) if kind == SETS else as_matrix(X, "features", names), NO_COLUMNS
     if kind != DISTRIBUTIONS:
-        examples = examples_to_fit(Examples(NO_COLUMNS, features), y, bags=False, kind=kind)
+        examples = examples_to_fit(Examples(NO_COLUMNS, features), y, None, None, kind, bags=False, gaps=False)
         y, schema = examples.labels, examples.schema
     return ScoringTask(kind, features.with_sizes(), as_matrix(y, "labels").with_sizes(), schema=schema)
 
@@ -425,7 +407,7 @@ def measure(
     if is_own and isinstance(model, NeuralEstimator) and not stored.manifest.has_sparse_labels:
         return dict(zip(names, _held_out_measures(stored, model.n_neighbors, names), strict=True))
     report_learned(int(learned.sum()), len(learned), _NEW_ROWS)
-    found = (task.part(MarkedFold(~learned)) if learned.any() else task).measures(model, names)
+    found = task.part(MarkedFold(~learned)).measures(model, names)
     return dict(zip(names, found, strict=True))
 
 

@@ -19,7 +19,7 @@ from streamhash.estimators.base import IndexedEstimator, StoredEstimator, check_
 from streamhash.estimators.distributions import RidgeHashLDL, share_regression
 from streamhash.estimators.neural import NeuralEstimator
 from streamhash.evaluation.overlap import Prints, report_learned
-from streamhash.evaluation.splits import Division, Folds, MarkedFold, Members, given_folds, is_number, random_folds
+from streamhash.evaluation.splits import Division, Folds, MarkedFold, given_folds, is_number, random_folds
 from streamhash.evaluation.tasks import Estimator, ScoringTask, measure_names, task_for
 from streamhash.learning.sampling import ExtremeRowError
 from streamhash.model.model import weights_refused
@@ -96,19 +96,8 @@ def evaluate(
     >>> results["kl_divergence"].sort_values().index.tolist()
     ['BCLDL', 'mean']
     """
-    return sweep(
-        estimator,
-        X,
-        y,
-        {},
-        folds=folds,
-        random_state=random_state,
-        scratch=scratch,
-        sample_weight=sample_weight,
-        groups=groups,
-        test=test,
-        ids=ids,
-    )
+    options: Any = {"folds": folds, "random_state": random_state, "scratch": scratch, "groups": groups, "test": test}
+    return sweep(estimator, X, y, {}, sample_weight=sample_weight, ids=ids, **options)
 
 
 def sweep(
@@ -140,20 +129,8 @@ def sweep(
         The label distributions, the label sets of bags, or a classifier's classes or label sets.
     grid : dict
         The values to try for each parameter, such as `{"n_bits": [32, 64], "n_neighbors": [10, 30]}`.
-    folds : int, splitter or list of (train, test), default=10
-        The folds, as for `evaluate`.
-    random_state : int, default=0
-        Seeds the division into random folds.
-    scratch : path, optional
-        Where the folds' models are stored if the data is on disk, as for `evaluate`.
-    sample_weight : array of shape (n_rows,), optional
-        How much each row counts, in the fits and in the measures.
-    groups : array of shape (n_rows,), optional
-        The rows of a group are held out together.
-    test : (X, y), (X, y, sample_weight) or (X, y, sample_weight, ids), optional
-        A fixed test set, in place of folds.
-    ids : array of integers or strings, optional
-        Rows with one id are one example, as for `evaluate`.
+    folds, random_state, scratch, sample_weight, groups, test, ids : optional
+        They are as for `evaluate`.
 
     Returns
     -------
@@ -183,18 +160,21 @@ def sweep(
     if test is not None and (groups is not None or not is_number(folds)):
         raise ValueError("A test set takes the place of folds, so it goes with neither groups nor a splitter.")
     prints = task.checked_prints()
-    tested, n_folds, divisions = (
-        (task, *_divide(task, prints, X, folds, groups, random_state))
-        if test is None
-        else _test_side(task, prints, test)
-    )
+    divisions: Iterable[Division]
+    if test is not None:
+        n_folds, (tested, divisions) = 1, _test_side(task, prints, test)
+    elif groups is None and is_number(folds):
+        tested, (n_folds, divisions) = task, random_folds(prints, folds, random_state)
+    else:
+        shown = X if task.features.in_memory and task.kind != SETS else None
+        tested, (n_folds, divisions) = task, given_folds(folds, shown, task.labels, groups, prints)
 
     results, n_learned, n_kept, names = [], 0, 0, measure_names(task.kind, task.labels.shape[1])
     with progress.progress("Cross-validating", n_folds):
         for number, division in enumerate(divisions):
             n_learned, n_kept = n_learned + division.n_learned, n_kept + division.test.size
             if division.test.size:
-                train, held_out = _side(task, division.train), _side(tested, division.test)
+                train, held_out = task.part(division.train), tested.part(division.test)
                 try:
                     with progress.hidden():
                         tried = _try_settings(estimator, settings, train, held_out, scratch)
@@ -211,21 +191,7 @@ def sweep(
     return frame
 
 
-def _divide(
-    task: ScoringTask, prints: Prints, X: ArrayLike, folds: Folds, groups: ArrayLike, seed: int
-) -> tuple[int, Iterable[Division]]:
-    if groups is None and is_number(folds):
-        return random_folds(prints, folds, seed)
-    return given_folds(folds, X if task.features.in_memory and task.kind != SETS else None, task.labels, groups, prints)
-
-
-def _side(task: ScoringTask, members: Members) -> ScoringTask:
-    return task if members.size == task.labels.shape[0] else task.part(members)
-
-
-def _test_side(
-    task: ScoringTask, prints: Prints, test: Sequence[ArrayLike]
-) -> tuple[ScoringTask, int, Iterable[Division]]:
+def _test_side(task: ScoringTask, prints: Prints, test: Sequence[ArrayLike]) -> tuple[ScoringTask, list[Division]]:
     """Return a test set and its one fold. It is checked now, since a fault would otherwise show only after the fit."""
     if not isinstance(test, tuple | list) or len(test) not in (2, 3, 4):
         raise TypeError(f"test must be (X, y), (X, y, sample_weight) or (X, y, sample_weight, ids), not {test!r:.80}.")
@@ -237,7 +203,7 @@ def _test_side(
     except ValueError as error:
         raise ValueError(f"In the test set: {error}") from None
     learned = both.learned(is_training)[~is_training]
-    return tested, 1, [Division(MarkedFold(is_training), MarkedFold(~learned), int(learned.sum()))]
+    return tested, [Division(MarkedFold(is_training), MarkedFold(~learned), int(learned.sum()))]
 
 
 def _summary(results: list[list[list[float]]], models: list[str], measures: Sequence[str]) -> pd.DataFrame:

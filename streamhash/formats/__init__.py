@@ -1,7 +1,7 @@
 """One parser for each file format. Files are sorted into units, each of which holds whole rows and has one parser."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -23,13 +23,7 @@ from streamhash.tables.roles import DEFAULT_NAMES, SINGULAR_NAMES
 Unit = Sequence[Source]  # one source, or .npy files such as X.npy and y.npy that describe the same rows
 
 # Each function lists a file's arrays, and puts what must stay open until they are opened on the stack.
-_ARRAY_FORMATS: dict[str, Callable[[Source, ExitStack], StoredArrays]] = {
-    "zarr": zarr_arrays,
-    "hdf5": hdf5_arrays,
-    "npy": npy_arrays,
-    "npz": npz_arrays,
-    "mat": mat_arrays,
-}
+_ARRAY_FORMATS = {"zarr": zarr_arrays, "hdf5": hdf5_arrays, "npy": npy_arrays, "npz": npz_arrays, "mat": mat_arrays}
 _ROLE_OF_NAME = {name: role for role, names in DEFAULT_NAMES.items() for name in names}
 _ROLE_OF_WORD = _ROLE_OF_NAME | {name: role for role, name in SINGULAR_NAMES.items()}
 
@@ -111,23 +105,12 @@ def parse_unit(unit: Unit, reading: ReadState, stream: bool) -> Examples | Strea
                 listed = _ARRAY_FORMATS[source.format](member, open_files)
                 arrays |= {name: array.blaming(member) for name, array in listed.items()}
             return open_arrays(arrays, reading, " and ".join(map(str, unit)))
-    # Arrow is slow to import, so the parsers of tables are imported when they are needed.
+    from streamhash.formats import arff, csv, json_lines, parquet  # Arrow is slow to import
+    from streamhash.tables.frames import frame_stream
+
     if source.format == "parquet":
-        from streamhash.formats.parquet import open_parquet
-
-        return open_parquet(source, reading, stream)
+        return parquet.open_parquet(source, reading, stream)
     if source.format == "frame":
-        from streamhash.tables.frames import frame_stream
-
         return frame_stream(source.frame, reading, str(source))
-    if source.format == "jsonl":
-        from streamhash.formats.json_lines import json_lines_stream
-
-        return json_lines_stream(source, reading)
-    if source.format == "arff":
-        from streamhash.formats.arff import arff_stream
-
-        return arff_stream(source, reading)
-    from streamhash.formats.csv import csv_stream
-
-    return csv_stream(source, reading)
+    parsers = {"jsonl": json_lines.json_lines_stream, "arff": arff.arff_stream, "csv": csv.csv_stream}
+    return parsers[source.format](source, reading)

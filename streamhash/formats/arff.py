@@ -195,9 +195,8 @@ class _LineSplitter:
         pairs = [cell.split(None, 1) for cell in _split_cells(line[1:-1]) if cell.strip()]
         cells = {int(pair[0]): pair[1] for pair in pairs if len(pair) == 2 and pair[0].isdecimal()}
         if not line.endswith("}") or len(cells) < len(pairs) or max(cells, default=0) >= self._width:
-            raise ValueError(
-                f"{self._what} is not a sparse row, {{index value, …}}, with distinct indices below {self._width}."
-            )
+            problem = f"is not a sparse row, {{index value, …}}, with distinct indices below {self._width}."
+            raise ValueError(f"{self._what} {problem}")
         return self._left_out | cells
 
 
@@ -226,24 +225,19 @@ class _ARFFParser:
         of_instance = {one.name: position for position, one in enumerate(self._of_instance)}
         features = self.layout.features + self.layout.text + self.layout.categories + self.layout.dates
         if stray := [name for name in features if name not in of_instance]:
-            raise ValueError(
-                f"{source}: {stray[0]!r} is outside the bag. Name it in {option('labels')}, or leave it out of "
-                f"{option('features')}."
-            )
+            advice = f"Name it in {option('labels')}, or leave it out of {option('features')}."
+            raise ValueError(f"{source}: {stray[0]!r} is outside the bag. {advice}")
         keys = {role: name for role in ("ids", "bag", "groups") for name in getattr(self.layout, role)}
         others = [*self.layout.labels, *self.layout.classes, *keys.values(), *self.layout.weights]
         if stray := [name for name in others if name not in outer]:
-            raise ValueError(
-                f"{source}: {stray[0]!r} is inside the bag, so it can only be one of {option('features')}."
-            )
+            raise ValueError(f"{source}: {stray[0]!r} is inside the bag, so it can only be in {option('features')}.")
         self._feature_columns = {of_instance[name]: column for column, name in enumerate(self.layout.features)}
         self._labels = [outer[name] for name in self.layout.labels]
         self._classes = {position: _two_classes(attributes[position], self.has_bags) for position in self._labels}
         self._keys = {role: outer[name] for role, name in keys.items()}
         self._weight = outer[self.layout.weights[0]] if self.layout.weights else None
-        self._cells = {
-            name: outer[name] if name in self.layout.classes else of_instance[name] for name in self.layout.cells
-        }
+        classes = self.layout.classes
+        self._cells = {name: (outer if name in classes else of_instance)[name] for name in self.layout.cells}
 
     def _with_nominal_categories(self, layout: Layout) -> Layout:
         """Make categories of the nominal features that have other values than numbers."""
@@ -256,11 +250,8 @@ class _ARFFParser:
                 elif n_words:
                     doubtful[position] = one.name
         nominal |= self._using_words(doubtful)
-        return replace(
-            layout,
-            features=[name for name in layout.features if name not in nominal],
-            categories=layout.categories + [name for name in layout.features if name in nominal],
-        )
+        categories = layout.categories + [name for name in layout.features if name in nominal]
+        return replace(layout, features=[one for one in layout.features if one not in nominal], categories=categories)
 
     def _using_words(self, doubtful: dict[int, str]) -> set[str]:
         """Read the rows to see which of some attributes, such as {0, 1, unknown}, ever hold what is not a number."""
@@ -335,17 +326,12 @@ class _ARFFParser:
         return _ARFFRow(features, strings, self._parse_weight(cells), labels, keys)
 
     def _parse_features(self, cells: Values) -> dict[int, float]:
-        values = {}
-        for position, cell in cells.items():
-            if cell != "0" and position in self._feature_columns:
-                value = _number(cell)
-                if value is None:
-                    value = self._gap(self._of_instance[position], cell)
-                values[self._feature_columns[position]] = value
-        return values
+        wanted = ((at, cell) for at, cell in cells.items() if cell != "0" and at in self._feature_columns)
+        return {self._feature_columns[at]: self._parse_feature(self._of_instance[at], cell) for at, cell in wanted}
 
-    def _gap(self, attribute: Attribute, cell: str) -> float:
-        """Return NaN for a missing feature if gaps are allowed, and raise for any other that is not a number."""
+    def _parse_feature(self, attribute: Attribute, cell: str) -> float:
+        if (value := _number(cell)) is not None:
+            return value
         if cell.strip() != "?":
             raise _not_a_number(attribute, cell, "value", advice_for_text(attribute.name, self.layout))
         if not self._reading.allows_gaps:

@@ -20,7 +20,7 @@ from streamhash.arrays.labels import as_label_sets
 from streamhash.arrays.readers import CSRReader, Flattened, Reader, View, transposed
 from streamhash.display import join_names
 from streamhash.formats.sources import Source, parsing
-from streamhash.schema import Features, Field, Labels, Schema, folded
+from streamhash.schema import CELL_KINDS, Features, Field, Labels, Schema, folded
 from streamhash.settings import option
 from streamhash.tables.examples import ROLES, Examples, no_features, with_text_classes
 from streamhash.tables.options import ROLE_OF_OPTION, Names, ReadState
@@ -39,25 +39,14 @@ Node = Any  # a group or an array, of h5py or of Zarr
 
 
 class StoredArray(NamedTuple):
-    """An array in a file that is open. Only those that get a role are opened, so the others may be unreadable.
-
-    Attributes
-    ----------
-    open
-        Returns a reader, which outlives the open file.
-    packing
-        Returns what the stored numbers mean, if the file says.
-    caveat
-        Why the array is not taken unless the user names it.
-    absent
-        Describes the first rows, along a given axis, that were never stored.
-    """
+    """An array in a file that is open. Only those that get a role are opened, so the others may be unreadable."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    open: Callable[[], Reader]
-    packing: Callable[[], Packing | None] = lambda: None
-    caveat: str | None = None
+    open: Callable[[], Reader]  # returns a reader, which outlives the open file
+    packing: Callable[[], Packing | None] = lambda: None  # returns what the stored numbers mean, if the file says
+    caveat: str | None = None  # why the array is not taken unless the user names it
+    # Describes the first rows, along a given axis, that were never stored.
     absent: Callable[[int], str | None] = lambda axis: None
 
     @property
@@ -189,13 +178,9 @@ class Hierarchy(ABC):
     def dense(self, array: Node, name: str) -> StoredArray:
         """List one array of the library's own."""
         where = f"{name} in {self.source}"
-        return StoredArray(
-            array.shape,
-            np.dtype(array.dtype),
-            open=lambda: Guarded(self.reader(array, where), self.source),
-            packing=partial(packing_of, array, where),
-            absent=partial(self.absent, array, where),
-        )
+        packing, absent = partial(packing_of, array, where), partial(self.absent, array, where)
+        stored = array.shape, np.dtype(array.dtype), lambda: Guarded(self.reader(array, where), self.source)
+        return StoredArray(*stored, packing, absent=absent)
 
     def _absent_parts(self, group: Node, name: str, axis: int) -> str | None:
         found = (self.absent(group[part], f"{name}/{part} in {self.source}", 0) for part in CSR_PARTS)
@@ -223,15 +208,11 @@ def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict
     def free() -> StoredArrays:
         return {name: array for name, array in arrays.items() if name not in chosen.values()}
 
-    has_cells = (
-        options.text or options.categories or options.dates or (reading.treated and not reading.treated.are_numbers)
-    )
+    has_cells = any(getattr(options, kind) or reading.known(kind) for kind in CELL_KINDS)
     if has_cells and "features" in reading.roles:
         raise ValueError(f"{where} holds arrays, but text, categories and dates are read only from tables and frames.")
     if options.exclude and "features" in reading.roles and not reading.schema:
-        raise ValueError(
-            f"{where} holds arrays, so it has no columns to exclude. Name the array of {option('features')}."
-        )
+        raise ValueError(f"{where} holds arrays, so it has no columns to exclude. Pass {option('features')}.")
     for role in ("features", "labels", "ids", "bag", "classes", "weights"):
         if (wanted := _wanted(role, arrays, reading)) is not None:
             settle(role, match_names(wanted, list(arrays), role, where))
@@ -247,9 +228,7 @@ def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict
     if "features" not in chosen and "features" in reading.roles:
         if reading.corrects and not any(array.is_matrix for array in free().values()):
             if others := [name for name in free() if not folded(name).endswith("names")]:
-                raise ValueError(
-                    f"{where} corrects only labels, and has no use for {join_names(others)}. Remove those."
-                )
+                raise ValueError(f"{where} corrects only labels, and has no use for {join_names(others)}.")
             return _choose_arrays(arrays, reading.for_corrections(), where)
         settle("features", [name for name, array in free().items() if array.is_matrix or len(arrays) == 1])
         if caveat := arrays[chosen["features"]].caveat:
@@ -302,7 +281,9 @@ def open_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> Example
 
     for role, name in chosen.items():
         is_transposed = len(arrays[name].shape) == 2 and readers[role].shape[0] != arrays[name].shape[0]
-        _require_stored(arrays[name].absent(int(is_transposed)), reading)
+        if reading.options.missing != "fill":  # that a model fills gaps says nothing of a lost chunk
+            advice = f", or pass {option('missing', 'fill')}" if reading.fills or not reading.schema else ""
+            refuse_absent(arrays[name].absent(int(is_transposed)), advice)
 
     if labels := readers.get("labels"):
         names = labels.names or _column_names(arrays, "labels", labels, where)
@@ -323,28 +304,18 @@ def open_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> Example
     return Examples(Schema(**described), features, *map(readers.get, ROLES[1:]))
 
 
-def _require_stored(absent: str | None, reading: ReadState) -> None:
-    """Only this call's own option lets absent rows through. That a model fills gaps says nothing of a lost chunk."""
-    if reading.options.missing != "fill":
-        may_fill = reading.fills or not reading.schema
-        refuse_absent(absent, f", or pass {option('missing', 'fill')}" if may_fill else "")
-
-
 def _open(array: StoredArray, role: str, title: str) -> Reader:
     max_columns = MAX_ARRAY_COLUMNS if role == "features" else MAX_ROWS  # the others may be transposed
     if max(array.shape[:1], default=0) > MAX_ROWS or max(array.shape[1:], default=0) > max_columns:
-        raise ValueError(
-            f"{title} declares the shape {array.shape}, beyond the limits of {MAX_ROWS:,} rows and "
-            f"{MAX_ARRAY_COLUMNS:,} columns."
-        )
+        limits = f"the limits of {MAX_ROWS:,} rows and {MAX_ARRAY_COLUMNS:,} columns"
+        raise ValueError(f"{title} declares the shape {array.shape}, beyond {limits}.")
     reader = array.open()
     if not array.shape:
         raise ValueError(f"{title} cannot be {role}: it is a single value.")
     if role in ("ids", "bag", "groups"):
         return reader
-    if role not in ("classes", "weights") and (
-        not array.is_matrix or (role == "labels" and isinstance(reader, BagReader))
-    ):
+    is_unfit = not array.is_matrix or (role == "labels" and isinstance(reader, BagReader))
+    if is_unfit and role not in ("classes", "weights"):
         holding = "a cell array" if isinstance(reader, BagReader) else f"{array.shape} of {array.dtype}"
         advice = f" For a class in each row, pass it as {option('classes')}." if role == "labels" else ""
         raise ValueError(f"{title} cannot be {role}, which are rows of numbers: it is {holding}.{advice}")

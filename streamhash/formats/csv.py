@@ -51,14 +51,12 @@ class _CSVParser:
         self._unnamed = range(self._n_named, self._width)  # what separators at the end of a line leave
         partitions = partition_columns(source.location, reading.spelt_out, dialect.columns)
         self._partitions = list(partitions.values())
-        self._dialect = dialect = dialect._replace(
-            columns=[*dialect.columns, *partitions], sample=list(map(self._with_partitions, dialect.sample))
-        )
+        sample = list(map(self._with_partitions, dialect.sample))
+        self._dialect = dialect = dialect._replace(columns=[*dialect.columns, *partitions], sample=sample)
         self.layout = layout = choose_columns(dialect.columns, reading, str(source))
         positions = {name: position for position, name in enumerate(dialect.columns)}
-        self._by_role = [
-            [positions[name] for name in some] for some in (layout.features, layout.labels, layout.weights)
-        ]
+        numeric = layout.features, layout.labels, layout.weights
+        self._by_role = [[positions[name] for name in some] for some in numeric]
         self._numbers = [column for columns in self._by_role for column in columns]
         self._cells = [positions[name] for name in layout.cells]
         # The ids, the bags and the groups, where there are any, are also read as text.
@@ -90,15 +88,9 @@ class _CSVParser:
         types = {self._telling: pa.binary()} | {column: kind for column, kind in types.items() if column < self._width}
         gaps = {spelling for gap in GAPS for spelling in (gap, gap.upper(), gap.title())}
         names = list(map(str, range(self._width)))
-        return (
-            # Arrow's own blocks must each hold some whole rows.
-            pyarrow.csv.ReadOptions(column_names=names, block_size=max(1 << 20, 512 * self._width)),
-            pyarrow.csv.ConvertOptions(
-                column_types={str(column): kind for column, kind in types.items()},
-                include_columns=list(map(str, types)),
-                null_values=list(gaps) if self._rules.allows_gaps else [],
-            ),
-        )
+        reading = pyarrow.csv.ReadOptions(column_names=names, block_size=max(1 << 20, 512 * self._width))  # whole rows
+        named, nulls = {str(at): kind for at, kind in types.items()}, list(gaps) if self._rules.allows_gaps else []
+        return reading, pyarrow.csv.ConvertOptions(column_types=named, include_columns=list(named), null_values=nulls)
 
     def parse(self, text: TextBlock) -> Iterable[CheckedBatch]:
         """Return the rows of some lines, in one batch or in several."""
@@ -176,13 +168,8 @@ class _CSVParser:
     ) -> Batch:
         features, labels, weights = numbers
         cells = [self._plain_cells(name, as_cells(one)) for name, one in zip(self.layout.cells, cells, strict=True)]
-        return Batch(
-            features,
-            labels if self.layout.labels else None,
-            weights=weights[:, 0] if self.layout.weights else None,
-            cells=RawCells.of(self.layout, cells),
-            **keys,
-        )
+        labelled, weighted = labels if self.layout.labels else None, weights[:, 0] if self.layout.weights else None
+        return Batch(features, labelled, weights=weighted, cells=RawCells.of(self.layout, cells), **keys)
 
     def _plain_cells(self, name: str, cells: pa.Array) -> pa.Array:
         """Take out of some strings what only this file would write: its nulls, apostrophes and marks in numbers."""
@@ -274,9 +261,8 @@ class _CSVParser:
                 raise ValueError(f", column {self._dialect.columns[self._keys[role]]!r}: the cell is empty.")
             is_odd = not cell.isdigit() if role in self._integer_keys else re.fullmatch(SUMMARY, cell)
             if is_odd and is_note(cells) and not self._reading.options.text_ids:
-                raise ValueError(
-                    f" holds totals or a note. If {cell[:60]!r} is an id, pass {option('text_ids', True)}."
-                )
+                advice = f"If {cell[:60]!r} is an id, pass {option('text_ids', True)}."
+                raise ValueError(f" holds totals or a note. {advice}")
 
     def _keys_by_cell(self, role: str, cells: list[str], lines: list[int]) -> np.ndarray:
         is_integer = role in self._integer_keys
@@ -348,6 +334,5 @@ def _with_label_count(dialect: Dialect, reading: ReadState) -> ReadState:
         return reading
     if dialect.sample and not set(dialect.sample[0][: len(columns)][-n_labels:]) <= {"0", "1", "-1"}:
         return reading
-    return reading.with_options(
-        labels=reading.options.labels or columns[-n_labels:], bag=reading.options.bag or columns[0]
-    )
+    options = reading.options
+    return reading.with_options(labels=options.labels or columns[-n_labels:], bag=options.bag or columns[0])

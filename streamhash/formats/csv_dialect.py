@@ -90,27 +90,15 @@ def _records(text: str, separator: str, keep_empty: bool) -> Iterator[CSVRecord]
 
 
 class Dialect(NamedTuple):
-    """How a file is laid out.
-
-    Attributes
-    ----------
-    columns
-        A name for each cell of a row, or "" where the header has none.
-    first_line
-        The line on which the rows start.
-    titles
-        The cells of the records above the header.
-    header
-        The cells of the header that are not empty, in folded letters. There are none if it could pass for a row.
-    sample
-        The cells of the first rows, leaving out those that have too few, and repeated headers and notes.
-    """
+    """How a file is laid out."""
 
     separator: str
-    columns: list[str]
-    first_line: int
-    titles: list[list[str]]
+    columns: list[str]  # a name for each cell of a row, or "" where the header has none
+    first_line: int  # the line on which the rows start
+    titles: list[list[str]]  # the cells of the records above the header
+    # The cells of the header that are not empty, in folded letters. There are none if it could pass for a row.
     header: list[str]
+    # The cells of the first rows, leaving out those that have too few, and repeated headers and notes.
     sample: list[list[str]]
 
     def is_header(self, cells: list[str], place: str) -> bool:
@@ -173,9 +161,8 @@ def _find_separator(samples: dict[str, list[CSVRecord]], reading: ReadState) -> 
     first, *rows = samples[separator]
     name = folded(first.cells[0])
     is_alone = len(first.cells) == 1 and name in reading.spelt_out and not _has_row_names(first, rows)
-    if is_alone and not any(
-        row.cells[1:] and name in _folded_cells(row.cells) for row in rows
-    ):  # or else it is a title
+    is_title = any(row.cells[1:] and name in _folded_cells(row.cells) for row in rows)
+    if is_alone and not is_title:
         return min(samples, key=lambda candidate: _agreement(samples[candidate]))
     return separator
 
@@ -259,12 +246,8 @@ def _has_row_names(header: CSVRecord, rows: list[CSVRecord]) -> bool:
     """Recognise R's `write.table`, which starts each row with a quoted name that has no cell in the header."""
     if not header.text.startswith('"') or not all(header.cells) or not any(row.cells[-1] for row in rows):
         return False
-    return all(
-        len(row.cells) == len(header.cells) + 1
-        and row.text.startswith('"')
-        and row.text.count('"') < 2 * len(row.cells)
-        for row in rows
-    )
+    width = len(header.cells) + 1
+    return all(len(row.cells) == width and row.text.startswith('"') and row.text.count('"') < 2 * width for row in rows)
 
 
 def _require_names(columns: list[str], rows: list[CSVRecord], place: str) -> None:
@@ -300,9 +283,8 @@ class Notation:
         return [cell for cell in cells if "." in cell or "," in cell]
 
     def _mark_of(self, cells: list[str]) -> str | None:
-        n_points, n_commas = (
-            sum(to_number(cell, mark, self._thousands[mark]) is not None for cell in cells) for mark in ".,"
-        )
+        readings = ([to_number(cell, mark, self._thousands[mark]) for cell in cells] for mark in ".,")
+        n_points, n_commas = (len(cells) - numbers.count(None) for numbers in readings)
         if n_points != n_commas:
             return "." if n_points > n_commas else ","
         # A program that puts commas or spaces between cells writes decimal points.

@@ -119,20 +119,13 @@ def _is_large(numbers: pa.ChunkedArray) -> bool:
 
 
 class _KeySurvey:
-    """The first pass over a file.
-
-    Attributes
-    ----------
-    types
-        For each key, in the order of their first rows, the types of its values.
-    widths
-        The usual length of each key's first lists.
-    """
+    """The first pass over a file."""
 
     def __init__(self, source: Source, encoding: str) -> None:
         self._source, self._n_objects = source, 0
+        # For each key, in the order of their first rows, the types of its values.
         self.types: dict[str, set[pa.DataType]] = {}
-        self.widths: dict[str, int] = {}
+        self.widths: dict[str, int] = {}  # the usual length of each key's first lists
         self._large: set[str] = set()  # the keys with numbers that a float may round
         for n_objects in _parsed(source, encoding, self._with_arrow, self._by_line):
             self._n_objects += n_objects

@@ -5,7 +5,6 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
@@ -31,9 +30,7 @@ from streamhash.formats.sources import Source, parsing
 if TYPE_CHECKING:
     from scipy import sparse
 
-_NUMERIC_CLASSES = {"double", "single", "logical"} | {
-    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
-}
+_NUMERIC_CLASSES = {"double", "single", "logical", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
 _HEADER_BYTES = 512  # in version 7.3, HDF5 follows this
 
 # The program of the child process, whose input is the file. It loads nothing if the file declares more bytes than its
@@ -67,7 +64,7 @@ def mat_arrays(source: Source, open_files: ExitStack) -> StoredArrays:
     """List the arrays of a MATLAB file of any version."""
     with source.open() as file, parsing(source):
         if not _is_hdf5(file, source):
-            return _loaded_fields(_load_with_scipy(file, source), "", source)
+            return _loaded_arrays(_load_with_scipy(file, source), "", source)
     return _Version73(source).open(open_files)
 
 
@@ -122,16 +119,11 @@ def _load_with_scipy(file: IO[bytes], source: Source) -> dict[str, Any]:
     return result
 
 
-def _loaded_fields(fields: Mapping[str, Any], prefix: str, source: Source) -> StoredArrays:
-    """List the variables of a file, or the fields of a struct."""
-    arrays: StoredArrays = {}
-    for name, value in fields.items():
-        arrays |= _loaded_arrays(value, prefix + name, source)
-    return arrays
-
-
-def _loaded_arrays(value: "Matrix | None", name: str, source: Source) -> StoredArrays:
+def _loaded_arrays(value: Any, name: str, source: Source) -> StoredArrays:
     require_depth(name, str(source))
+    if isinstance(value, dict):  # the variables of a file, or the fields of a struct
+        fields = (_loaded_arrays(one, f"{name}.{field}".lstrip("."), source) for field, one in value.items())
+        return {path: array for own in fields for path, array in own.items()}
     if is_sparse(value):
         return {name: already_read(ArrayReader(checked_csr(value)))}
     if not isinstance(value, np.ndarray):
@@ -139,7 +131,7 @@ def _loaded_arrays(value: "Matrix | None", name: str, source: Source) -> StoredA
     if value.dtype.names:
         if value.size != 1:  # an array of structs
             return {}
-        return _loaded_fields({field: value.flat[0][field] for field in value.dtype.names}, f"{name}.", source)
+        return _loaded_arrays({field: value.flat[0][field] for field in value.dtype.names}, name, source)
     if value.dtype == object:
         return _cell_array(list(map(_loaded_item, value.flatten("F"))), name, source)
     if value.dtype.kind == "U":  # the rows of a character matrix are padded with spaces

@@ -118,23 +118,17 @@ class _RemoteParquetFile(pq.ParquetFile):
         super().__init__(file, pre_buffer=False, buffer_size=_REMOTE_BUFFER, **_CHECKED)
         self._file = file
 
-    def iter_batches(
-        self,
-        batch_size: int = 65536,
-        row_groups: Sequence[int] | None = None,
-        columns: Sequence[str] | None = None,
-        **options: bool,
-    ) -> Iterator[pa.RecordBatch]:
+    def iter_batches(self, size: int, row_groups: Sequence[int] | None = None, columns: Sequence[str] = ()) -> Iterator:
         for row_group in range(self.num_row_groups) if row_groups is None else row_groups:
             self._file.expect(self._column_chunks(row_group, columns))
-            yield from super().iter_batches(batch_size, [row_group], columns, **options)
+            yield from super().iter_batches(size, [row_group], columns)
 
-    def _column_chunks(self, row_group: int, columns: Sequence[str] | None) -> Iterator[range]:
+    def _column_chunks(self, row_group: int, columns: Sequence[str]) -> Iterator[range]:
         """Yield the byte ranges of some columns in a row group. A list's values have a path such as `a.list.item`."""
-        metadata, wanted = self.metadata.row_group(row_group), set(columns or ())
+        metadata, wanted = self.metadata.row_group(row_group), set(columns)
         for chunk in map(metadata.column, range(metadata.num_columns)):
             names = chunk.path_in_schema.split(".")
-            if columns is None or any(".".join(names[: depth + 1]) in wanted for depth in range(len(names))):
+            if any(".".join(names[: depth + 1]) in wanted for depth in range(len(names))):
                 start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
                 yield range(start, start + chunk.total_compressed_size)
 
@@ -195,15 +189,7 @@ def _usual_length(file: pq.ParquetFile, field: pa.Field) -> int:
 
 
 class _ParquetSource:
-    """The layout of one file, from which any range of its rows can be read.
-
-    Attributes
-    ----------
-    rows
-        Knows the columns of each role, and converts them.
-    boundaries
-        The rows at which the row groups meet, from 0 to the end.
-    """
+    """The layout of one file, from which any range of its rows can be read."""
 
     def __init__(self, source: Source, reading: ReadState) -> None:
         self.source = source
@@ -216,11 +202,12 @@ class _ParquetSource:
             widths = {field.name: _usual_length(file, field) for field in schema if is_vector(field.type)}
             index_columns = (schema.pandas_metadata or {}).get("index_columns", ())
             index = [name for name in index_columns if isinstance(name, str)]  # a RangeIndex is a dictionary
-        self.boundaries, self.n_rows = offsets_of(sizes), sum(sizes)
+        self.boundaries, self.n_rows = offsets_of(sizes), sum(sizes)  # row groups meet at the boundaries
         partitions = partition_columns(source.location, reading.spelt_out, schema.names)
         layout = choose_columns([*schema.names, *partitions], reading, str(source), widths, index)
         types = dict(zip(schema.names, schema.types, strict=True))
         constants = partition_values(partitions, layout, str(source))
+        # Knows the columns of each role, and converts them.
         self.rows = ArrowRows(str(source), layout, reading, types, constants)
 
     def batches(self, roles: tuple[str, ...], start: int, stop: int) -> Iterator[CheckedBatch]:
@@ -280,6 +267,4 @@ class _RoleReader(Reader):
     def read(self, start: int, stop: int) -> np.ndarray:
         batches = BadRowLog().good_rows(self._file.batches((self._role,), start, stop), str(self._file.source), "row")
         arrays = [getattr(batch, self._role) for batch in batches]
-        if not arrays:
-            return np.empty((0, *self.shape[1:]), self.dtype)
-        return stack(arrays)
+        return stack(arrays) if arrays else np.empty((0, *self.shape[1:]), self.dtype)

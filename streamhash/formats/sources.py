@@ -50,23 +50,13 @@ Paths = Location | Sequence[Location]
 
 @dataclass(frozen=True)
 class Source:
-    """One file, one Zarr hierarchy, or a frame.
+    """One file, one Zarr hierarchy, or a frame."""
 
-    Attributes
-    ----------
-    location
-        An absolute path, or a URL as `storage.remote` spells it.
-    format
-        A value of `FORMATS`, "store" for a store of ours, "frame", or "Mulan XML" for the labels of an ARFF file.
-    options
-        The `storage_options` that open it.
-    frame
-        The frame itself. Its `location` is only what messages call it.
-    """
-
-    location: str
+    location: str  # an absolute path, or a URL as `storage.remote` spells it
+    # A value of `FORMATS`, "store" for a store of ours, "frame", or "Mulan XML" for the labels of an ARFF file.
     format: str
-    options: Options = field(default=None, hash=False)
+    options: Options = field(default=None, hash=False)  # the `storage_options` that open it
+    # The frame itself. Its `location` is only what messages call it.
     frame: ArrayLike = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -198,9 +188,8 @@ class _SourceFinder:
         if not sources:
             open_files(text, self._options)  # this refuses a URL with credentials, which the message would show
             missed = list(self.passed_over)[missed_before:]
-            raise FileNotFoundError(
-                f"There is no data file at {text}." + (f" {_passed_over_message(missed)}" if missed else "")
-            )
+            advice = f" {_passed_over_message(missed)}" if missed else ""
+            raise FileNotFoundError(f"There is no data file at {text}.{advice}")
         _require_unmanaged((source.location for source in sources if source.format == "parquet"), self._listings)
         return sources
 
@@ -218,9 +207,7 @@ class _SourceFinder:
         if not is_url(file.location) and not os.path.isfile(file.location):
             raise FileNotFoundError(f"There is no data file at {text}.")
         if not (format := _format_of(file.name)):
-            raise ValueError(
-                f"Cannot tell the format of {text} from its name. The known endings are {', '.join(FORMATS)}."
-            )
+            raise ValueError(f"Cannot tell the format of {text} from its name. The endings are {', '.join(FORMATS)}.")
         return Source(file.location, format, self._options)
 
     def _walk(self, entry: Entry) -> Iterator[Source]:

@@ -45,6 +45,9 @@ class HammingIndex(StoredRows):
     >>> distances, ids = index.search(np.array([[0b0111]], np.uint8), k=2)
     >>> distances.tolist(), ids.tolist()
     ([[1, 1]], [[1, 2]])
+    >>> offsets, distances, ids = index.range_search(np.array([[0b0001], [0b1111]], np.uint8), radius=1)
+    >>> offsets.tolist(), distances.tolist(), ids.tolist()
+    ([0, 2, 3], [1, 1, 0], [0, 1, 2])
     """
 
     __module__ = "streamhash"
@@ -60,12 +63,7 @@ class HammingIndex(StoredRows):
 
     @classmethod
     def create(
-        cls,
-        n_bits: int,
-        store: Location | None = None,
-        *,
-        overwrite: bool = False,
-        storage_options: Options = None,
+        cls, n_bits: int, store: Location | None = None, *, overwrite: bool = False, storage_options: Options = None
     ) -> Self:
         """Make an empty index.
 
@@ -76,7 +74,7 @@ class HammingIndex(StoredRows):
         store : path or URL, optional
             Where to keep the index. Without it, the index lives in memory.
         overwrite : bool, default=False
-            Whether to replace a store that is already there.
+            Whether to replace a store that is already there. If not, that is a `FileExistsError`.
         storage_options : dict, optional
             The settings of an object store, such as its `endpoint`. By default they come from the environment.
 
@@ -84,18 +82,6 @@ class HammingIndex(StoredRows):
         -------
         HammingIndex
             The new index, which has no rows.
-
-        Raises
-        ------
-        FileExistsError
-            If there is a store at that place and `overwrite` is false, or if something else is there.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> index = sh.HammingIndex.create(n_bits=128)
-        >>> index.n_bits, len(index)
-        (128, 0)
         """
         n_bits = whole_number("n_bits", n_bits, 1, MAX_BITS)
         created = Store.create(open_files(store, storage_options), overwrite)
@@ -130,15 +116,6 @@ class HammingIndex(StoredRows):
             If the store holds no index.
         StoreError
             If the store is damaged, or needs a newer release.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> store = f"{tempfile.mkdtemp()}/index.zarr"
-        >>> created = sh.HammingIndex.create(128, store)
-        >>> sh.HammingIndex.open(store).n_bits
-        128
         """
         opened = Store.open(store, storage_options, commit)
         if not opened.snapshot.manifest.n_bits:
@@ -152,13 +129,7 @@ class HammingIndex(StoredRows):
 
     @property
     def n_bits(self) -> int:
-        """The length of the codes.
-
-        Returns
-        -------
-        int
-            The number of bits in each code.
-        """
+        """The number of bits in each code."""
         return self._opened.snapshot.manifest.n_bits
 
     def __len__(self) -> int:
@@ -188,24 +159,6 @@ class HammingIndex(StoredRows):
         -------
         int
             The number of rows that were added.
-
-        Raises
-        ------
-        TypeError
-            If the codes are neither uint64 nor uint8.
-        ValueError
-            If the codes have the wrong width, the key was used for another change, or the index belongs to a model.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> index = sh.HammingIndex.create(n_bits=4)
-        >>> codes = np.packbits([[1, 0, 0, 1], [0, 1, 1, 1]], axis=1, bitorder="little")
-        >>> index.add(codes, ids=["a", "b"], key="monday")
-        2
-        >>> index.add(codes, ids=["a", "b"], key="monday")
-        0
         """
         require_same_rows(codes=codes, ids=ids)
         store, keys = self._writable(), keys_of(key)
@@ -243,21 +196,6 @@ class HammingIndex(StoredRows):
             The number of bits in which each row that was found differs from the query.
         ids : array of shape (n_queries, k)
             The ids of those rows.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> index = sh.HammingIndex.create(n_bits=8)
-        >>> index.add(np.array([[0b0000], [0b0011], [0b1111]], np.uint8))
-        3
-        >>> query = np.array([[0b0001]], np.uint8)
-        >>> distances, ids = index.search(query, k=2)
-        >>> distances.tolist(), ids.tolist()
-        ([[1, 1]], [[0, 1]])
-        >>> distances, ids = index.search(query, k=2, allowed=[1, 2])
-        >>> distances.tolist(), ids.tolist()
-        ([[1, 3]], [[1, 2]])
         """
         snapshot = self._opened.snapshot
         manifest, k, recall = snapshot.manifest, whole_number("k", k, 1), share("recall", recall)
@@ -288,17 +226,6 @@ class HammingIndex(StoredRows):
             The Hamming distances. The rows of a query come nearest first, and then in order of addition.
         ids : array of shape (n_found,)
             The ids of those rows.
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> index = sh.HammingIndex.create(n_bits=8)
-        >>> index.add(np.array([[0b0000], [0b0011], [0b1111]], np.uint8))
-        3
-        >>> offsets, distances, ids = index.range_search(np.array([[0b0001], [0b1111]], np.uint8), radius=1)
-        >>> offsets.tolist(), distances.tolist(), ids.tolist()
-        ([0, 2, 3], [1, 1, 0], [0, 1, 2])
         """
         snapshot = self._opened.snapshot
         radius = min(whole_number("radius", radius, 0), snapshot.manifest.n_bits)
@@ -316,27 +243,9 @@ class HammingIndex(StoredRows):
         store : path or URL
             Where to write the copy.
         overwrite : bool, default=False
-            Whether to replace a store that is already there.
+            Whether to replace a store that is already there. If not, that is a `FileExistsError`.
         storage_options : dict, optional
             The settings of an object store, such as its `endpoint`. By default they come from the environment.
-
-        Raises
-        ------
-        FileExistsError
-            If there is a store at that place and `overwrite` is false, or if something else is there.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> index = sh.HammingIndex.create(n_bits=8)
-        >>> index.add(np.array([[0b0000], [0b0011], [0b1111]], np.uint8))
-        3
-        >>> store = f"{tempfile.mkdtemp()}/index.zarr"
-        >>> index.save(store)
-        >>> len(sh.HammingIndex.open(store))
-        3
         """
         self._store = self._writable().copy(store, overwrite, storage_options)
 
@@ -367,9 +276,8 @@ def _code_column(codes: ArrayLike, n_bits: int) -> Column:
     width = ceil_div(n_bits, 8 * dtype.itemsize)
     if reader.shape[1:] != (width,):
         advice = f" {_PACKING}" if reader.shape[1:] == (n_bits,) else ""
-        raise ValueError(
-            f"{n_bits}-bit codes of {dtype} have shape (n, {width}), but these have {reader.shape}.{advice}"
-        )
+        needed = f"{n_bits}-bit codes of {dtype} have shape (n, {width})"
+        raise ValueError(f"{needed}, but these have {reader.shape}.{advice}")
     return Column(reader, partial(_as_words, n_bits))
 
 

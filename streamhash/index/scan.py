@@ -3,9 +3,7 @@
 Which shards there are follows from the budget. As many as fit stay in the cache.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
@@ -20,7 +18,7 @@ from streamhash.kernels.search import Shard
 from streamhash.kernels.tiles import TOGETHER
 from streamhash.runtime import cache
 from streamhash.runtime.budget import Budget, current_budget
-from streamhash.runtime.threads import TaskContext, in_threads, thread_count, thread_pool
+from streamhash.runtime.threads import TaskContext, in_threads, in_turn, thread_count, thread_pool
 from streamhash.storage.ids import IdSet
 from streamhash.storage.manifest import Segment
 from streamhash.storage.segments import read_live
@@ -31,19 +29,12 @@ _FEW_ALLOWED = 16  # if fewer than one row in this many is allowed, it is quicke
 
 
 class ShardPlan(NamedTuple):
-    """A shard that can be loaded.
-
-    Attributes
-    ----------
-    rows
-        None for the whole segment. A segment that was written under a larger budget is scanned in ranges of rows.
-    nbytes
-        The size of the arrays that are read for it.
-    """
+    """A shard that can be loaded."""
 
     segment: Segment
+    # None for the whole segment. A segment that was written under a larger budget is scanned in ranges of rows.
     rows: range | None
-    nbytes: int
+    nbytes: int  # the size of the arrays that are read for it
 
 
 def _cache_room(unread: Sequence[ShardPlan], cached_bytes: int) -> int:
@@ -58,15 +49,7 @@ def _cache_room(unread: Sequence[ShardPlan], cached_bytes: int) -> int:
 
 
 class Shards:
-    """The shards of a snapshot: with label sums if `votes`, and else with serial numbers.
-
-    Attributes
-    ----------
-    nbytes
-        About what all of them take.
-    cost
-        A guess at the time that one query takes, counted in 64-bit words scanned.
-    """
+    """The shards of a snapshot: with label sums if `votes`, and else with serial numbers."""
 
     def __init__(self, snapshot: Snapshot, votes: bool, budget: Budget) -> None:
         self._votes, self._n_votes = votes, n_votes(snapshot.manifest) if votes else 0
@@ -74,11 +57,10 @@ class Shards:
         whole = [ShardPlan(segment, None, self._size(segment)) for segment in segments]
         self._plans, self.nbytes = [[plan] for plan in whole], sum(map(self._loaded_size, whole))
         if self.nbytes > budget.cache:  # otherwise each is loaded only once, with little else in memory
-            self._plans = [
-                [plan] if plan.nbytes <= budget.shard else self._ranges(plan.segment, budget) for plan in whole
-            ]
+            self._plans = [[one] if one.nbytes <= budget.shard else self._ranges(one.segment, budget) for one in whole]
             self.nbytes = sum(self._loaded_size(plan) for plans in self._plans for plan in plans)
         compared = sum(n_compared(segment) + _SEGMENT_COST for segment in segments)
+        # A guess at the time that one query takes, counted in 64-bit words scanned.
         self.cost = compared * n_words(snapshot.manifest.n_bits)
 
     @classmethod
@@ -93,9 +75,8 @@ class Shards:
     def _loaded_size(self, plan: ShardPlan) -> int:
         """A shard whose rows are not simply the segment's, in order, also holds a serial number for each."""
         segment = plan.segment
-        in_order = segment.deleted is None and (
-            plan.rows is not None or plan.nbytes == self._size(segment, with_tree=False)
-        )
+        is_plain = plan.rows is not None or plan.nbytes == self._size(segment, with_tree=False)
+        in_order = is_plain and segment.deleted is None
         serials = 0 if self._votes or in_order else 8 * len(plan.rows or range(segment.size))
         return plan.nbytes + serials + cache.ENTRY_OVERHEAD
 
@@ -137,13 +118,7 @@ class Shards:
         ahead = min(thread_count(), current_budget().shards_ahead(max(plan.nbytes for plan in plans)))
         load = partial(self._load, snapshot) if allowed is None else partial(self._load_allowed, snapshot, allowed)
         context, pool = TaskContext.here(), thread_pool("read")
-        under_way: deque[Future[Shard | None]] = deque()
-        for plan in plans:
-            under_way.append(pool.submit(context.run, load, plan))
-            if len(under_way) > ahead:
-                yield under_way.popleft().result()
-        while under_way:
-            yield under_way.popleft().result()
+        return in_turn((pool.submit(context.run, load, plan) for plan in plans), ahead)
 
     @classmethod
     def keys_if_few(cls, snapshot: Snapshot) -> list[cache.Key]:
@@ -174,10 +149,8 @@ class Shards:
         keep[positions] = True
         if plan.rows is not None:
             return self._load_range(snapshot, segment, plan.rows, keep)
-        with_tree = len(positions) >= segment.size // _FEW_ALLOWED
-        return load_shard(
-            snapshot.manifest, partial(snapshot.array, segment.group), segment, keep, self._votes, with_tree
-        )
+        read, with_tree = partial(snapshot.array, segment.group), len(positions) >= segment.size // _FEW_ALLOWED
+        return load_shard(snapshot.manifest, read, segment, keep, self._votes, with_tree)
 
     def _load_range(self, snapshot: Snapshot, segment: Segment, rows: range, keep: np.ndarray | None) -> Shard:
         read = partial(snapshot.read_range, segment.group, start=rows.start, stop=rows.stop)

@@ -52,18 +52,10 @@ class Route(NamedTuple):
     def reads_store(self, votes: bool, budget: Budget) -> bool:
         """Say whether what the query reads exceeds the cache."""
         size = Shards.of(self.scanned, votes, budget).nbytes
-        if self.cells:
-            size += _bytes_behind_cells(self.cells.snapshot, votes)
+        if self.cells and (cells := (whole := self.cells.snapshot).manifest.cells):
+            size += whole.for_commit("pages bytes", pages_bytes, cells)
+            size += whole.stored_bytes("labels") + whole.stored_bytes("label_sums") if votes else 0
         return size > budget.cache
-
-
-def _bytes_behind_cells(snapshot: Snapshot, votes: bool) -> int:
-    def size() -> int:
-        assert snapshot.manifest.cells
-        labels = snapshot.stored_bytes("labels") + snapshot.stored_bytes("label_sums") if votes else 0
-        return pages_bytes(snapshot.manifest.cells) + labels
-
-    return snapshot.for_commit(("bytes behind cells", votes), size)
 
 
 def nearest_route(snapshot: Snapshot, k: int, recall: float, allowed: IdSet | None = None, n_allowed: int = 0) -> Route:

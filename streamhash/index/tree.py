@@ -14,7 +14,6 @@ from streamhash.kernels.jit import frozen
 from streamhash.kernels.search import Found, Shard, search
 from streamhash.kernels.tiles import to_tiles
 from streamhash.storage.manifest import Manifest, Segment
-from streamhash.storage.readers import default_rows
 from streamhash.storage.segments import Columns
 
 _MIN_ROWS = 4096  # fewer are scanned in about the time that it takes to start a search
@@ -54,17 +53,9 @@ def tree_arrays(manifest: Manifest, min_rows_per_code: int, rows: Columns) -> Ar
     groups = ranks[groups]
     starts = _running_total(np.bincount(groups))
     order = tree.list_members(groups, starts)
-    arrays = {
-        "group_codes": words[:-1].T,
-        "group_starts": starts,
-        "group_rows": order,
-        "nodes": nodes,
-        "shared_bits": shared,
-    }
+    arrays = dict(zip(_TREE_ARRAYS, (words[:-1].T, starts, nodes, shared), strict=True), group_rows=order)
     if n_votes(manifest) and len(firsts) <= len(codes) // 2:
-        votes = read_votes(
-            manifest, lambda name: rows[name] if name in rows else default_rows(manifest.columns[name], len(codes))
-        )
+        votes = read_votes(manifest, {"weights": np.ones(len(codes)), **rows}.__getitem__)
         arrays["group_label_sums"] = tree.sum_groups(frozen(votes), frozen(order), starts)
     return arrays
 
@@ -82,19 +73,7 @@ def arrays_to_load(names: Collection[str], votes: bool, all_rows: bool, with_tre
 def load_shard(
     manifest: Manifest, read: Read, segment: Segment, keep: np.ndarray | None, votes: bool, with_tree: bool = True
 ) -> Shard:
-    """Lay a segment out for search.
-
-    Parameters
-    ----------
-    read
-        Gives the segment's arrays.
-    keep
-        A mask of the rows to take, or None for all.
-    votes
-        Whether the shard is to hold sums of votes, and not serial numbers.
-    with_tree
-        Whether to use the segment's tree, if it has one.
-    """
+    """Lay out the rows of a segment that are to `keep`, with the sums of their `votes` or else their serial numbers."""
     needed = arrays_to_load(segment.group.arrays, votes, keep is None, with_tree)
     if "nodes" not in needed:
         rows = None if keep is None else np.flatnonzero(keep)

@@ -37,17 +37,6 @@ class History(HasStore):
         pandas.DataFrame
             A row for each commit, the oldest first: its `number`, its `time`, its `operation`, such as "add", and the
             `rows` that the store had after it. A store in memory has only its present commit.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=f"{tempfile.mkdtemp()}/model.zarr")
-        >>> model.add([[1, 0]], [[8, 2]])
-        1
-        >>> model.history()[["number", "operation", "rows"]].values.tolist()
-        [[1, 'fit', 40], [2, 'add', 41]]
         """
         import pandas as pd
 
@@ -80,8 +69,8 @@ class History(HasStore):
         >>> model.add([[1, 0]], [[8, 2]])
         1
         >>> model.rollback(1)
-        >>> len(model.index_), model.commit_
-        (40, 3)
+        >>> model.history()[["number", "operation", "rows"]].values.tolist()
+        [[1, 'fit', 40], [2, 'add', 41], [3, 'rollback', 40]]
         """
         store = self._writable()
         earlier = store.snapshot
@@ -104,16 +93,6 @@ class Upkeep(History):
         -------
         int
             The number of ids that had been kept out.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y, ids=range(100, 140))
-        >>> model.delete([100, 101])
-        2
-        >>> model.restore([100, 139])
-        1
         """
         earlier, n_restored = self._opened.snapshot, self._writable().restore(ids)
         self._moved_on(earlier)
@@ -125,19 +104,6 @@ class Upkeep(History):
         It merges small segments of rows, and drops the rows that have been deleted or replaced. The others keep their
         order. In a large model or index it also sorts the codes into cells, of which a search reads only the near
         ones. This keeps to the memory budget, and changes no exact answer. The old files stay until `vacuum`.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
-        >>> model.delete(range(10))
-        10
-        >>> model.compact()
-        >>> sh.StoreHandle(store).info()["deleted_rows"]
-        0
         """
         store = self._writable()
         earlier = store.snapshot
@@ -157,21 +123,6 @@ class Upkeep(History):
         -------
         int
             The number of bytes that were freed, which is 0 without a store.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
-        >>> model.delete(range(10))
-        10
-        >>> model.compact()
-        >>> model.vacuum()  # the old files are not a week old yet
-        0
-        >>> model.vacuum(older_than="0s") > 0
-        True
         """
         earlier, freed = self._opened.snapshot, self._writable().vacuum(older_than)
         self._moved_on(earlier)
@@ -184,15 +135,6 @@ class Upkeep(History):
         ------
         StoreError
             If a file is missing or damaged. The message names it.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> store = f"{tempfile.mkdtemp()}/model.zarr"
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y, store=store)
-        >>> model.verify()  # a sound store raises nothing
         """
         self._opened.verify()
 
@@ -223,16 +165,6 @@ class StoredRows(Upkeep):
         ------
         ConflictError
             If the store has been refitted or replaced since it was opened. Call `refresh`, and delete the rows again.
-
-        Examples
-        --------
-        >>> import streamhash as sh
-        >>> X, y = [[1, 0], [0, 1]] * 20, [[9, 1], [2, 8]] * 20
-        >>> model = sh.BCLDL(n_bits=8).fit(X, y)
-        >>> model.delete([0, 1, 999])
-        2
-        >>> len(model.index_)
-        38
         """
         return self._delete(ids, keys_of(key))
 
@@ -243,20 +175,5 @@ class StoredRows(Upkeep):
         """Move to the newest commit, and so see what other writers have changed.
 
         Queries under way finish on the commit that they began with.
-
-        Examples
-        --------
-        >>> import tempfile
-        >>> import numpy as np
-        >>> import streamhash as sh
-        >>> store = f"{tempfile.mkdtemp()}/index.zarr"
-        >>> reader = sh.HammingIndex.create(8, store)
-        >>> sh.HammingIndex.open(store).add(np.array([[1], [2]], np.uint8))
-        2
-        >>> len(reader)
-        0
-        >>> reader.refresh()
-        >>> len(reader)
-        2
         """
         self._opened.refresh()

@@ -39,18 +39,10 @@ Weigh = Callable[[np.ndarray, int], np.ndarray]
 
 
 class _Totals(NamedTuple):
-    """The partial answer for a batch.
+    """The partial answer for a batch."""
 
-    Attributes
-    ----------
-    totals
-        For each query and distance, a count of rows and then their label sums.
-    reach
-        No query's k-th nearest row is farther than this.
-    """
-
-    totals: np.ndarray
-    reach: int
+    totals: np.ndarray  # for each query and distance, a count of rows and then their label sums
+    reach: int  # no query's k-th nearest row is farther than this
 
     def weights(self, weigh: Weigh, k: int) -> np.ndarray:
         return frozen(weigh(self.totals[:, : self.reach + 1, 0], k))
@@ -77,16 +69,8 @@ def votes_query(snapshot: Snapshot, weigh: Weigh, k: int, n_queries: float, reca
     if rereads or batch_rows < _MIN_BATCH:
         chunk = partial(_sums_in_two_passes, route, weigh, k)
         return Query(outputs, chunk, row_bytes=weighing_bytes, reads_store=reads_store)
-    return Query(
-        outputs,
-        chunk=partial(_totals, route, k, n_votes(snapshot.manifest)),
-        combine=_add_totals,
-        finalise=partial(_weighted_sums, weigh, k),
-        row_bytes=totals_bytes,
-        max_shares=route.max_shares,
-        reads_store=reads_store,
-        best_batch=route.best_batch,
-    )
+    finalise = partial(_weighted_sums, weigh, k)
+    return totals_query(snapshot, k, recall)._replace(outputs=outputs, finalise=finalise, row_bytes=totals_bytes)
 
 
 def totals_query(snapshot: Snapshot, k: int, recall: float = 1.0) -> Query:
@@ -221,12 +205,9 @@ def label_table(snapshot: Snapshot) -> np.ndarray | None:
     """Return the table whose row i is the mean labels of the rows nearest to code i, or None if it would not fit."""
     require_rows(snapshot)
     key, manifest = (snapshot.owner.name, snapshot.manifest.uuid, "table"), snapshot.manifest
-    table = cache.peek(key)
-    if (
-        table is None
-        and _COPIES * 8 * (manifest.schema.n_labels + 1) * 2**manifest.n_bits <= current_budget().search_state
-    ):
-        table = cache.fetch(key, lambda: _make_table(snapshot))
+    n_bytes = _COPIES * 8 * (manifest.schema.n_labels + 1) * 2**manifest.n_bits
+    if (table := cache.peek(key)) is None and n_bytes <= current_budget().search_state:
+        return cache.fetch(key, lambda: _make_table(snapshot))
     return table
 
 

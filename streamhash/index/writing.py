@@ -1,12 +1,11 @@
 """Put rows into an index: encode them, write them with their trees, and keep the segments few and covered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from streamhash.arrays.blocks import Block
 from streamhash.index.cells.build import cover_with_cells, may_have_cells, n_settled_segments
 from streamhash.index.rows import index_columns, n_votes, n_words
 from streamhash.index.tree import COLLAPSE, tree_arrays
@@ -40,9 +39,8 @@ def _segmenting(manifest: Manifest, executor: Executor | None = None, before_cel
         segment_bytes = min(segment_bytes, executor.budget.segment)
     described = Manifest(schema=schema, columns=manifest.columns, n_bits=manifest.n_bits)  # all that a task needs
     tree = partial(tree_arrays, described, COLLAPSE if before_cells else 1)
-    return Segmenting(
-        max(1, min(_MAX_SEGMENT_ROWS, segment_bytes // row_bytes)), row_bytes=row_bytes, search_arrays=tree
-    )
+    max_rows = max(1, min(_MAX_SEGMENT_ROWS, segment_bytes // row_bytes))
+    return Segmenting(max_rows, row_bytes=row_bytes, search_arrays=tree)
 
 
 def rows_to_index(columns: dict[str, Column], manifest: Manifest) -> Rows:
@@ -51,11 +49,8 @@ def rows_to_index(columns: dict[str, Column], manifest: Manifest) -> Rows:
 
 
 def _write(change: Change, rows: Rows, to_store: ToStore, segmenting: Segmenting) -> list[Segment]:
-    return write_rows(rows, partial(_by_name, to_store, list(rows.columns)), change.writer, segmenting)
-
-
-def _by_name(to_store: ToStore, names: Sequence[str], *blocks: Block) -> Columns:
-    return to_store(dict(zip(names, blocks, strict=True)))
+    names = list(rows.columns)
+    return write_rows(rows, lambda *blocks: to_store(dict(zip(names, blocks, strict=True))), change.writer, segmenting)
 
 
 def index_first_rows(change: Change, rows: Rows, to_store: ToStore, erased: np.ndarray) -> None:

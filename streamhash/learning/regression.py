@@ -94,13 +94,6 @@ class Ridge:
         A symmetric matrix whose quadratic form is the penalty instead. It is overwritten.
     n_distinct
         How many of the rows are no copies. Cross-validation leaves a row out together with its copies.
-
-    Attributes
-    ----------
-    strength, error
-        The strength with the least generalised cross-validation error, and that error.
-    beats_mean
-        Whether that error is clearly less than the error of predicting the mean.
     """
 
     def __init__(
@@ -117,8 +110,10 @@ class Ridge:
         self._cross = self._basis.T @ sums.scatter[:width, width:]
 
         total, n_distinct = np.trace(sums.scatter[width:, width:]), n_distinct or self.n
+        # The strength with the least generalised cross-validation error, and that error.
         self.strength, self.error = self._cross_validate(total, n_distinct)
         gain = total - self.n * self.error * (1 - 1 / n_distinct) ** 2 if np.isfinite(self.error) else 0
+        # Whether that error is clearly less than the error of predicting the mean.
         self.beats_mean = bool(total > 1e-24 * self.n and gain * n_distinct > _MIN_GAIN * total)
 
     def _cross_validate(self, total: float, n_distinct: float) -> tuple[float, float]:

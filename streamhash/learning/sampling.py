@@ -69,18 +69,10 @@ def row_as_point(rows: Matrix, number: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Extremes:
-    """The row that is nearest to one point, and the farthest from it. If any row is extreme, one of these two is.
+    """The row that is nearest to one point, and the farthest from it. If any row is extreme, one of these two is."""
 
-    Attributes
-    ----------
-    numbers
-        Their row numbers or, for instances, the numbers of their bags.
-    rows
-        Their values.
-    """
-
-    numbers: np.ndarray
-    rows: Matrix
+    numbers: np.ndarray  # their row numbers or, for instances, the numbers of their bags
+    rows: Matrix  # their values
 
     @classmethod
     def of(cls, block: Block, first_row: int, distances: np.ndarray | None = None) -> "Extremes":
@@ -172,22 +164,13 @@ def refuse_extreme_row(
 
 
 class DrawnSample(NamedTuple):
-    """The picked rows, and what the pass that drew them found in all rows.
+    """The picked rows, and what the pass that drew them found in all rows."""
 
-    Attributes
-    ----------
-    features, labels
-        The picked rows in their order. For bags, the features are their instances.
-    extremes
-        The rows that are farthest apart.
-    moments
-        The moments of all rows, if they were asked for.
-    """
-
+    # The picked rows in their order. For bags, the features are their instances.
     features: Reader
     labels: Reader
-    extremes: Extremes
-    moments: Moments | None
+    extremes: Extremes  # the rows that are farthest apart
+    moments: Moments | None  # the moments of all rows, if they were asked for
 
     def refuse_extreme_row(self, picks: np.ndarray, source: Reader, rescales: bool) -> None:
         """Refuse a row that outweighs all of the `source` or, if it is among the picks, all of the sample."""

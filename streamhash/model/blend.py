@@ -18,6 +18,7 @@ from streamhash.kernels.votes import blended, share_places
 from streamhash.learning.network.ensemble import fit_odds
 from streamhash.learning.network.layers import COUNT_DIVERGENCE, Loss
 from streamhash.model.corrections import n_deciding
+from streamhash.model.drift import mean_and_error
 from streamhash.model.sample import Equals, flat_predictions, search_for, shares_of_new, stored_sample, votes_by_margins
 from streamhash.runtime.budget import release_freed_memory
 from streamhash.storage.change import Change
@@ -60,10 +61,8 @@ def choose_first_blend(change: Change, sample: HeldOutSample, loss: Loss, k: int
     found = _search(change.draft, sample, k)
     best, blended_loss = _choose(sample, found, loss, change.draft.manifest)
     best = _with_least_effort(change.draft, sample, k, loss, best, found)
-    distances, quantiles = (
-        found.distances[~np.isnan(found.distances)],
-        (np.arange(_NOVELTY_QUANTILES) + 0.5) / _NOVELTY_QUANTILES,
-    )
+    distances = found.distances[~np.isnan(found.distances)]
+    quantiles = (np.arange(_NOVELTY_QUANTILES) + 0.5) / _NOVELTY_QUANTILES
     novelty = np.quantile(distances, quantiles, method="inverted_cdf").round(6).tolist() if len(distances) else []
     assert manifest.fitted
     chosen = manifest.fitted.chosen | {"held_out_loss": float(f"{blended_loss:.6g}")}
@@ -111,9 +110,8 @@ def _chosen_again(draft: Snapshot, network: NeuralHash, k: int) -> Blend:
             known = sample._replace(shares=sample.shares * ~is_new)
             blend = _with_least_effort(draft, known, k, loss, _choose(known, found, loss, manifest)[0], found)
         if has_new_labels:
-            alone, _ = _choose(
-                sample._replace(predictions=flat_predictions(sample, draft.schema.n_labels)), found, loss, manifest
-            )
+            flat = sample._replace(predictions=flat_predictions(sample, draft.schema.n_labels))
+            alone, _ = _choose(flat, found, loss, manifest)
             log_weight, decay = alone.log_weight, alone.decay
             if min(is_new.sum(), (~is_new).sum()) >= _FEW_ROWS:
                 shares = shares_of_new(draft, sample, k, alone, network.n_labels).clip(1e-3, 1 - 1e-3)
@@ -140,8 +138,8 @@ def _with_least_effort(
 
     def will_do(losses: np.ndarray) -> bool:
         """A few rows whose best neighbour was missed make most of the excess, so its standard error is allowed too."""
-        excess = importance * (losses - least)
-        return excess.sum() - excess.std() * np.sqrt(sample.size) <= _RECALL_TOLERANCE * (importance @ least)
+        excess, error = mean_and_error(losses - least, importance)
+        return excess - error <= _RECALL_TOLERANCE * (importance @ least)
 
     @cache
     def tried(recall: float) -> Blend | None:
@@ -168,22 +166,14 @@ def loss_for(manifest: Manifest, network: NeuralHash) -> Loss:
 
 
 class _Neighbourhoods(NamedTuple):
-    """What the rows of a sample have around them.
+    """What the rows of a sample have around them."""
 
-    Attributes
-    ----------
-    votes
-        For each decay and row, the sums that `blended` takes, at a `log_weight` of 0 and without the row's equals.
-    equal_votes, n_disagreeing
-        The same sums of those equals, and about how many of them have other labels.
-    distances
-        Each row's mean distance to its `NOVELTY_NEIGHBOURS` nearest, or NaN if it has no neighbour.
-    """
-
+    # For each decay and row, the sums that `blended` takes, at a `log_weight` of 0 and without the row's equals.
     votes: np.ndarray
+    # The same sums of those equals, and about how many of them have other labels.
     equal_votes: np.ndarray
     n_disagreeing: np.ndarray
-    distances: np.ndarray
+    distances: np.ndarray  # each row's mean distance to its `NOVELTY_NEIGHBOURS` nearest, or NaN if it has no neighbour
 
 
 def _search(draft: Snapshot, sample: HeldOutSample, k: int, recall: float = 1.0) -> _Neighbourhoods:

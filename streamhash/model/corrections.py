@@ -42,17 +42,24 @@ def corrections_of(snapshot: Snapshot, codes: np.ndarray) -> tuple[np.ndarray, n
     return found, serials[places[found] - 1]
 
 
+def corrected(snapshot: Snapshot | None, codes: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Change in place the answers that the rows of a snapshot decide, if one is given."""
+    if snapshot:
+        decided, serials = corrections_of(snapshot, codes)
+        if len(decided):
+            answers[decided] += SHARE * (snapshot.take("labels", serials) - answers[decided])
+    return answers
+
+
 def _table(snapshot: Snapshot, start: int) -> np.ndarray:
     """Return the sorted fingerprints of the deciding rows' codes, above their serial numbers."""
     parts = [np.empty((2, 0), np.int64)]
     for segment in snapshot.manifest.segments_from(start):
         serials = read_serials(snapshot.files, segment)
         first = int(serials.searchsorted(start))
-        codes, weights = (
-            snapshot.read_range(segment.group, name, first, segment.size) for name in ("codes", "weights")
-        )
-        counts = read_live(snapshot.files, segment)[first:] & (weights > 0)
-        parts.append(np.stack([_fingerprints(codes), serials[first:]])[:, counts])
+        read = partial(snapshot.read_range, segment.group, start=first, stop=segment.size)
+        counts = read_live(snapshot.files, segment)[first:] & (read("weights") > 0)
+        parts.append(np.stack([_fingerprints(read("codes")), serials[first:]])[:, counts])
     table = np.concatenate(parts, axis=1)
     return np.ascontiguousarray(table[:, table[0].argsort(kind="stable")])
 

@@ -5,12 +5,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from streamhash.data.history import position_of
-from streamhash.schema import DEFAULT, INT64, STRING, Position
+from streamhash.schema import KINDS_IN_WORDS, Position
 from streamhash.settings import option
 from streamhash.storage.manifest import Cursor, Manifest, Span
 from streamhash.storage.snapshot import Removed, Snapshot
-
-_IDS = {DEFAULT: "no ids", INT64: "integer ids", STRING: "text ids"}
 
 
 def first_cursor(position: Position, model: Manifest) -> Cursor:
@@ -93,14 +91,9 @@ def is_followed(cursor: Cursor, data: Snapshot) -> bool:
 
 def is_ahead_of_rollback(model: Manifest, data: Snapshot) -> bool:
     """Say whether a model has nothing but rows of a data set, which has since undone changes that the model took."""
-    cursor, is_same = model.cursor, model.cursor and model.cursor.position.generation == data.manifest.generation
-    return bool(
-        cursor
-        and is_same
-        and data.manifest.rolled_back
-        and not is_followed(cursor, data)
-        and cursor.agreed == model.tally
-    )
+    if not (cursor := model.cursor) or cursor.position.generation != data.manifest.generation:
+        return False
+    return bool(data.manifest.rolled_back) and cursor.agreed == model.tally and not is_followed(cursor, data)
 
 
 def advise_afresh() -> str:
@@ -117,10 +110,9 @@ def require_followed(model: Manifest, data: Snapshot) -> None:
             cause = "lacks changes that the model has taken from it, so it must be an older or a separate copy"
         raise ValueError(f"{where} {cause}. Nothing was changed. {advise_afresh()}")
     if model.n_bits and model.schema.id_kind != data.schema.id_kind:
-        raise ValueError(
-            f"The model has {_IDS[model.schema.id_kind]}, but {where} has {_IDS[data.schema.id_kind]}, so their rows "
-            f"cannot be matched. {advise_afresh()}"
-        )
+        own, other = (KINDS_IN_WORDS[one.schema.id_kind] for one in (model, data))
+        problem = f"The model has {own} ids, but {where} has {other} ids, so their rows cannot be matched."
+        raise ValueError(f"{problem} {advise_afresh()}")
     if data.schema.labels is None:
         raise ValueError(f"{where} has no labels. Ingest its files again with {option('labels')}.")
 

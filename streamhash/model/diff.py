@@ -4,6 +4,7 @@ That is when rows have been changed in the model alone, or when it has no cursor
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -40,19 +41,12 @@ _ROW = np.dtype(
 
 
 class _Pairs:
-    """All rows with some ids, on both sides. Rows that are deleted but still on disk are among them.
-
-    Attributes
-    ----------
-    ids, serials, codes, contents
-        An entry for each row. The last two are fingerprints.
-    model, data, left_model, left_data
-        Masks of each side's live rows, and of its deleted ones.
-    """
+    """All rows with some ids, on both sides. Rows that are deleted but still on disk are among them."""
 
     def __init__(self, block: IdBlock) -> None:
         self.ids, rows = block
-        self.serials, self.codes, self.contents = rows["serial"], rows["code"], rows["content"]
+        self.serials, self.codes, self.contents = rows["serial"], rows["code"], rows["content"]  # see `_ROW`
+        # Masks of each side's live rows, and of its deleted ones.
         self.model, self.left_model = rows["in_model"] & rows["is_live"], rows["in_model"] & ~rows["is_live"]
         self.data, self.left_data = ~rows["in_model"] & rows["is_live"], ~rows["in_model"] & ~rows["is_live"]
         self._keys = pd.factorize(self.ids)[0]
@@ -72,10 +66,9 @@ class _Pairs:
 
 
 def _mixed(*columns: np.ndarray) -> np.ndarray:
-    mixed = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
-        mixed = pd.util.hash_array(mixed + column.astype(np.uint64))
-    return mixed
+    return reduce(
+        lambda words, column: pd.util.hash_array(words + column.astype(np.uint64)), columns, np.zeros(1, "u8")
+    )
 
 
 def _prints(codes: np.ndarray, labels: Matrix, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -127,7 +120,7 @@ def _pairings(model: Model, data: Snapshot, compared: IdSet | None) -> Iterator[
     """Go through all rows of both sides. Of the data set's, those with the ids in `compared`, or all, are encoded."""
     size = sum(segment.size for segment in (*model.manifest.segments, *data.manifest.segments))
     both = Bucket(size, lambda: chain(_model_rows(model), _data_rows(model, data, compared)))
-    for (bucket,) in small_buckets(both, []):
+    for bucket in small_buckets(both):
         yield _Pairs(join_id_blocks(list(bucket.blocks())))
 
 
@@ -170,26 +163,16 @@ class OwnChanges:
 
 
 class Divergence(NamedTuple):
-    """How a model that has been changed alone stands to the data set that it follows.
+    """How a model that has been changed alone stands to the data set that it follows."""
 
-    Attributes
-    ----------
-    changes
-        What a refit would discard, and `lasting` those of them that a sync does not settle.
-    replaced, deleted
-        The serial numbers of the model's own rows for whose ids the data set has gained a row, or has lost it.
-    kept_out
-        The data set's serial numbers of new rows that were deleted from the model, or that only correct such a row.
-    n_own
-        How many of the model's own rows are left after a sync.
-    """
-
-    changes: OwnChanges
+    changes: OwnChanges  # what a refit would discard, and `lasting` those of them that a sync does not settle
     lasting: OwnChanges
+    # The serial numbers of the model's own rows for whose ids the data set has gained a row, or has lost it.
     replaced: np.ndarray
     deleted: np.ndarray
+    # The data set's serial numbers of new rows that were deleted from the model, or that only correct such a row.
     kept_out: np.ndarray
-    n_own: int
+    n_own: int  # how many of the model's own rows are left after a sync
 
 
 def find_divergence(model: Model, data: Snapshot, cursor: Cursor) -> Divergence:
@@ -234,30 +217,19 @@ def _own_ids(snapshot: Snapshot, cursor: Cursor, tracked: Sequence[range]) -> Id
 
 
 class Comparison:
-    """How a model with no cursor stands to a data set. Making it refuses a data set that is not the model's.
-
-    Attributes
-    ----------
-    missing, extra, differing
-        The rows that only the data set has, those that only the model has, and those with another code or label.
-    untraced
-        Those of the extra rows that are not among the deleted ones that the data set still has on disk.
-    repeated
-        The rows whose id another row on the same side has too.
-    changes
-        Those of the differences that may have been made in the model alone.
-    n_forgotten
-        How many rows have been deleted from the data set and are no longer on disk, so that their ids are unknown.
-    n_alike
-        Each live row of the data set with a lower serial number than this is in the model, under the same number.
-    """
+    """How a model with no cursor stands to a data set. Making it refuses a data set that is not the model's."""
 
     def __init__(self, model: Model, data: Snapshot) -> None:
-        self.missing, self.extra, self.differing, self.repeated = RowCount(), RowCount(), RowCount(), RowCount()
-        self.untraced, self.changes = RowCount(), OwnChanges()
+        # The rows that only the data set has, those that only the model has, and those with another code or label.
+        self.missing, self.extra, self.differing = RowCount(), RowCount(), RowCount()
+        self.repeated = RowCount()  # the rows whose id another row on the same side has too
+        self.untraced = RowCount()  # the extra rows that are not among the deleted ones still on the data set's disk
+        self.changes = OwnChanges()  # the differences that may have been made in the model alone
         manifest, removed = model.manifest, data.removed_since(0)
+        # Each live row of the data set with a lower serial number than this is in the model, under the same number.
         self.n_alike = min(manifest.next_serial, data.manifest.next_serial)
         deleted = removed.serials[removed.successors == NO_SUCCESSOR]
+        # How many rows have been deleted from the data set and are no longer on disk, so that their ids are unknown.
         self.n_forgotten = len(deleted)
         fresh, once_held = [receipt.fresh for receipt in receipts_in(data)], _once_held(model.snapshot, data)
         corrected = heirs(removed)[within(once_held, removed.serials)]
@@ -271,9 +243,8 @@ class Comparison:
             self.extra.note(rows, extra)
             self.untraced.note(rows, extra & ~rows.has(traces))
             self.n_forgotten -= int(np.count_nonzero(traces))
-            self.repeated.note(
-                rows, (rows.model & (rows.count(rows.model) > 1)) | (rows.data & (rows.count(rows.data) > 1))
-            )
+            repeated = (rows.model & (rows.count(rows.model) > 1)) | (rows.data & (rows.count(rows.data) > 1))
+            self.repeated.note(rows, repeated)
             was_held = rows.has(rows.left_model) | within(once_held, rows.serials) | np.isin(rows.serials, corrected)
             self.changes.deleted.note(rows, missing & was_held & (erasures(model.snapshot, rows.ids) == NEVER_ERASED))
             self.changes.replaced.note(rows, differing & was_held & within(fresh, rows.serials))

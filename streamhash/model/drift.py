@@ -34,24 +34,16 @@ _CLEAR_RATIO, _CLEAR_ERRORS = 1.25, 3
 
 @dataclass(frozen=True)
 class Judge:
-    """Judges a model as it was before an addition.
+    """Judges a model as it was before an addition."""
 
-    Attributes
-    ----------
-    snapshot, predict, weigh
-        The model's commit, its predictions for some rows, and how much those count by their columns.
-    loss, held_out_loss
-        What those are judged by, and its value on the fit's held-out rows if that is known.
-    n_learned
-        How many labels the fit had. A row with another is not judged.
-    """
-
+    # The model's commit, its predictions for some rows, and how much those count by their columns.
     snapshot: Snapshot
     predict: Callable[[Column], Result]
     weigh: Callable[[dict[str, Block]], np.ndarray]
+    # What those are judged by, and its value on the fit's held-out rows if that is known.
     loss: Loss
     held_out_loss: float | None
-    n_learned: int
+    n_learned: int  # How many labels the fit had. A row with another is not judged.
 
     def check(self, change: Change, rows: Rows, ranges: Sequence[range]) -> None:
         """Note in an addition how the model does on those of its rows whose numbers are in the ranges."""
@@ -78,12 +70,7 @@ class Judge:
             change.apply(partial(_with_check, check))
 
     def _judge(
-        self,
-        n_rows: int,
-        random: np.random.Generator,
-        features: Block,
-        labels: Block,
-        weights: np.ndarray,
+        self, n_rows: int, random: np.random.Generator, features: Block, labels: Block, weights: np.ndarray
     ) -> Check | None:
         """Return the check of `n_rows` new rows that follows from a sample of them, if there is one."""
         if not weights.any():
@@ -91,7 +78,7 @@ class Judge:
         held_out, n_sampled, losses, of_others = self.held_out_loss, len(weights), [], []
         usual, usual_error = (held_out, 0.0) if held_out is not None else _earlier_loss(self.snapshot.manifest)
         for rows in batches(n_sampled, labels.shape[1]):
-            predicted = np.asarray(self.predict(Column(_reader_of(features[rows]), _as_it_is)))
+            predicted = np.asarray(self.predict(Column(_reader_of(features[rows]))))
             losses.append(self.loss.per_row(as_dense(labels[rows]).astype(np.float64), predicted))
             if usual is None:  # any model does as well on its own rows as on random others
                 of_others.append(self.loss.per_row(_stored_labels(self.snapshot, len(predicted), random), predicted))
@@ -135,17 +122,8 @@ def _short(number: float) -> float:
     return float(f"{number:.4g}")
 
 
-def _as_it_is(block: Block) -> Block:
-    return block
-
-
 def _reader_of(block: Block) -> Reader:
     return BagReader(ArrayReader(block.instances), block.offsets) if isinstance(block, BagBlock) else ArrayReader(block)
-
-
-def _picked(picks: np.ndarray, *blocks_and_first_row: Block) -> list[list[Block]]:
-    *blocks, first_row = blocks_and_first_row
-    return picked(picks, first_row, *blocks)
 
 
 def _sample(rows: Rows, picks: np.ndarray) -> dict[str, Block]:
@@ -155,11 +133,10 @@ def _sample(rows: Rows, picks: np.ndarray) -> dict[str, Block]:
     if all(reader.in_memory for reader in readers):
         blocks = [column.prepare(column.reader.read_rows(picks)) for column in columns.values()]
     elif rows.n > _READ_ONE_BY_ONE and not any(reader.on_dask or reader.chunk_bytes for reader in readers):
-        blocks = joined(
-            [[one.prepare(one.reader.read(row, row + 1)) for one in columns.values()] for row in picks.tolist()]
-        )
+        singly = ([one.prepare(one.reader.read(row, row + 1)) for one in columns.values()] for row in picks.tolist())
+        blocks = joined(list(singly))
     else:
-        blocks = joined(rows.reduce(partial(_picked, picks), list(columns), numbered=True))
+        blocks = joined(rows.reduce(lambda *parts: picked(picks, parts[-1], *parts[:-1]), list(columns), numbered=True))
     return dict(zip(columns, blocks, strict=True))
 
 

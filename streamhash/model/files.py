@@ -23,9 +23,9 @@ from streamhash.data.ledger import (
     rows_key_of,
 )
 from streamhash.data.opening import select_stored
-from streamhash.data.read import open_examples, require_labels, with_own_votes
+from streamhash.data.read import open_units, require_labels, with_own_votes
 from streamhash.formats import Unit, Units, find_units, require_files
-from streamhash.formats.sources import Paths, Source
+from streamhash.formats.sources import Paths
 from streamhash.model.cursor import advance, heirs, is_followed, model_serials, within
 from streamhash.model.model import Model, Voters
 from streamhash.settings import option
@@ -46,9 +46,8 @@ def open_to_fit(store: Store, paths: Paths | ArrayLike, options: ReadOptions, st
     units, ledger = with_own_votes(find_units(paths, options, storage_options), ReadState.start(options)), Ledger([])
     versions = ledger.versions_of([*units.rows, *units.votes])
     files = {tuple(unit): own for unit, own in zip([*units.rows, *units.votes], versions, strict=True)}
-    plan = ledger.plan(
-        [unit for unit in units.rows if unit[0].is_file], [own for own in versions[: len(units.rows)] if own]
-    )
+    own_files = [unit for unit in units.rows if unit[0].is_file]
+    plan = ledger.plan(own_files, [files[tuple(unit)] for unit in own_files])
     if not units.are_long:
         plan.require_unchanged("Leave one of the two out.")
     new, rows_keys = {tuple(unit) for unit, _ in plan.new}, set[str]()
@@ -66,7 +65,7 @@ def open_to_fit(store: Store, paths: Paths | ArrayLike, options: ReadOptions, st
 
     distinct = [unit for unit in units.rows if tuple(unit) in new or not unit[0].is_file]
     kept = units if units.are_long else units._replace(rows=distinct)
-    examples = open_examples(kept, options, keys_of=keys_of, store=store.snapshot)
+    examples = open_units(kept, ReadState.start(options), keys_of, store.snapshot)
     require_labels(examples, units.first)
     if not examples.origin.position:
         require_deletions_kept(store, files_in(examples.origin.files), bool(examples.ids))
@@ -74,27 +73,14 @@ def open_to_fit(store: Store, paths: Paths | ArrayLike, options: ReadOptions, st
 
 
 class _Addition(NamedTuple):
-    """Files that go into a model in one commit.
+    """Files that go into a model in one commit."""
 
-    Attributes
-    ----------
-    unit
-        The first of them, or the data set that has their rows.
-    advance
-        If the model follows that data set, notes in a draft that so many of its rows have just been appended.
-    votes
-        Those of the files that hold votes.
-    """
-
-    unit: Unit
+    unit: Unit  # the first of them, or the data set that has their rows
     files: list[FileVersion]
     open: Callable[[], Examples]
+    # If the model follows that data set, notes in a draft that so many of its rows have just been appended.
     advance: Callable[[int, Snapshot], Manifest] | None = None
-    votes: Sequence[FileVersion] = ()
-
-    @property
-    def source(self) -> Source:
-        return self.unit[0]
+    votes: Sequence[FileVersion] = ()  # those of the files that hold votes
 
 
 def add_files(
@@ -140,7 +126,7 @@ def add_files(
             if len(additions) == 1:
                 raise
             continue
-        may_be_copy = addition.source.is_file and not vote_units and files.insisted.isdisjoint(addition.files)
+        may_be_copy = addition.unit[0].is_file and not vote_units and files.insisted.isdisjoint(addition.files)
         key = rows_key_of(examples) if may_be_copy else None
         if key in store.snapshot.keys:
             copies += addition.files
@@ -161,7 +147,7 @@ def _append(
     model: Model, addition: _Addition, examples: Examples, key: str | None, voters: Voters, replacing: bool, force: bool
 ) -> tuple[int, int]:
     """Return how many rows went in, and how many were left out as erased. `key` is that of the rows."""
-    source, where = addition.source, addition.files[0].location
+    source, where = addition.unit[0], addition.files[0].location
     require_labels(examples, source)
     examples.schema.require_suitable(model.manifest.kind, bool(model.schema.bag))
     if source.is_file and not replacing and (bag := first_stored_bag(model.snapshot, examples)) is not None:
@@ -189,7 +175,7 @@ def _append(
 
 def _open_units(units: Sequence[Unit], reading: ReadState) -> Examples:
     """These are a commit of their own, and so report their own bad rows."""
-    return open_examples(Units(units), reading.options, reading.schema, roles=reading.roles)
+    return open_units(Units(units), reading.with_new_log())
 
 
 def _open_stored(data: Snapshot, serials: range, reading: ReadState) -> Examples:
@@ -241,11 +227,11 @@ def _require_no_other_changes(data: Snapshot, cursor: Cursor | None, held: list[
 
 def _bags_together(additions: list[_Addition], reading: ReadState) -> list[_Addition]:
     """Return one addition for all new files, since the rows of a bag may lie in any of them."""
-    tables = [addition for addition in additions if addition.source.is_file]
+    tables = [addition for addition in additions if addition.unit[0].is_file]
     if len(tables) < 2:
         return additions
     files, units = [version for one in tables for version in one.files], [one.unit for one in tables]
-    others = [addition for addition in additions if not addition.source.is_file]
+    others = [addition for addition in additions if not addition.unit[0].is_file]
     return [*others, _Addition(units[0], files, partial(_open_units, units, reading))]
 
 
@@ -263,7 +249,7 @@ def _with_votes(
     """
     from streamhash.data.votes import LATE_VOTES, join_votes  # DuckDB is slow to import
 
-    if stores := [addition.source for addition in items if not addition.source.is_file]:
+    if stores := [addition.unit[0] for addition in items if not addition.unit[0].is_file]:
         raise ValueError(f"{stores[0]} is a data set. Give {option('labels_from')} when its files are ingested.")
     if not items and not votes.new:
         return [], 0

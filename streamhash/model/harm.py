@@ -40,11 +40,8 @@ class Contender(NamedTuple):
 
     def sample(self, before: int | None = None) -> HeldOutSample:
         """Draw stored rows that the encoder cannot have learned by heart, from those before a serial number."""
-        snapshot = self.snapshot
-        before, random = (
-            snapshot.manifest.next_serial if before is None else before,
-            np.random.default_rng(snapshot.size),
-        )
+        snapshot, random = self.snapshot, np.random.default_rng(self.snapshot.size)
+        before = snapshot.manifest.next_serial if before is None else before
         if self.head.blend:
             held_out = stored_sample(snapshot)
             held_out = held_out.take((held_out.serials < before) & (held_out.weights > 0))
@@ -93,11 +90,8 @@ def require_no_worse(before: Contender, sample: HeldOutSample, after: Contender,
     loss, of_mean = (np.average(losses, weights=weights) for losses in (old_losses, before.losses_of_mean(sample)))
     margin = max(np.clip((of_mean - loss) / 2, _LEAST_RISE * loss, _GREATEST_RISE * loss), _NEGLIGIBLE * of_mean)
     if rise > max(margin, _CLEAR_ERRORS * error, 1e-6):
-        raise _rejected(
-            after,
-            f"On {sample.size} stored rows that the change does not touch, the loss would go from {loss:.3g} to "
-            f"{loss + rise:.3g}",
-        )
+        rows = f"{sample.size} stored rows that the change does not touch"
+        raise _rejected(after, f"On {rows}, the loss would go from {loss:.3g} to {loss + rise:.3g}")
 
 
 def require_learning(before: Contender, after: Contender) -> None:

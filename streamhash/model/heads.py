@@ -21,26 +21,14 @@ from streamhash.storage.manifest import Blend
 
 @dataclass(frozen=True)
 class Head:
-    """A kind of labels, and perhaps a blend.
-
-    Attributes
-    ----------
-    loss
-        What the answers are judged by. A network has the one that it learned by.
-    always_labelled
-        Whether every row of the fit had a label, so that a predicted set has one too.
-    threshold
-        The probability above which a label is in a set.
-    n_learned
-        How many of the labels a network knows.
-    """
+    """A kind of labels, and perhaps a blend."""
 
     labels: Labels
     blend: Blend | None = None
-    loss: Loss = KL_DIVERGENCE
-    always_labelled: bool = False
-    threshold: float = 0.5
-    n_learned: int = 0
+    loss: Loss = KL_DIVERGENCE  # What the answers are judged by. A network has the one that it learned by.
+    always_labelled: bool = False  # whether every row of the fit had a label, so that a predicted set has one too
+    threshold: float = 0.5  # the probability above which a label is in a set
+    n_learned: int = 0  # how many of the labels a network knows
 
     def weights(self, counts: np.ndarray, k: int) -> np.ndarray:
         """Return the weight of one row at each distance. Rows tied at the k-th distance share the places left.
@@ -64,8 +52,10 @@ class Head:
         return np.array(names, object if isinstance(names[0], str) else None)
 
     def sets(self, answers: np.ndarray) -> np.ndarray:
-        """Return a 0 or a 1 for each label."""
-        return label_sets(self.always_labelled, answers, self.threshold)
+        """Return a 1 for each label above the threshold, and for the most probable if every row has one."""
+        sets = (answers > self.threshold).astype(np.int64)
+        sets[np.arange(len(sets)), answers.argmax(axis=1)] |= self.always_labelled
+        return sets
 
     def best(self, k: int, answers: np.ndarray) -> np.ndarray:
         """Return the numbers of each row's k best labels, and after them their scores."""
@@ -77,11 +67,3 @@ class Head:
 def _curve(blend: Blend, k: int) -> np.ndarray:
     """Return the factor at each distance that turns a row's share of k places into its weight."""
     return k * np.exp([blend.equal_log_weight, *(blend.log_weight - blend.decay * np.arange(1, MAX_BITS + 1))])
-
-
-def label_sets(always_labelled: bool, probabilities: np.ndarray, threshold: float = 0.5) -> np.ndarray:
-    """Return the labels above a threshold, and if rows are `always_labelled` the most probable."""
-    sets = (probabilities > threshold).astype(np.int64)
-    if always_labelled:
-        sets[np.arange(len(sets)), probabilities.argmax(axis=1)] = 1
-    return sets

@@ -1,17 +1,25 @@
-"""The vote where labels are sparse: a search lists each query's neighbours, and only then are their labels added up.
+"""The vote of listed neighbours, whose labels are added up only after the search. Sparse labels and margins need that.
 
 A label that has come since the fit is unknown to the network. So the rows that have one get the share of the answer
 that they would have among the neighbours alone, calibrated on the held-out sample. The blend of the network and the
 other rows gets the rest.
+
+Weighing neighbours by the query's own margins makes up for those that a quick search misses. A bit whose projection
+lies near its cut could as well have come out the other way, so a row that differs in it is hardly farther for that. The
+distance by margins is the sum of the query's margins over the bits that differ. Margins are small whole numbers, kept
+as one code for each of their binary digits, so the sum is a few counts of bits.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.blocks import Matrix, Sparse, csr_of
+from streamhash.arrays.blocks import Matrix, csr_of
 from streamhash.encoders.base import Encoded
-from streamhash.encoders.neural import NeuralHash
+from streamhash.encoders.neural import MARGIN_DIGITS, MEAN_MARGIN
+from streamhash.model.heads import Head
+from streamhash.runtime.threads import in_threads
 from streamhash.storage.manifest import Blend
 from streamhash.storage.snapshot import Snapshot
 
@@ -58,9 +66,27 @@ def _shares_of(votes: np.ndarray) -> np.ndarray:
     return votes / (1 + votes.sum(axis=1, keepdims=True))
 
 
-def dense_answers(network: NeuralHash, rows: Encoded, of_network: np.ndarray, sums: Sparse) -> np.ndarray:
-    """Return the answers for a few rows, from the network's share in each and the sums of their neighbours."""
-    assert rows.prediction is not None
-    answers, entries = network.probabilities(rows.prediction, sums.shape[1]) * of_network[:, None], sums.tocoo()
-    answers[entries.row, entries.col] += entries.data
-    return answers
+def distances_by_margins(codes: np.ndarray, margins: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the distance from each query's code to each of its `others`, on the scale of Hamming distances."""
+    digits, sums = margins.reshape(len(codes), MARGIN_DIGITS, codes.shape[1]), np.zeros(others.shape[:2], np.int32)
+    for word in range(codes.shape[1]):
+        differences = others[:, :, word] ^ codes[:, word, None]
+        for digit in range(MARGIN_DIGITS):
+            sums += np.bitwise_count(differences & digits[:, digit, word, None]).astype(np.int32) << digit
+    return sums / MEAN_MARGIN
+
+
+def listed_vote(
+    snapshot: Snapshot, head: Head, rows: Encoded, distances: np.ndarray, serials: np.ndarray
+) -> tuple[ListedRows, np.ndarray]:
+    """Read the rows that a search has found, and return them with their shares, by margins if the queries have any."""
+    blend = head.blend
+    assert blend
+    if rows.margins is None or not blend.by_margins:
+        listing = ListedRows.of(snapshot, distances, serials)
+    else:
+        labels, codes, weights = in_threads(partial(snapshot.take, serials=serials), ["labels", "codes", "weights"])
+        distances = distances_by_margins(rows.codes, rows.margins, codes)
+        blend = Blend._make(blend.by_margins + blend[len(blend.by_margins) :])
+        listing = ListedRows(distances, weights, labels.reshape(serials.size, snapshot.schema.n_labels))
+    return listing, listing.shares(blend, head.n_learned)

@@ -14,6 +14,7 @@ from streamhash.arrays.blocks import ArrayLike, Block, Matrix, Result, as_featur
 from streamhash.arrays.labels import require_within_limit, sets_of, vote_totals
 from streamhash.data.inputs import features_for
 from streamhash.encoders.base import Encoded, Encoder, Learned, rebuild_encoder
+from streamhash.encoders.mimlh.stages import Stages
 from streamhash.encoders.neural import MARGIN_DIGITS, HeldOutSample, NeuralHash
 from streamhash.errors import warn
 from streamhash.index.cells.pages import first_reads
@@ -21,16 +22,15 @@ from streamhash.index.rows import index_columns, n_words
 from streamhash.index.search import nearest_query, serials_query
 from streamhash.index.votes import label_table, require_rows, votes_query
 from streamhash.index.writing import append_rows, index_first_rows, rows_to_index
+from streamhash.learning.network.bags import BagPredictor
 from streamhash.learning.network.layers import Loss
 from streamhash.model import blend, corrections
-from streamhash.model.coverage import covering_sets, threshold_for
 from streamhash.model.cursor import first_cursor
 from streamhash.model.drift import Judge, warn_of_fall
 from streamhash.model.harm import Contender, require_harmless_rows
 from streamhash.model.heads import Head
-from streamhash.model.listing import ListedRows, dense_answers
-from streamhash.model.margins import blend_for_margins, listed_by_margins
-from streamhash.model.sample import extend_sample, lumped
+from streamhash.model.listing import listed_vote
+from streamhash.model.sample import covering_sets, extend_sample, lumped, threshold_for
 from streamhash.runtime import progress, queries
 from streamhash.runtime.blocks import Column, for_batches
 from streamhash.runtime.budget import batches, configured_total, current_budget, release_freed_memory
@@ -64,24 +64,11 @@ Finish = tuple[Callable[[np.ndarray], np.ndarray], Output]  # a function of some
 
 
 class Voters(NamedTuple):
-    """Which stored rows have a say in a prediction.
+    """Which stored rows have a say in a prediction."""
 
-    Attributes
-    ----------
-    k
-        How many of the nearest. At 0, a network predicts alone.
-    recall
-        What the search for them is to reach. At 0 there is none, and only a correction overrules a network.
-    from_table
-        Whether the answer for each possible code is worked out beforehand, which short codes allow.
-    by_margins
-        Whether the neighbours are weighed by the query's margins.
-    """
-
-    k: int
-    recall: float = 1.0
-    from_table: bool = False
-    by_margins: bool = False
+    k: int  # How many of the nearest. At 0, a network predicts alone.
+    recall: float | Literal["auto"] = 1.0  # what the search for them is to reach, which a blend knows if it is "auto"
+    from_table: bool = False  # whether the answer for each possible code is worked out beforehand
 
     @property
     def searched(self) -> int:
@@ -90,26 +77,16 @@ class Voters(NamedTuple):
 
 
 class Method(NamedTuple):
-    """How a model is fitted.
+    """How a model is fitted."""
 
-    Attributes
-    ----------
-    estimator, params
-        The name and the parameters that the store gives it.
-    learn, n_passes
-        Learns the encoder from rows and their schema, in about so many passes.
-    n_bits
-        The length of the codes, or 0 if no rows are kept.
-    blend_neighbours
-        For a network, the number of neighbours that its blend is chosen for.
-    """
-
+    # The name and the parameters that the store gives it.
     estimator: str
     params: dict[str, Any]
+    # Learns the encoder from rows and their schema, in about so many passes.
     learn: Callable[[Rows, Schema], Learned]
     n_passes: int
-    n_bits: int = 0
-    blend_neighbours: int | None = None
+    n_bits: int = 0  # the length of the codes, or 0 if no rows are kept
+    blend_neighbours: int | None = None  # for a network, the number of neighbours that its blend is chosen for
 
 
 class Model:
@@ -218,10 +195,8 @@ class Model:
         if self.manifest.blend is None:
             return Head(self.schema.labels)
         chosen, network = self.fitted.chosen, self.network
-        loss, threshold = blend.loss_for(self.manifest, network), chosen.get("threshold", 0.5)
-        return Head(
-            self.schema.labels, self.manifest.blend, loss, chosen["always_labelled"], threshold, network.n_labels
-        )
+        loss, sets = blend.loss_for(self.manifest, network), (chosen["always_labelled"], chosen.get("threshold", 0.5))
+        return Head(self.schema.labels, self.manifest.blend, loss, *sets, network.n_labels)
 
     @property
     def _loss_of_fit(self) -> Loss:
@@ -237,12 +212,11 @@ class Model:
         """What messages call the model."""
         return "The model" if self.store.files.in_memory else self.store.files.location
 
-    def voters(self, k: int, recall: float | Literal["auto"]) -> Voters:
-        """Return who has a say in a prediction, where the recall may be left to the blend."""
-        if recall != "auto":
-            return Voters(k, recall)
-        chosen = self.manifest.blend
-        return Voters(k, chosen.recall, by_margins=bool(chosen.by_margins)) if chosen else Voters(k)
+    def _effort(self, voters: Voters) -> tuple[float, bool]:
+        """Return the recall of the search, which at 0 is left out, and whether neighbours are weighed by margins."""
+        if voters.recall != "auto":
+            return voters.recall, False
+        return (self.head.blend.recall, bool(self.head.blend.by_margins)) if self.head.blend else (1.0, False)
 
     def features(self, X: ArrayLike) -> Column:
         """Return the column of some queries, as the fit had its features."""
@@ -273,7 +247,8 @@ class Model:
         """Return each row's most probable class, or its set of labels. Sets of very many labels are sparse."""
         head, n_labels = self.head, self.schema.n_labels
         if head.labels.kind == CLASSES:
-            return self.named(self.predict(X, voters, (_most_probable, Output(1, np.int64)))[:, 0])
+            most_probable: Any = partial(np.argmax, axis=1, keepdims=True), Output(1, np.int64)
+            return self.named(self.predict(X, voters, most_probable)[:, 0])
         if n_labels <= MAX_DENSE_LABELS:
             return self.predict(X, voters, (head.sets, Output(n_labels, np.int64)))
         best = self.predict(X, voters, (partial(head.best, _LARGEST_SET), Output(2 * _LARGEST_SET, np.float64)))
@@ -284,42 +259,38 @@ class Model:
 
     def cover(self, X: ArrayLike, voters: Voters, coverage: float) -> Result:
         """Return for each row the labels that cover its true ones with this probability."""
-        asked, head = (voters.k, voters.recall, coverage), self.head
+        (recall, _), head = self._effort(voters), self.head
+        asked = voters.k, recall, coverage
         threshold = self.snapshot.for_commit(("threshold", *asked), threshold_for, self.snapshot, head, *asked)
         sets = partial(covering_sets, threshold, head.labels.kind != SETS or head.always_labelled)
-        voters = voters._replace(by_margins=False)  # as the sample was predicted
+        voters = voters._replace(recall=recall)  # so without margins, as the sample was predicted
         return self.predict(X, voters, (sets, Output(self.schema.n_labels, np.bool_)))
 
     def _predict(
         self, features: Column, voters: Voters, then: Finish | None = None, is_corrected: bool = True
     ) -> Result:
-        snapshot, encoder, n_labels = self.snapshot, self.encoder, self.schema.n_labels
-        k = min(voters.k, snapshot.size) if voters.recall else 0
-        is_corrected &= bool(voters.k) and corrections.first_deciding(snapshot) is not None
+        snapshot, encoder, head, n_labels = self.snapshot, self.encoder, self.head, self.schema.n_labels
+        (recall, by_margins), answers = self._effort(voters), Output(n_labels, np.float64)
+        k = min(voters.k, snapshot.size) if recall else 0
+        corrected = snapshot if is_corrected and voters.k and corrections.first_deciding(snapshot) is not None else None
+        column, query = features.then(partial(_encoded, encoder), self._code_bytes), Query([answers])
         if voters.from_table and (table := label_table(snapshot)) is not None:  # or else a search gives the same
-            column, query = features.then(partial(_look_up, encoder, table), 0), Query([Output(n_labels, np.float64)])
-        elif self.manifest.has_sparse_labels:
-            finish, output = then or (np.asarray, Output(n_labels, np.float64))
-            answer = partial(_listed_answers, snapshot, self.head, self.network, is_corrected, finish)
+            column = features.then(partial(_look_up, encoder, table), 0)
+        elif self.manifest.has_sparse_labels or (by_margins and k):
+            (finish, output), then = then or (np.asarray, answers), None
             row_bytes = 8 * (_LISTED_NUMBERS * k + output.width) + encoder.row_bytes
-            query = serials_query(snapshot, k, recall=voters.recall).of_codes(answer, output, row_bytes)
-            column, then = features.then(partial(_encoded, encoder), self._code_bytes), None
-        elif self.manifest.blend and not k:
-            predict = partial(_corrected_network, snapshot, encoder) if is_corrected else self.network.predict
-            column, query = features.then(predict, self._code_bytes), Query([Output(n_labels, np.float64)])
-        elif voters.by_margins and self.head.blend and self.head.blend.by_margins:  # a job's voters outlast commits
-            answer = partial(_answers_by_margins, snapshot, is_corrected)
-            row_bytes = 8 * k * (2 * n_labels + 2 * n_words(self.manifest.n_bits) + 12)
-            query = serials_query(snapshot, k, recall=voters.recall)
-            query = query.of_codes(answer, Output(n_labels, np.float64), row_bytes)
-            column = features.then(self.network.encode_with_margins, (1 + MARGIN_DIGITS) * self._code_bytes)
+            if by_margins:
+                row_bytes = 8 * k * (2 * n_labels + 2 * n_words(self.manifest.n_bits) + 12)
+                column = features.then(self.network.encode_with_margins, (1 + MARGIN_DIGITS) * self._code_bytes)
+            answer = partial(_listed_answers, snapshot, head, self.network, corrected, finish)
+            query = serials_query(snapshot, k, recall=recall).of_codes(answer, output, row_bytes)
+        elif head.blend and not k:
+            predict = partial(_corrected_network, corrected, encoder) if corrected else self.network.predict
+            column = features.then(predict, self._code_bytes)
         else:
-            corrected = snapshot if is_corrected else None
-            query = votes_query(snapshot, self.head.weights, voters.k, features.reader.shape[0], voters.recall)
-            query = query.of_codes(partial(_answers, self.head, corrected), Output(n_labels, np.float64))
-            column = features.then(partial(_encoded, encoder), self._code_bytes)
-        if then:
-            query = query.then(*then)
+            query = votes_query(snapshot, head.weights, voters.k, features.reader.shape[0], recall)
+            query = query.of_codes(partial(_answers, head, corrected), answers)
+        query = query.then(*then) if then else query
         names = self.schema.label_names if query.outputs[0].width == n_labels else None
         return queries.run(column, query, "Predicting", names)[0]
 
@@ -352,16 +323,21 @@ class Model:
         """Take each prediction apart, and list the nearest `n_listed` of its voters."""
         from streamhash.model.explain import explain  # pandas would slow the start of every query
 
-        features, head = self.features(X), self.head
-        if head.blend and not voters.recall:  # the nearest rows are listed all the same, with no weight
+        features, head, (recall, by_margins) = self.features(X), self.head, self._effort(voters)
+        if head.blend and not recall:  # the nearest rows are listed all the same, with no weight
             head = replace(head, blend=head.blend._replace(log_weight=-np.inf, equal_log_weight=-np.inf))
         with hold_weights(self._weight_bytes):
-            encode = self.network.encode_with_margins if voters.by_margins else partial(_encoded, self.encoder)
+            encode = self.network.encode_with_margins if by_margins else partial(_encoded, self.encoder)
             rows = Encoded.stacked(queries.each_block(features, encode, "Encoding"))
-            return explain(self.snapshot, head, self.network, voters.k, voters.recall or 1.0, n_listed, rows)
+            return explain(self.snapshot, head, self.network, voters.k, recall or 1.0, n_listed, rows)
 
-    def score_instances(self, bags: ArrayLike, score: Callable[[Matrix], np.ndarray], row_bytes: int) -> Result:
-        """Apply a function to blocks of the bags' instances, for each of which it takes `row_bytes`."""
+    def score_instances(self, bags: ArrayLike) -> Result:
+        """Return the scores of the instances of some bags."""
+        if self.manifest.blend:
+            predictor = cast(BagPredictor, self.network.predictor)
+            score, row_bytes = predictor.instance_scores, 4 * predictor.inputs.n_dense
+        else:
+            score, row_bytes = cast(Stages, self.encoder).instance_scores, self.encoder.row_bytes
         instances = Column(cast(BagReader, self.features(bags).reader).inner, as_features)
         n_labels = self.head.n_learned or self.schema.n_labels  # neighbours say nothing of single instances
         output, names = Output(n_labels, np.float64), (self.schema.label_names or [])[:n_labels] or None
@@ -454,10 +430,8 @@ class Model:
 
 def weights_refused(estimator: str) -> ValueError:
     """Return the error for weights that an estimator would ignore."""
-    return ValueError(
-        f"{estimator} cannot use weights. Use the method 'neural' or 'classifier', or read the data without "
-        f"{option('weights')}."
-    )
+    advice = f"Use the method 'neural' or 'classifier', or read the data without {option('weights')}."
+    return ValueError(f"{estimator} cannot use weights. {advice}")
 
 
 def _rows_for(examples: Examples, manifest: Manifest) -> Rows:
@@ -487,7 +461,7 @@ def _erased_among(examples: Examples, store: Snapshot) -> np.ndarray:
     if not examples.ids:
         return np.empty(0, np.int64)
     with Rows({"ids": examples.columns()["ids"]}) as rows:
-        given = Bucket(rows.n, lambda: rows.stream(_numbered, ["ids"], numbered=True))
+        given = Bucket(rows.n, lambda: rows.stream(IdBlock.counted, ["ids"], numbered=True))
         if not rows.n or (not store.manifest.erased and are_rising(given)):
             return np.empty(0, np.int64)
         repeats, erased = RepeatCount(), []
@@ -500,17 +474,11 @@ def _erased_among(examples: Examples, store: Snapshot) -> np.ndarray:
     return np.sort(np.concatenate(erased))
 
 
-def _numbered(ids: np.ndarray, first: int) -> IdBlock:
-    return IdBlock(np.array(ids), np.arange(first, first + len(ids)))
-
-
 def _learn(method: Method, rows: Rows, schema: Schema, erased: np.ndarray) -> Learned:
     if not len(erased):
         return method.learn(rows, schema)
     logger.info("Leaving out %d rows whose ids have been deleted", len(erased))
-    columns = {
-        name: replace(column, reader=without_rows(column.reader, erased)) for name, column in rows.columns.items()
-    }
+    columns = {name: replace(one, reader=without_rows(one.reader, erased)) for name, one in rows.columns.items()}
     with Rows(columns, executor=rows.executor) as kept:
         return method.learn(kept, schema)
 
@@ -539,57 +507,34 @@ def _encoded(encoder: Encoder, block: Block) -> Encoded:
 
 
 def _answers(head: Head, corrected: Snapshot | None, rows: Encoded, sums: np.ndarray) -> np.ndarray:
-    answers = head.answer(sums, rows.prediction)
-    return _corrected(corrected, rows, answers) if corrected else answers
-
-
-def _corrected(snapshot: Snapshot, rows: Encoded, answers: np.ndarray) -> np.ndarray:
-    decided, serials = corrections.corrections_of(snapshot, rows.codes)
-    if len(decided):
-        answers[decided] += corrections.SHARE * (snapshot.take("labels", serials) - answers[decided])
-    return answers
-
-
-def _answers_by_margins(
-    snapshot: Snapshot, is_corrected: bool, rows: Encoded, distances: np.ndarray, serials: np.ndarray
-) -> np.ndarray:
-    assert snapshot.manifest.blend
-    listing = listed_by_margins(snapshot, rows, serials)
-    shares = listing.shares(blend_for_margins(snapshot.manifest.blend), snapshot.schema.n_labels)
-    answers = (1 - shares.sum(axis=1, keepdims=True)) * rows.prediction + listing.sums(shares)
-    return _corrected(snapshot, rows, answers) if is_corrected else answers
+    return corrections.corrected(corrected, rows.codes, head.answer(sums, rows.prediction))
 
 
 def _corrected_network(snapshot: Snapshot, encoder: Encoder, block: Block) -> np.ndarray:
     rows = _encoded(encoder, block)
-    return _corrected(snapshot, rows, np.array(rows.prediction))
+    return corrections.corrected(snapshot, rows.codes, np.array(rows.prediction))
 
 
 def _listed_answers(
-    snapshot: Snapshot,
-    head: Head,
-    network: NeuralHash,
-    is_corrected: bool,
-    finish: Callable[[np.ndarray], np.ndarray],
-    rows: Encoded,
-    distances: np.ndarray,
-    serials: np.ndarray,
+    snapshot: Snapshot, head: Head, network: NeuralHash, corrected: Snapshot | None, finish: Callable, *found: Any
 ) -> np.ndarray:
-    """Only a few rows at a time have an answer for every label."""
-    assert head.blend
-    listing = ListedRows.of(snapshot, distances, serials)
-    shares = listing.shares(head.blend, head.n_learned)
-    of_network, sums = 1 - shares.sum(axis=1), listing.sums(shares)
+    """Answer for some encoded rows and their neighbours. Only a few at a time have an answer for every label."""
+    listing, shares = listed_vote(snapshot, head, *found)
+    rows, of_network, sums = found[0], 1 - shares.sum(axis=1, keepdims=True), listing.sums(shares)
 
     def finished(batch: slice) -> np.ndarray:
-        answers = dense_answers(network, rows[batch], of_network[batch], sums[batch])
-        return finish(_corrected(snapshot, rows[batch], answers) if is_corrected else answers)
+        answers = network.probabilities(rows.prediction[batch], sums.shape[1]) * of_network[batch]
+        return finish(corrections.corrected(corrected, rows.codes[batch], _plus(answers, sums[batch])))
 
     return stack(for_batches(finished, list(batches(len(shares), sums.shape[1]))))
 
 
-def _most_probable(answers: np.ndarray) -> np.ndarray:
-    return answers.argmax(axis=1)[:, None]
+def _plus(answers: np.ndarray, sums: Matrix) -> np.ndarray:
+    if isinstance(sums, np.ndarray):
+        return answers + sums
+    entries = sums.tocoo()
+    answers[entries.row, entries.col] += entries.data
+    return answers
 
 
 def _sparse_sets(head: Head, best: np.ndarray) -> Matrix:

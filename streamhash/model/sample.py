@@ -7,6 +7,7 @@ Where labels are sparse, a row keeps a column for each of its own, and lumps all
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,16 +20,15 @@ from streamhash.index.search import serials_query
 from streamhash.index.votes import totals_query
 from streamhash.learning.sampling import pick_rows, picked
 from streamhash.model.heads import Head
-from streamhash.model.listing import ListedRows
-from streamhash.model.margins import distances_by_margins
-from streamhash.runtime import cache, progress, queries
+from streamhash.model.listing import ListedRows, distances_by_margins
+from streamhash.runtime import progress, queries
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import batches
 from streamhash.runtime.executors import current_executor
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import Query
-from streamhash.schema import FEW_LABELS
+from streamhash.schema import FEW_LABELS, SETS
 from streamhash.storage.change import Change
 from streamhash.storage.groups import read_group
 from streamhash.storage.manifest import Blend, Manifest
@@ -108,25 +108,21 @@ def _sample_of_addition(rows: Rows, network: NeuralHash, start: Snapshot) -> Hel
     random = np.random.default_rng(start.manifest.next_serial)
     n_columns = FEW_LABELS if start.manifest.has_sparse_labels else start.schema.n_labels
     share = max(1.0, (start.size + rows.n) / max_rows(n_columns))
-    picks = pick_rows(rows.n, int(rows.n / share + random.random()), random)
-    if not len(picks):
+    if not len(picks := pick_rows(rows.n, int(rows.n / share + random.random()), random)):
         return None
     names = [name for name in rows.columns if name != "ids"]
-    return join_samples(rows.reduce(partial(_draw, picks, network, share, names), names, numbered=True))
 
+    def draw(*blocks_and_first_row: Block) -> list[HeldOutSample]:
+        *blocks, first_row = blocks_and_first_row
+        drawn = []
+        for serials, *own in picked(picks, first_row, first_row + np.arange(blocks[0].shape[0]), *blocks):
+            columns = dict(zip(names, own, strict=True))
+            encoded = network.encode_with_margins(columns["features"])
+            drawn.append(sample_of(serials, encoded, columns["labels"], network.weigh(columns)))
+        return drawn
 
-def _draw(
-    picks: np.ndarray, network: NeuralHash, share: float, names: list[str], *blocks_and_first_row: Block
-) -> list[HeldOutSample]:
-    """Return a block's share of the picked rows. It is in a list, so that shares can be added."""
-    *blocks, first_row = blocks_and_first_row
-    found = picked(picks, first_row, first_row + np.arange(blocks[0].shape[0]), *blocks)
-    if not found:
-        return []
-    ((serials, *blocks),) = found
-    rows = dict(zip(names, blocks, strict=True))
-    sample = sample_of(serials, network.encode_with_margins(rows["features"]), rows["labels"], network.weigh(rows))
-    return [sample._replace(shares=sample.shares * share)]
+    sample = join_samples(rows.reduce(draw, names, numbered=True))
+    return sample._replace(shares=sample.shares * share)
 
 
 def _thinned(sample: HeldOutSample, n_stored: int, seed: int) -> HeldOutSample:
@@ -137,38 +133,30 @@ def _thinned(sample: HeldOutSample, n_stored: int, seed: int) -> HeldOutSample:
 
 
 def search_for(
-    draft: Snapshot, sample: HeldOutSample, k: int, summarise: Summarise, width: int, recall: float = 1.0
+    snapshot: Snapshot, sample: HeldOutSample, k: int, summarise: Summarise, width: int, recall: float = 1.0
 ) -> np.ndarray:
-    """Search a store that may not be committed yet for the rows of a sample, on a cluster if there is one.
+    """Search a store for the rows of a sample, on a cluster if there is one.
 
     The totals reach far enough to leave k rows once a row and its equals are gone. Where whole days were held out,
     they lack the other rows of its day.
     """
-    snapshot = _own_snapshot(draft)
-    if sample.is_lumped or "days" in draft.manifest.columns:
-        return _list_for(snapshot, sample, k, partial(_of_listed, snapshot, summarise), width, recall)
+    if sample.is_lumped or "days" in snapshot.manifest.columns:
+        return _list_for(snapshot, sample, k, partial(_of_listed, summarise), width, recall)
+    snapshot = snapshot.apart()
     query, row_bytes = totals_query(snapshot, 2 * k, recall), 8 * _CURVES * (snapshot.manifest.n_bits + 1)
-    return _run(snapshot, sample, query.of_codes(partial(_of_totals, summarise), Output(width, float), row_bytes))
-
-
-def _own_snapshot(draft: Snapshot) -> Snapshot:
-    """What is cached has an owner of its own, since a lost race gives the new rows other serial numbers."""
-    return Snapshot(draft.files, draft.manifest, cache.Owner())
+    query = query.of_codes(lambda rows, totals: summarise(rows.sample, totals), Output(width, float), row_bytes)
+    return _run(snapshot, sample, query)
 
 
 def _list_for(
-    snapshot: Snapshot,
-    sample: HeldOutSample,
-    k: int,
-    finish: Callable[..., np.ndarray],
-    width: int,
-    recall: float = 1.0,
+    draft: Snapshot, sample: HeldOutSample, k: int, finish: Callable[..., np.ndarray], width: int, recall: float = 1.0
 ) -> np.ndarray:
-    """Return what a function makes of some rows of the sample, and of the distances and serials of their neighbours."""
-    k *= 4 if "days" in snapshot.manifest.columns else 2
+    """Return what a function makes of a snapshot, some sampled rows, and their neighbours' distances and serials."""
+    snapshot, k = draft.apart(), k * (4 if "days" in draft.manifest.columns else 2)
     row_bytes = 8 * (3 * k + snapshot.manifest.n_bits + 1) * (sample.labels.shape[1] + _CURVES)
-    query = serials_query(snapshot, k, recall=recall)
-    return _run(snapshot, sample, query.of_codes(finish, Output(width, float), row_bytes))
+    query, output = serials_query(snapshot, k, recall=recall), Output(width, float)
+    query = query.of_codes(lambda rows, *found: finish(snapshot, rows.sample, *found), output, row_bytes)
+    return _run(snapshot, sample, query)
 
 
 def _run(snapshot: Snapshot, sample: HeldOutSample, query: Query) -> np.ndarray:
@@ -198,10 +186,6 @@ class _SampleBlock:
         return _SampleBlock(join_samples([block.sample for block in blocks]))
 
 
-def _of_totals(summarise: Summarise, rows: _SampleBlock, totals: np.ndarray) -> np.ndarray:
-    return summarise(rows.sample, totals)
-
-
 def _neighbours_of(snapshot: Snapshot, sample: HeldOutSample, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a mask of the listed rows that count, which those of a row's own day do not, and the labels of all."""
     own, counts = sample.serials[:, None], np.ones(serials.shape, bool)
@@ -214,33 +198,27 @@ def _neighbours_of(snapshot: Snapshot, sample: HeldOutSample, serials: np.ndarra
 
 
 def _of_listed(
-    snapshot: Snapshot, summarise: Summarise, rows: _SampleBlock, distances: np.ndarray, serials: np.ndarray
+    summarise: Summarise, snapshot: Snapshot, sample: HeldOutSample, distances: np.ndarray, serials: np.ndarray
 ) -> np.ndarray:
-    counts, labels = _neighbours_of(snapshot, rows.sample, serials)
+    counts, labels = _neighbours_of(snapshot, sample, serials)
     votes = weighted_labels(labels[counts], snapshot.take("weights", serials[counts]))
     totals = np.zeros((len(serials), snapshot.manifest.n_bits + 1, 1 + votes.shape[1]))
     np.add.at(totals, (counts.nonzero()[0], distances[counts]), np.column_stack([np.ones(len(votes)), votes]))
-    return summarise(rows.sample, totals)
+    return summarise(sample, totals)
 
 
 class Equals:
-    """Takes each row of a sample out of its totals, together with the others that lie as far away as it does.
-
-    Attributes
-    ----------
-    totals
-        The count and the sums of those others, which mostly have its features.
-    disagreement
-        How far their mean labels are from the row's own, from 0 to 1.
-    """
+    """Takes each row of a sample out of its totals, together with the others that lie as far away as it does."""
 
     def __init__(self, sample: HeldOutSample, totals: np.ndarray) -> None:
         own = np.column_stack([np.ones(sample.size), weighted_labels(sample.labels, sample.weights)])
         places = np.arange(sample.size), sample.own_distances
+        # The count and the sums of those others, which mostly have its features.
         self.totals = np.maximum(0, totals[places] - own[:, : totals.shape[2]])
         self.totals[self.totals[:, 0] == 0] = totals[places] = 0
         weights, n_labels = self.totals[:, -1 if totals.shape[2] == own.shape[1] else 0], sample.labels.shape[1]
         differences = np.abs(self.totals[:, 1 : 1 + n_labels] - weights[:, None] * sample.labels).max(axis=1)
+        # How far their mean labels are from the row's own, from 0 to 1.
         self.disagreement = np.divide(differences, weights, out=np.zeros(sample.size), where=weights > 0).clip(0, 1)
         self._are_met = (sample.own_distances == 0) & (self.disagreement > _ROUNDING)
 
@@ -256,8 +234,7 @@ def answers_for(
     if not (k and recall):
         return sample.predictions
     if sample.is_lumped:
-        snapshot = _own_snapshot(snapshot)
-        finish = partial(_lumped_answers, snapshot, head, k, meeting_equals)
+        finish = partial(_lumped_answers, head, k, meeting_equals)
         return _list_for(snapshot, sample, k, finish, sample.labels.shape[1], recall)
     return search_for(snapshot, sample, k, partial(_answers, head, k, meeting_equals), sample.labels.shape[1], recall)
 
@@ -273,7 +250,7 @@ def _answers(head: Head, k: int, meeting_equals: bool, sample: HeldOutSample, to
 
 
 def _listed_for(
-    snapshot: Snapshot, k: int, meeting_equals: bool, sample: HeldOutSample, distances: np.ndarray, serials: np.ndarray
+    k: int, meeting_equals: bool, snapshot: Snapshot, sample: HeldOutSample, distances: np.ndarray, serials: np.ndarray
 ) -> tuple[ListedRows, np.ndarray]:
     """Return the neighbours of some rows, of which k have a weight, and their lumped labels. See `Equals`."""
     (counts, labels), is_equal = _neighbours_of(snapshot, sample, serials), distances == sample.own_distances[:, None]
@@ -283,27 +260,23 @@ def _listed_for(
     return listed._replace(weights=listed.weights * counts * (counts.cumsum(axis=1) <= k)), labels
 
 
-def _lumped_answers(
-    snapshot: Snapshot, head: Head, k: int, meeting_equals: bool, rows: _SampleBlock, *found: np.ndarray
-) -> np.ndarray:
+def _lumped_answers(head: Head, k: int, meeting_equals: bool, *found: Any) -> np.ndarray:
     assert head.blend
-    listed, labels = _listed_for(snapshot, k, meeting_equals, rows.sample, *found)
+    (listed, labels), predictions = _listed_for(k, meeting_equals, *found), found[1].predictions
     shares = listed.shares(head.blend, head.n_learned)
-    return (1 - shares.sum(axis=1, keepdims=True)) * rows.sample.predictions + np.einsum("qk,qkl->ql", shares, labels)
+    return (1 - shares.sum(axis=1, keepdims=True)) * predictions + np.einsum("qk,qkl->ql", shares, labels)
 
 
 def votes_by_margins(draft: Snapshot, sample: HeldOutSample, k: int, recall: float, decays: np.ndarray) -> np.ndarray:
     """Return for each decay and row the sums of its neighbours' votes by margins, and last those of its equals."""
-    snapshot, width = _own_snapshot(draft), sample.labels.shape[1] + 1
-    finish = partial(_votes_by_margins, snapshot, k, decays)
-    sums = _list_for(snapshot, sample, k, finish, (len(decays) + 1) * width, recall)
+    width = sample.labels.shape[1] + 1
+    sums = _list_for(draft, sample, k, partial(_votes_by_margins, k, decays), (len(decays) + 1) * width, recall)
     return sums.reshape(sample.size, -1, width).swapaxes(0, 1)
 
 
 def _votes_by_margins(
-    snapshot: Snapshot, k: int, decays: np.ndarray, rows: _SampleBlock, distances: np.ndarray, serials: np.ndarray
+    k: int, decays: np.ndarray, snapshot: Snapshot, sample: HeldOutSample, distances: np.ndarray, serials: np.ndarray
 ) -> np.ndarray:
-    sample = rows.sample
     (counts, labels), is_equal = _neighbours_of(snapshot, sample, serials), distances == sample.own_distances[:, None]
     counts &= serials != sample.serials[:, None]
     others, equals = (mask & (mask.cumsum(axis=1) <= k) for mask in (counts & ~is_equal, counts & is_equal))
@@ -315,12 +288,36 @@ def _votes_by_margins(
 
 def shares_of_new(draft: Snapshot, sample: HeldOutSample, k: int, blend: Blend, n_learned: int) -> np.ndarray:
     """Return for each row of a lumped sample the share, by a blend's weights, of its neighbours with new labels."""
-    snapshot = _own_snapshot(draft)
-    return _list_for(snapshot, sample, k, partial(_share_of_new, snapshot, k, blend, n_learned), 1)[:, 0]
+
+    def share(*found: Any) -> np.ndarray:
+        listed, _ = _listed_for(k, True, *found)
+        return (listed.have_new(n_learned) * listed.shares_alone(blend.log_weight, blend.decay)).sum(1, keepdims=True)
+
+    return _list_for(draft, sample, k, share, 1)[:, 0]
 
 
-def _share_of_new(
-    snapshot: Snapshot, k: int, blend: Blend, n_learned: int, rows: _SampleBlock, *found: np.ndarray
-) -> np.ndarray:
-    listed, _ = _listed_for(snapshot, k, True, rows.sample, *found)
-    return (listed.have_new(n_learned) * listed.shares_alone(blend.log_weight, blend.decay)).sum(axis=1, keepdims=True)
+def threshold_for(snapshot: Snapshot, head: Head, k: int, recall: float, coverage: float) -> float:
+    """Return the least probability in a set that covers the truth, by split conformal prediction, or 0 if unknown.
+
+    The sample is covered more often than is asked for, by one standard error, so that new rows are likely to be too.
+    """
+    sample = stored_sample(snapshot)
+    sample = sample.take(sample.weights > 0)
+    if not sample.size:
+        return 0.0
+    answers = answers_for(snapshot, head, k, sample, meeting_equals=False, recall=recall)
+    if head.labels.kind == SETS:  # a row is covered if its least probable label is
+        chances, masses = np.where(sample.labels > 0, answers, 1).min(axis=1), sample.shares
+    else:
+        chances, masses = answers.ravel(), (sample.labels * sample.shares[:, None]).ravel()
+    level = coverage + max(coverage / sample.size, np.sqrt(coverage * (1 - coverage) / sample.size))
+    order = np.argsort(-chances)
+    place = np.searchsorted(masses[order].cumsum(), level * masses.sum())
+    return float(chances[order[place]]) if place < len(order) else 0.0
+
+
+def covering_sets(threshold: float, needs_label: bool, answers: np.ndarray) -> np.ndarray:
+    """Mark the labels that reach a threshold, and the most probable one if every row `needs_label`."""
+    sets = answers >= threshold
+    sets[np.arange(len(sets)), answers.argmax(axis=1)] |= needs_label
+    return sets

@@ -72,31 +72,17 @@ class Synced:
 
 @dataclass(frozen=True)
 class _SyncPlan:
-    """What a sync does besides taking the rows that its cursor lacks.
+    """What a sync does besides taking the rows that its cursor lacks."""
 
-    Attributes
-    ----------
-    cursor
-        What the model has taken so far.
-    counts
-        What the user is told, where `added` is left at 0 if it follows from the new rows.
-    dropped, drop_from
-        The model's serial numbers of the rows that go, and the number from which all of its present rows go.
-    kept_out
-        The data set's serial numbers of new rows that the model does not get.
-    agrees
-        Whether all of the model's rows will be the data set's.
-    warning
-        What the user should know once it is done.
-    """
-
-    cursor: Cursor
-    counts: Synced
+    cursor: Cursor  # what the model has taken so far
+    counts: Synced  # what the user is told, where `added` is left at 0 if it follows from the new rows
+    # The model's serial numbers of the rows that go, and the number from which all of its present rows go.
     dropped: np.ndarray
     drop_from: int | None = None
+    # The data set's serial numbers of new rows that the model does not get.
     kept_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    agrees: bool = True
-    warning: str | None = None
+    agrees: bool = True  # whether all of the model's rows will be the data set's
+    warning: str | None = None  # what the user should know once it is done
 
 
 def _open_both(store: Store, files: Files) -> tuple[Model, Snapshot]:
@@ -115,9 +101,7 @@ def sync(store: Store, files: Files, voters: Voters, force: bool) -> Synced:
             return _sync(*_open_both(store, files), voters, force)
         except OvertakenError:
             logger.info("Another writer changed %s during a sync. Starting again.", store.files.location)
-    raise ConflictError(
-        f"Other writers kept changing the rows of {store.files.location}, so nothing was synced. Run it again."
-    )
+    raise ConflictError(f"Other writers kept changing {store.files.location}, so nothing was synced. Run it again.")
 
 
 def _sync(model: Model, data: Snapshot, voters: Voters, force: bool) -> Synced:
@@ -198,9 +182,8 @@ def _plan_by_serials(model: Model, data: Snapshot, cursor: Cursor) -> _SyncPlan:
     held, successors = model_serials(cursor, data, pending.serials), heirs(pending)
     is_live = model.snapshot.is_live(held)
     n_replaced = len(np.unique(successors[is_live & within(untaken(cursor, data), successors)]))
-    plan = _SyncPlan(
-        cursor, Synced(added=0, replaced=n_replaced, deleted=int(is_live.sum()) - n_replaced), held[is_live]
-    )
+    counts = Synced(added=0, replaced=n_replaced, deleted=int(is_live.sum()) - n_replaced)
+    plan = _SyncPlan(cursor, counts, held[is_live])
     if cursor.agreed == model.manifest.tally:
         return plan
     if not data.schema.ids:

@@ -29,21 +29,11 @@ Prepare = Callable[[Block], Block]
 
 @dataclass(frozen=True)
 class Column:
-    """An array of a job, and how each of its blocks is made ready for use.
+    """An array of a job, and how each of its blocks is made ready for use."""
 
-    Attributes
-    ----------
-    reader
-        The rows.
-    prepare
-        Converts and checks a block. It may raise `BadRow`.
-    extra_row_bytes
-        The memory that `prepare` takes for each row, beyond the row itself.
-    """
-
-    reader: Reader
-    prepare: Prepare
-    extra_row_bytes: float = 0
+    reader: Reader  # the rows
+    prepare: Prepare = lambda block: block  # converts and checks a block, and may raise `BadRow`
+    extra_row_bytes: float = 0  # the memory that `prepare` takes for each row, beyond the row itself
 
     @classmethod
     def dense(cls, reader: Reader, prepare: Prepare) -> "Column":

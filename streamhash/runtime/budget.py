@@ -29,18 +29,11 @@ held_bytes: ContextVar[int] = ContextVar("streamhash_held_bytes", default=0)
 
 
 class Budget(NamedTuple):
-    """The bytes that a process may use, as three shares that add up to the total.
+    """The bytes that a process may use, as three shares that add up to the total."""
 
-    Attributes
-    ----------
-    total
-        The whole budget.
-    held
-        The first share: what the running job keeps from its start to its end, such as a sample or the weights
-        that it is learning. See `cache.hold`.
-    """
-
-    total: int
+    total: int  # the whole budget
+    # The first share: what the running job keeps from its start to its end, such as a sample or the weights that it is
+    # learning. See `cache.hold`.
     held: int = 0
 
     @property

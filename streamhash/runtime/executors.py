@@ -36,29 +36,16 @@ _POLL_SECONDS = 0.2  # between looks at the progress of a job on a worker
 
 
 class Executor(ExitStack[None]):
-    """Runs graphs on this process's threads. Use it in a `with` block, which frees what it has kept.
+    """Runs graphs on this process's threads. Use it in a `with` block, which frees what it has kept."""
 
-    Attributes
-    ----------
-    remote
-        Whether tasks run in other processes.
-    slots
-        How many tasks can run at once.
-    slots_per_process
-        How many of those share one budget.
-    budget
-        The budget of each process that runs tasks.
-    room
-        The bytes that `keep` may hold, in all processes together.
-    """
-
-    remote = False
+    remote = False  # whether tasks run in other processes
 
     def __init__(self, get: Callable[..., Any] | None = None, pool: futures.Executor | None = None) -> None:
         super().__init__()
         self._get, self._pool = get, pool
+        # How many tasks can run at once.
         self.slots = self.slots_per_process = getattr(pool, "_max_workers", None) or thread_count()
-        self.budget = current_budget()
+        self.budget = current_budget()  # the budget of each process that runs tasks
 
     @property
     def room(self) -> int:

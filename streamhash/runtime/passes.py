@@ -110,15 +110,6 @@ class Rows(ExitStack[None]):
         A limit on the rows of one task, which only a stored chunk that is left whole exceeds.
     executor
         Where the passes run. By default that follows Dask's settings.
-
-    Attributes
-    ----------
-    n
-        The number of rows.
-    parts
-        For each task of a pass, the boundaries of its blocks.
-    block_bytes
-        The size of the largest block, over all columns.
     """
 
     def __init__(
@@ -128,7 +119,7 @@ class Rows(ExitStack[None]):
         self.columns = {name: replace(column, reader=column.reader.with_sizes()) for name, column in columns.items()}
         readers = {name: column.reader for name, column in self.columns.items()}
         (first, leader), *others = readers.items()
-        self.n = leader.shape[0]
+        self.n = leader.shape[0]  # the number of rows
         for name, reader in others:
             if reader.shape[0] != self.n:
                 are_bags = isinstance(leader, BagReader)
@@ -137,6 +128,7 @@ class Rows(ExitStack[None]):
 
         boundaries = cut(list(self.columns.values()), max_part_rows)
         block_rows = max(1, int(np.diff(boundaries).max()))
+        # The size of the largest block, over all columns.
         self.block_bytes = max(1, int(block_rows * sum(column.row_bytes for column in self.columns.values())))
         self._task_bytes = COPIES_OF_BLOCK * self.block_bytes + read_bytes(list(self.columns.values()), boundaries)
 
@@ -150,6 +142,7 @@ class Rows(ExitStack[None]):
             (max_part_rows or self.n) // block_rows,
         )
         size = _power_of_two(max_blocks)
+        # For each task of a pass, the boundaries of its blocks.
         self.parts = [boundaries[start : start + size + 1] for start in range(0, len(boundaries) - 1, size)]
 
         self._inputs = Graph()

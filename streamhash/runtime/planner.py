@@ -182,24 +182,15 @@ class Output(NamedTuple):
 
 
 class LazyJob(NamedTuple):
-    """The three steps behind lazy results. Only prepared rows, which are small, pass from one task to the next.
+    """The three steps behind lazy results. Only prepared rows, which are small, pass from one task to the next."""
 
-    Attributes
-    ----------
-    prepare
-        Takes a reader of one block and that block's number, and returns its prepared rows.
-    answer
-        Takes the prepared blocks of one part and the number of a share, and returns what `finish` needs.
-    finish
-        Takes a part's answers from all shares, and returns an array for each output.
-    context
-        What the tasks run in.
-    """
-
+    # Takes a reader of one block and that block's number, and returns its prepared rows.
     prepare: Callable[[Reader, int], Block]
+    # Takes the prepared blocks of one part and the number of a share, and returns what `finish` needs.
     answer: Callable[[list[Block], int], Any]
+    # Takes a part's answers from all shares, and returns an array for each output.
     finish: Callable[[list[Any]], Sequence[np.ndarray]]
-    context: TaskContext
+    context: TaskContext  # what the tasks run in
 
 
 def lazy_results(

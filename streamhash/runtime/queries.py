@@ -41,36 +41,18 @@ def _alone(partial_answer: Partial) -> _Answers:
 
 
 class Query(NamedTuple):
-    """A question about each row, as three plain functions. By default the prepared rows are the answer.
+    """A question about each row, as three plain functions. By default the prepared rows are the answer."""
 
-    Attributes
-    ----------
-    outputs
-        The width and dtype of each result.
-    chunk
-        Takes a batch of prepared rows and a slice that picks a share of the segments, and returns a partial answer.
-    combine
-        Joins the partial answers for one batch from all shares.
-    finalise
-        Turns the whole answer into an array for each output.
-    row_bytes
-        The memory that a row of a batch takes in those three.
-    max_shares
-        How many tasks can share the work on one batch.
-    reads_store
-        Whether each batch reads the store again, as it does not fit the cache. Batches are then as large as can be.
-    best_batch
-        Batches gain from having up to this many rows in any case.
-    """
-
-    outputs: Sequence[Output]
+    outputs: Sequence[Output]  # the width and dtype of each result
+    # Takes a batch of prepared rows and a slice that picks a share of the segments, and returns a partial answer.
     chunk: Callable[[Block, slice], Partial] = _unchanged
-    combine: Callable[[list[Partial]], Partial] = _only
-    finalise: Callable[[Partial], _Answers] = _alone
-    row_bytes: int = 0
-    max_shares: int = 1
+    combine: Callable[[list[Partial]], Partial] = _only  # joins the partial answers for one batch from all shares
+    finalise: Callable[[Partial], _Answers] = _alone  # turns the whole answer into an array for each output
+    row_bytes: int = 0  # the memory that a row of a batch takes in those three
+    max_shares: int = 1  # how many tasks can share the work on one batch
+    # Whether each batch reads the store again, as it does not fit the cache. Batches are then as large as can be.
     reads_store: bool = False
-    best_batch: int = 0
+    best_batch: int = 0  # batches gain from having up to this many rows in any case
 
     def answer(self, rows: Block) -> _Answers:
         """Answer for a few prepared rows, in this thread."""
@@ -143,27 +125,13 @@ def each_block(column: Column, function: Callable[[Block], T], title: str) -> li
 
 
 class _QueryPlan(NamedTuple):
-    """How the work of a query is divided.
+    """How the work of a query is divided."""
 
-    Attributes
-    ----------
-    parts
-        For each task, the boundaries of its blocks.
-    batch_rows
-        The most rows that are searched at once.
-    task_bytes
-        The memory that a task takes.
-    n_shares
-        How many tasks share the segments for each part.
-    threads
-        How many threads a lazy task may use.
-    """
-
-    parts: list[list[int]]
-    batch_rows: int
-    task_bytes: float
-    n_shares: int = 1
-    threads: int = 1
+    parts: list[list[int]]  # for each task, the boundaries of its blocks
+    batch_rows: int  # the most rows that are searched at once
+    task_bytes: float  # the memory that a task takes
+    n_shares: int = 1  # how many tasks share the segments for each part
+    threads: int = 1  # how many threads a lazy task may use
 
 
 def _plan(column: Column, query: Query, state_bytes: int, max_rows: int | None = None) -> _QueryPlan:

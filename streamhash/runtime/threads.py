@@ -3,8 +3,9 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
@@ -105,6 +106,17 @@ def in_flight(function: Callable[[Item], T], items: Sequence[Item], requests: in
     context = TaskContext.here()
     with ThreadPoolExecutor(min(requests, _MAX_REQUESTS), thread_name_prefix="streamhash-request") as pool:
         return list(pool.map(partial(context.run, function), items))
+
+
+def in_turn(futures: Iterable[Future[T]], n_ahead: int) -> Iterator[T]:
+    """Yield the results of lazily submitted work in its order, while so many further pieces are under way."""
+    under_way: deque[Future[T]] = deque()
+    for future in futures:
+        under_way.append(future)
+        if len(under_way) > n_ahead:
+            yield under_way.popleft().result()
+    while under_way:
+        yield under_way.popleft().result()
 
 
 class ProcessLock:

@@ -57,49 +57,28 @@ class Outcome(NamedTuple):
 
 
 class Admission(NamedTuple):
-    """The terms on which rows with ids go in.
+    """The terms on which rows with ids go in."""
 
-    Attributes
-    ----------
-    where
-        What messages call the rows.
-    replacing
-        Whether the newest row of an id takes the place of the others. If not, a repeated id is refused.
-    reviving
-        Whether erased ids are allowed again. If not, their rows are left out.
-    """
-
-    where: str
+    where: str  # what messages call the rows
+    # Whether the newest row of an id takes the place of the others. If not, a repeated id is refused.
     replacing: bool = False
-    reviving: bool = False
+    reviving: bool = False  # Whether erased ids are allowed again. If not, their rows are left out.
 
 
 class Change:
     """Steps that become one commit. Use it in a `with` block, which removes its files if it fails.
 
     The rows' files are written once. If another writer commits first, the steps are replayed on that commit.
-
-    Attributes
-    ----------
-    start
-        The commit that the change began at.
-    draft
-        The store as it is after the steps so far.
-    writer
-        Writes the change's groups.
-    spared
-        Groups of an earlier commit that the change takes up again.
-    n_erased
-        How many of the rows that were given to `admit` it has left out.
     """
 
     def __init__(
         self, operation: str, start: Snapshot, writer: GroupWriter, publish: Callable[["Change"], Outcome]
     ) -> None:
         self.start, self.writer, self._publish = start, writer, publish
-        self.draft = start.followed_by(writer.files, start.manifest)
+        self.draft = start.followed_by(writer.files, start.manifest)  # the store as it is after the steps so far
         self._base, self._steps = start.manifest, list[Step]()
-        self.spared, self.n_erased = set[str](), 0
+        self.spared: set[str] = set()  # groups of an earlier commit that the change takes up again
+        self.n_erased = 0  # how many of the rows that were given to `admit` it has left out
         self._operation, self._may_be_published = operation, False
         self._superseded: list[Group] = []
 
@@ -113,9 +92,6 @@ class Change:
     def apply(self, step: Step) -> None:
         """Take a step that depends on the state of the store."""
         self._steps.append(step)
-        self._take(step)
-
-    def _take(self, step: Step) -> None:
         self.draft = self._after(self.draft, step(self.draft))
 
     def _after(self, draft: Snapshot, manifest: Manifest) -> Snapshot:
@@ -162,9 +138,8 @@ class Change:
         def widened(draft: Snapshot) -> Manifest:
             stored = draft.schema.labels
             if not stored or not (stored.are_first_of(labels) or labels.are_first_of(stored)):
-                raise ConflictError(
-                    f"{draft.files.location} has other labels than this change builds on. Refresh, and make it again."
-                )
+                advice = "Refresh, and make it again."
+                raise ConflictError(f"{draft.files.location} has other labels than this change builds on. {advice}")
             return draft.manifest.with_labels(labels if labels.count > stored.count else stored)
 
         self.apply(widened)
@@ -230,13 +205,12 @@ class Change:
         A data set logs them, with the serial numbers of any `successors` that take their places.
         """
         serials, places = np.unique(serials, return_index=True)
-        self._remove(
-            partial(removal.by_serials, serials), None if successors is None else Removed(serials, successors[places])
-        )
+        replaced = None if successors is None else Removed(serials, successors[places])
+        self.apply(partial(self._without, removal.Removal(self.writer, partial(removal.by_serials, serials)), replaced))
 
     def remove_from(self, serial: int) -> None:
         """Remove all rows from a serial number on."""
-        self._remove(partial(removal.from_serial, serial))
+        self.apply(partial(self._without, removal.Removal(self.writer, partial(removal.from_serial, serial)), None))
 
     def erase(self, ids: np.ndarray) -> None:
         """Delete every row that has one of the ids. A model or a data set keeps those ids out from now on."""
@@ -252,9 +226,6 @@ class Change:
             return with_erasures(self.writer, draft, entries_of(found, 0, draft.manifest.salt), ERASED)
 
         self.apply(erased)
-
-    def _remove(self, find: removal.Finder, replaced: Removed | None = None) -> None:
-        self.apply(partial(self._without, removal.Removal(self.writer, find), replaced))
 
     def _without(self, remover: removal.Removal, replaced: Removed | None, draft: Snapshot) -> Manifest:
         left = remover.left_of(draft, draft.manifest.segments)
@@ -284,7 +255,7 @@ class Change:
             self._base, self.draft = base, newest.followed_by(self.writer.files, base)
             try:
                 for step in self._steps:
-                    self._take(step)
+                    self.draft = self._after(self.draft, step(self.draft))
             except _RepeatError:
                 return None
         new = self.draft.manifest

@@ -12,11 +12,7 @@ from streamhash.storage.change import Change
 from streamhash.storage.groups import GroupWriter
 from streamhash.storage.manifest import Manifest, Segment
 from streamhash.storage.removal import rewrite
-from streamhash.storage.segments import (
-    Segmenting,
-    WritingTask,
-    receive,
-)
+from streamhash.storage.segments import Segmenting, WritingTask, receive
 from streamhash.storage.snapshot import Snapshot
 
 _GROWTH = 4  # a merge on `add` makes its first segment at least this many times as large
@@ -53,9 +49,8 @@ def _merge(change: Change, executor: Executor, segmenting: Segmenting, runs: Seq
         return
     largest = max(sum(segment.size for segment in run) for run in runs)
     write = WritingTask(change.writer, partial(rewrite, change.draft.with_segments(()), segmenting))
-    outputs = [
-        receive(change.writer, [one]) for one in executor.map("merge", write, runs, segmenting.task_bytes(largest))
-    ]
+    written = executor.map("merge", write, runs, segmenting.task_bytes(largest))
+    outputs = [receive(change.writer, [one]) for one in written]
     change.apply(partial(_with_merges, change.writer, list(zip(runs, outputs, strict=True))))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from streamhash.arrays.offsets import ceil_div, offsets_of, rows_in, sorted_by
+from streamhash.arrays.offsets import ceil_div, in_groups, offsets_of, rows_in, sorted_by
 from streamhash.kernels.digests import digest_integers, digest_texts
 from streamhash.kernels.jit import frozen
 from streamhash.runtime.budget import current_budget
@@ -84,7 +84,7 @@ def sorted_parts(blocks: Iterable[Entries], n_entries: int) -> Iterator[Entries]
         yield _sorted(blocks)
         return
     file, sizes, places = ScratchFile(), np.zeros(n_parts, np.int64), [list[Place]() for _ in range(n_parts)]
-    for block in _large_blocks(blocks, part_entries):
+    for block in map(np.concatenate, in_groups(blocks, len, part_entries)):
         order, starts = sorted_by(_part_of(block, n_parts), n_parts)
         sizes += np.diff(starts)
         for part in np.flatnonzero(np.diff(starts)):
@@ -92,17 +92,6 @@ def sorted_parts(blocks: Iterable[Entries], n_entries: int) -> Iterator[Entries]
     current_budget().require({"the rows that share one id": 3 * _ENTRY_BYTES * sizes.max()}, "Give each its own")
     for own in places:
         yield _sorted(file.read(place).copy() for place in own)  # a copy holds no mapping of the file open
-
-
-def _large_blocks(blocks: Iterable[Entries], min_entries: int) -> Iterator[Entries]:
-    waiting, size = [], 0
-    for block in blocks:
-        waiting.append(block)
-        if (size := size + len(block)) >= min_entries:
-            yield np.concatenate(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield np.concatenate(waiting)
 
 
 def write_run(writer: GroupWriter, blocks: Iterable[Entries], n_entries: int, start: int, stop: int) -> DigestRun:

@@ -25,42 +25,22 @@ def temporary_name() -> str:
 
 
 class Files:
-    """Files named by paths with forward slashes. What has been written is durable when a call returns.
+    """Files named by paths with forward slashes. What has been written is durable when a call returns."""
 
-    Attributes
-    ----------
-    location
-        The path or URL of the folder that holds the files.
-    in_memory
-        Whether the files go with the process.
-    exclusive
-        Whether `create` has been seen to refuse a file that exists.
-    remote
-        Whether a small read mostly waits for its answer, so that many should be made at once.
-    max_gap
-        The most bytes that are worth reading for nothing, to make one read of two.
-    owner
-        In an object store, it names what the cache keeps of these files.
-    """
-
-    location: str
-    in_memory = False
-    exclusive = False
-    remote = False
-    max_gap = 0
-    owner: Owner | None = None
+    location: str  # the path or URL of the folder that holds the files
+    in_memory = False  # whether the files go with the process
+    exclusive = False  # whether `create` has been seen to refuse a file that exists
+    remote = False  # whether a small read mostly waits for its answer, so that many should be made at once
+    max_gap = 0  # the most bytes that are worth reading for nothing, to make one read of two
+    owner: Owner | None = None  # in an object store, it names what the cache keeps of these files
 
     def read(self, path: str) -> np.ndarray:
         """Return the file's bytes. Raises FileNotFoundError."""
         raise NotImplementedError
 
-    def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
-        """Return some of the file's bytes, or fewer if it ends early. Raises FileNotFoundError."""
-        return self.read(path)[start:stop]
-
     def read_into(self, path: str, start: int, buffer: np.ndarray) -> int:
         """Fill a buffer of bytes from `start` on, and return how many the file had. Raises FileNotFoundError."""
-        content = self.read_range(path, start, start + len(buffer))
+        content = self.read(path)[start : start + len(buffer)]
         buffer[: len(content)] = content
         return len(content)
 
@@ -119,25 +99,14 @@ class LocalFiles(Files):
         self._root = Path(root).expanduser().absolute()
         self.location = str(self._root)
 
-    @contextmanager
-    def _finding(self, path: str) -> Iterator[str]:
-        """Give the full path of a file to read. A folder in its place, or a file in its way, means it is missing."""
+    def read(self, path: str) -> np.ndarray:
         try:
-            yield self.name_of(path)
-        except (NotADirectoryError, IsADirectoryError):
+            return np.fromfile(self.name_of(path), np.uint8)
+        except (NotADirectoryError, IsADirectoryError):  # a folder is in the file's place, or a file in its way
             raise FileNotFoundError(self.name_of(path)) from None
 
-    def read(self, path: str) -> np.ndarray:
-        with self._finding(path) as file:
-            return np.fromfile(file, np.uint8)
-
-    def read_range(self, path: str, start: int, stop: int) -> np.ndarray:
-        with self._finding(path) as file:
-            count = max(0, min(stop, os.path.getsize(file)) - start)
-            return np.fromfile(file, np.uint8, count, offset=start)
-
     def read_into(self, path: str, start: int, buffer: np.ndarray) -> int:
-        try:  # a query makes a thousand of these reads, and `_finding` and `open` would double their time
+        try:  # a query makes a thousand of these reads, and `open` would double their time
             descriptor, count = os.open(self.name_of(path), os.O_RDONLY), 0
             try:
                 while count < len(buffer) and (more := os.preadv(descriptor, [buffer[count:].data], start + count)):
@@ -214,9 +183,7 @@ class LocalFiles(Files):
             return []
         except NotADirectoryError:
             return [] if folder else [self._root.name]  # a file at the root must not look like a free place
-        return sorted(
-            name for name in names if name > after and name != _LOST_AND_FOUND and not name.startswith(TEMPORARY)
-        )
+        return sorted(one for one in names if one > after and one != _LOST_AND_FOUND and not one.startswith(TEMPORARY))
 
     def delete(self, path: str) -> None:
         (self._root / path).unlink(missing_ok=True)

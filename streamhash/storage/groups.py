@@ -4,10 +4,8 @@ The chunks are written and read directly. That is about three times as fast as g
 synced to disk, and makes a missing chunk an error where Zarr would read zeros. In an object store, where each
 file is a request, a small group is packed into one: its `zarr.json`, whose attributes are the chunks in Base64.
 
-Read some rows of a stored array, and check just the pieces that hold them.
-
-A group lists the running checksum at the end of each piece. Any consecutive pieces are then checked by carrying
-on from the checksum before them, and the last running checksum is the one that the commit has for the whole array.
+A large array can be read in pieces, for which its group lists the running checksum at the end of each. Consecutive
+pieces are checked by carrying on from the checksum before them, and the last is that of the whole array.
 """
 
 import base64
@@ -39,6 +37,8 @@ PIECE_CHECKSUMS = "piece_checksums"
 _MIN_BYTES_FOR_PIECES = 1 << 20
 _MAX_PACKED_BYTES = 3 << 20  # in Base64, this is still one request
 _READ_IN_RANGES = ("cells", "ids")  # the groups in these folders are never packed
+_BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
+_REMEDY = "Restore the file from a backup, or rebuild the store."
 _TEXT_BYTES = 80  # about what a short Python string takes, with its place in an array
 
 
@@ -130,10 +130,7 @@ def _dimension_names(name: str, shape: list[int], n_rows: int | None) -> list[st
 
 
 def _metadata(dtype: str, shape: list[int], dimension_names: list[str]) -> bytes:
-    if dtype == TEXT:
-        codec = {"name": "vlen-utf8", "configuration": {}}
-    else:
-        codec = {"name": "bytes", "configuration": {"endian": "little"}}
+    codec = {"name": "vlen-utf8", "configuration": {}} if dtype == TEXT else _BYTES_CODEC
     metadata = {
         "zarr_format": 3,
         "node_type": "array",
@@ -173,9 +170,8 @@ class GroupWriter(NamedTuple):
         """Return this writer, once it is clear that the worker that has it sees the same files as the client."""
         is_known = self.files.in_memory or (self.files.remote and self.files.exclusive)  # a pickle forgets the latter
         if not is_known and "zarr.json" not in self.files.names(""):
-            raise OSError(
-                f"A worker cannot see the store {self.files.location}. Use a URL, or a folder that all machines share."
-            )
+            advice = "Use a URL, or a folder that all machines share."
+            raise OSError(f"A worker cannot see the store {self.files.location}. {advice}")
         return self
 
     def discard(self, groups: Iterable[Group]) -> None:
@@ -231,18 +227,13 @@ def _packed(group: Group, chunks: Iterable[memoryview]) -> bytes:
 
 def damaged(files: Files, path: str) -> StoreError:
     """Return the error for a file whose checksum is wrong."""
-    return StoreError(
-        f"{files.name_of(path)} is damaged: its checksum does not match. Restore the file from a backup, or "
-        "rebuild the store."
-    )
+    return StoreError(f"{files.name_of(path)} is damaged: its checksum does not match. {_REMEDY}")
 
 
 def missing(files: Files, path: str) -> StoreError:
     """Return the error for a missing file that a commit needs."""
-    return StoreError(
-        f"{files.name_of(path)} is missing. If vacuum has run since this commit was opened, refresh. "
-        "Otherwise restore the file from a backup, or rebuild the store."
-    )
+    advice = f"If vacuum has run since this commit was opened, refresh. Otherwise {_REMEDY.lower()}"
+    return StoreError(f"{files.name_of(path)} is missing. {advice}")
 
 
 @contextmanager
@@ -395,11 +386,6 @@ class PieceReader:
                 return middle * step + int(values.searchsorted(value))
             low, high = (low, middle - 1) if value < values[0] else (middle + 1, high)
 
-    def _read_pieces(self, first: int, last: int) -> np.ndarray:
-        path, start, stop = self._group.chunk_path(self._name), first * PIECE_BYTES, last * PIECE_BYTES
-        with required(self._files, path):
-            return self._files.read_range(path, start, min(stop, self._array.nbytes))
-
     def checksums(self) -> np.ndarray:
         """Return the checksum of all pieces before each piece, and last that of all. They are read once."""
         with self._lock:
@@ -414,8 +400,11 @@ class PieceReader:
             table = read_array(self._files, self._group, PIECE_CHECKSUMS)
             return np.insert(table[skipped : skipped + n_pieces], 0, 0)
         found = [0]  # the group has no table, so go through the file once
-        for first in range(0, n_pieces, _PIECES_AT_ONCE):
-            found += running_checksums(self._read_pieces(first, first + _PIECES_AT_ONCE), found[-1])
+        path, step = self._group.chunk_path(self._name), _PIECES_AT_ONCE * PIECE_BYTES
+        for start in range(0, self._array.nbytes, step):
+            data = np.empty(min(step, self._array.nbytes - start), np.uint8)
+            with required(self._files, path):
+                found += running_checksums(data[: self._files.read_into(path, start, data)], found[-1])
         if len(found) != n_pieces + 1 or found[-1] != self._array.checksum:
-            raise damaged(self._files, self._group.chunk_path(self._name))
+            raise damaged(self._files, path)
         return np.array(found, np.uint32)

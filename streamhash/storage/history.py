@@ -23,15 +23,12 @@ from streamhash.storage.store import Store
 def commits_of(store: Store) -> list[tuple[int, int, str, int]]:
     """Return the number, the time, the operation and the rows of each commit that vacuum has left, the oldest first."""
 
-    def summary(manifest: Manifest | None) -> tuple[int, int, str, int] | None:
-        return (manifest.number, manifest.time, manifest.operation, manifest.size) if manifest else None
+    def summary(number: int) -> tuple[int, int, str, int] | None:
+        one = snapshot.manifest if files.in_memory else log.read_commit(files, number)
+        return (one.number, one.time, one.operation, one.size) if one else None
 
     files, snapshot = store.files, store.snapshot
-    if files.in_memory:
-        found = [summary(snapshot.manifest)]
-    else:
-        found = snapshot.each_read(lambda number: summary(log.read_commit(files, number)), log.commit_numbers(files), 0)
-    return list(filter(None, found))
+    return list(filter(None, snapshot.each_read(summary, [0] if files.in_memory else log.commit_numbers(files), 0)))
 
 
 def roll_back(store: Store, number: int, force: bool, kind: str | None = None) -> None:

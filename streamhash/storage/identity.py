@@ -7,6 +7,7 @@ and integer ids that keep rising never need it. The table of erased ids says for
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -109,22 +110,13 @@ def with_erasures(writer: GroupWriter, draft: Snapshot, entries: Entries, state:
 
 
 class Match(NamedTuple):
-    """Some of what `match_ids` finds. Given rows go by their numbers, and stored ones by their serial numbers.
+    """Some of what `match_ids` finds. Given rows go by their numbers, and stored ones by their serial numbers."""
 
-    Attributes
-    ----------
-    superseded
-        Given rows whose id comes again in a later one.
-    given, stored
-        Pairs of the last given row with an id, and a stored row with the same.
-    erased
-        The entries of the given rows whose ids have been erased.
-    """
-
-    superseded: np.ndarray
+    superseded: np.ndarray  # given rows whose id comes again in a later one
+    # Pairs of the last given row with an id, and a stored row with the same.
     given: np.ndarray
     stored: np.ndarray
-    erased: Entries
+    erased: Entries  # the entries of the given rows whose ids have been erased
 
 
 def match_ids(store: Snapshot, given: Bucket, reviving: bool = False) -> Iterator[Match]:
@@ -162,11 +154,8 @@ def ids_to_match(store: Snapshot, written: Sequence[Segment]) -> Bucket:
     if not store.schema.ids or (keep_rising and not manifest.erased):
         return Bucket(0, lambda: iter(()))
 
-    def blocks() -> Iterator[IdBlock]:
-        for segment, start in zip(written, offsets, strict=False):
-            yield IdBlock(store.read_whole(segment.group, "ids"), np.arange(start, start + segment.size))
-
-    return Bucket(offsets[-1], blocks)
+    read = partial(store.read_whole, name="ids")
+    return Bucket(offsets[-1], lambda: map(IdBlock.counted, (read(one.group) for one in written), offsets))
 
 
 class RepeatCount:
@@ -187,9 +176,7 @@ class RepeatCount:
         """Refuse the rows if any id is repeated. `remedy` is the call that takes `replace`, as in "add them"."""
         if self._first is None:
             return
-        example = next(
-            block.ids[block.rows == self._first].tolist()[0] for block in given.blocks() if self._first in block.rows
-        )
+        example = next(ids[rows == self._first].tolist()[0] for ids, rows in given.blocks() if self._first in rows)
         causes = {"that the store has already": self._n_stored, "that comes again": self._n_superseded}
         found = " and ".join(f"{count:,} row(s) with an id {cause}" for cause, count in causes.items() if count)
         votes = "" if self._n_stored else f" If the rows are votes, name who cast each with {option('raters')}."

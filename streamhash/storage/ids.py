@@ -1,6 +1,6 @@
 """Sets of ids, and the matching of ids that need not fit in memory.
 
-For that, both sides are dealt into buckets in a scratch file by their hash, and each bucket is matched on its own. So
+For that, they are dealt into buckets in a scratch file by their hash, and each bucket is matched on its own. So
 the time grows with the rows, and not with their square.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from streamhash.arrays.blocks import ArrayLike, BadRow
 from streamhash.arrays.ids import ID_CHECKS, as_id_array, id_reader
-from streamhash.arrays.offsets import ceil_div
+from streamhash.arrays.offsets import ceil_div, in_groups
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.scratch import Place, ScratchFile
 from streamhash.schema import DEFAULT, INT64, STRING
@@ -86,6 +86,11 @@ class IdBlock(NamedTuple):
     ids: np.ndarray
     rows: np.ndarray
 
+    @classmethod
+    def counted(cls, ids: np.ndarray, first: int) -> "IdBlock":
+        """Return a copy of the ids of consecutive rows, with their numbers from `first` on."""
+        return cls(np.array(ids), np.arange(first, first + len(ids)))
+
 
 class Bucket(NamedTuple):
     """Ids that can be gone through a block at a time, any number of times."""
@@ -95,20 +100,10 @@ class Bucket(NamedTuple):
 
     def joined_blocks(self) -> Iterator[IdBlock]:
         """Join small blocks up to what fits the budget, so that each is worth a pass or a write."""
-        waiting: list[IdBlock] = []
-        size = 0
-        for block in self.blocks():
-            if waiting and size + len(block.ids) > max_ids():
-                yield join_id_blocks(waiting)
-                waiting, size = [], 0
-            waiting.append(IdBlock(block.ids.copy(), block.rows.copy()))  # a copy holds no mapping of the file open
-            size += len(block.ids)
-        if waiting:
-            yield join_id_blocks(waiting)
-
-    def id_set(self) -> IdSet:
-        """Return the ids of a bucket that has no more than `max_ids`."""
-        return IdSet(next(self.joined_blocks()).ids)
+        copies = (
+            IdBlock(ids.copy(), rows.copy()) for ids, rows in self.blocks()
+        )  # these hold no mapping of a file open
+        return map(join_id_blocks, in_groups(copies, lambda block: len(block.ids), max_ids() // 2))
 
     def dealt(self, count: int, level: int) -> list["Bucket"]:
         """Deal the ids into buckets by a hash that differs at each level. Equal ids stay together and in order."""
@@ -132,19 +127,16 @@ def join_id_blocks(blocks: Sequence[IdBlock]) -> IdBlock:
     return IdBlock(*map(np.concatenate, zip(*blocks, strict=True)))
 
 
-def small_buckets(first: Bucket, others: Sequence[Bucket], level: int = 0) -> Iterator[tuple[Bucket, ...]]:
-    """Deal all buckets alike, until the distinct ids of the first fit in memory."""
-    if first.size <= max_ids():
-        if first.size:
-            yield first, *others
+def small_buckets(bucket: Bucket, level: int = 0) -> Iterator[Bucket]:
+    """Deal ids into buckets, until the distinct ids of each fit in memory."""
+    if bucket.size <= max_ids():
+        yield from [bucket] if bucket.size else []
         return
-    count = min(_FAN_OUT, 2 * ceil_div(first.size, max_ids()))
-    logger.info("Dealing %d ids into %d buckets on disk", first.size, count)
-    for own, *theirs in zip(*(bucket.dealt(count, level) for bucket in (first, *others)), strict=True):
-        if own.size == first.size and _has_one_id(own):  # no hash can split these
-            yield own, *theirs
-        else:
-            yield from small_buckets(own, theirs, level + 1)
+    count = min(_FAN_OUT, 2 * ceil_div(bucket.size, max_ids()))
+    logger.info("Dealing %d ids into %d buckets on disk", bucket.size, count)
+    for own in bucket.dealt(count, level):
+        is_stuck = own.size == bucket.size and _has_one_id(own)  # no hash can split these
+        yield from [own] if is_stuck else small_buckets(own, level + 1)
 
 
 def _has_one_id(bucket: Bucket) -> bool:

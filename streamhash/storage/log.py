@@ -151,13 +151,8 @@ def _mark_newest(files: Files, number: int) -> None:
 def successor(base: Manifest | None, new: Manifest) -> Manifest:
     """Make a manifest the commit after `base`."""
     number, fence, earlier = (base.number, base.fence, base.time) if base else (0, 0, 0)
-    return replace(
-        new.in_newest_format(),
-        number=number + 1,
-        fence=max(new.fence, fence),
-        time=max(now(), earlier),
-        uuid=uuid.uuid4().hex,
-    )
+    new = replace(new.in_newest_format(), uuid=uuid.uuid4().hex)
+    return replace(new, number=number + 1, fence=max(new.fence, fence), time=max(now(), earlier))
 
 
 def discard(files: Files, writers: Iterable[GroupWriter]) -> None:
@@ -180,10 +175,8 @@ def outlived(files: Files) -> ConflictError:
 
 def _create(files: Files, path: str, content: bytes) -> bool:
     """Create a file, and say whether it is ours. A request that was retried can collide with its own success."""
-    return files.create(path, content) or _holds(files, path, content)
-
-
-def _holds(files: Files, path: str, content: bytes) -> bool:
+    if files.create(path, content):
+        return True
     found = read_required(files, path).tobytes()
     if unseal(found, files.name_of(path)) is None:
         raise outlived(files)
@@ -194,12 +187,9 @@ def microseconds(age: Age) -> int:
     """Parse a duration such as "7d". A number counts seconds."""
     if isinstance(age, str) and _AMBIGUOUS_MONTHS.fullmatch(age.strip()):
         raise ValueError(f"older_than is {age!r}, which could mean months or minutes. Write it as '90d' or '3m'.")
-    try:
-        seconds = parse_timedelta(age)
-        if seconds >= 0:
+    with suppress(ValueError, KeyError, IndexError, TypeError, AttributeError, OverflowError):
+        if (seconds := parse_timedelta(age)) >= 0:
             return int(seconds * 1e6)
-    except (ValueError, KeyError, IndexError, TypeError, AttributeError, OverflowError):
-        pass
     raise ValueError(f"older_than must be a duration such as '7d', '12h' or '0s', but is {age!r}.")
 
 
@@ -208,11 +198,9 @@ def _groups_before(files: Files, cutoff: int) -> set[str]:
     paths = set()
     for folder in FOLDERS:
         for name in files.names(folder):
-            try:
+            with suppress(ValueError):  # it is not ours
                 if stamp_of(name) < cutoff:
                     paths.add(f"{folder}/{name}")
-            except ValueError:  # not ours
-                continue
     return paths
 
 

@@ -4,14 +4,15 @@ import json
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import lru_cache
-from operator import attrgetter
-from typing import Any, NamedTuple
+from operator import attrgetter, call
+from types import NoneType
+from typing import Any, NamedTuple, get_args, get_origin
 
 from streamhash.errors import StoreError
-from streamhash.schema import FEW_LABELS, Features, Field, Labels, Position, Schema
-from streamhash.storage.groups import Array, Group, checksum
+from streamhash.schema import FEW_LABELS, Labels, Position, Schema
+from streamhash.storage.groups import Group, checksum
 from streamhash.storage.upgrade import upgrade
 
 FORMAT = 3
@@ -26,24 +27,14 @@ _HEAD_SIZE = len(_HEAD % 0)
 
 
 class StoredColumn(NamedTuple):
-    """Something that a store keeps for each row.
+    """Something that a store keeps for each row."""
 
-    Attributes
-    ----------
-    dtype, sparse
-        As the first rows had them. A later segment of a data set may differ.
-    width
-        The number of values in a row, or None for a single one. A narrower segment is read with zeros at the end.
-    ragged
-        Whether each row is a bag, with such values for each of its instances.
-    default
-        The value of the rows whose segment lacks the column. If it is None, every segment must have the column.
-    """
-
-    dtype: str
+    dtype: str  # this and `sparse` are as the first rows had them; a later segment of a data set may differ
+    # The number of values in a row, or None for a single one. A narrower segment is read with zeros at the end.
     width: int | None = None
     sparse: bool = False
-    ragged: bool = False
+    ragged: bool = False  # whether each row is a bag, with such values for each of its instances
+    # The value of the rows whose segment lacks the column. If it is None, every segment must have the column.
     default: float | None = None
 
 
@@ -51,28 +42,15 @@ class Segment(NamedTuple):
     """Consecutive rows that are stored together, as one group of arrays.
 
     A row's serial number is its place in the order of addition. It is also the row's id if none was given.
-
-    Attributes
-    ----------
-    group
-        The rows' arrays. The first of them has one entry for each row.
-    first
-        The serial number that the rows count from.
-    id_range
-        The least and the greatest id, if the ids are integers that do not simply count up from `first`.
-    deleted
-        A group with the `positions` of the deleted rows, if there are any.
-    rising
-        Whether the ids are known to be integers that rise from row to row.
-    n_gaps
-        How many serial numbers are missing between its first row and its last, if that is known.
     """
 
-    group: Group
-    first: int
+    group: Group  # The rows' arrays. The first of them has one entry for each row.
+    first: int  # the serial number that the rows count from
+    # The least and the greatest id, if the ids are integers that do not simply count up from `first`.
     id_range: list[int] | None
-    deleted: Group | None
-    rising: bool = False
+    deleted: Group | None  # a group with the `positions` of the deleted rows, if there are any
+    rising: bool = False  # whether the ids are known to be integers that rise from row to row
+    # How many serial numbers are missing between its first row and its last, if that is known.
     n_gaps: int | None = None
 
     @property
@@ -94,38 +72,22 @@ class Segment(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """A second copy of some segments' codes, sorted by their nearest centre. See `index/cells`.
+    """A second copy of some segments' codes, sorted by their nearest centre. See `index/cells`."""
 
-    Attributes
-    ----------
-    directory
-        The centres, the table of pages, and what calibration found.
-    parts
-        The groups that hold the pages, in the table's order.
-    segments
-        The path and the size of each segment that was covered, in order. The cells number their rows straight through.
-        Some of these segments may be gone by now, or have had rows deleted.
-    """
-
-    directory: Group
-    parts: tuple[Group, ...]
+    directory: Group  # the centres, the table of pages, and what calibration found
+    parts: tuple[Group, ...]  # the groups that hold the pages, in the table's order
+    # The path and the size of each segment that was covered, in order. The cells number their rows straight through.
+    # Some of these segments may be gone by now, or have had rows deleted.
     segments: dict[str, int]
 
 
 class DigestRun(NamedTuple):
-    """Sorted digests of ids. See `storage/digests.py`.
+    """Sorted digests of ids. See `storage/digests.py`."""
 
-    Attributes
-    ----------
-    start, stop
-        The serial numbers of the rows that it has taken in or, for erased ids, the numbers of the changes.
-    parts
-        The groups that hold the entries, in their order.
-    """
-
+    # The serial numbers of the rows that it has taken in or, for erased ids, the numbers of the changes.
     start: int
     stop: int
-    parts: tuple[Group, ...]
+    parts: tuple[Group, ...]  # the groups that hold the entries, in their order
 
     @property
     def size(self) -> int:
@@ -143,62 +105,37 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitted:
-    """What a model's fit was given and what it found.
+    """What a model's fit was given and what it found."""
 
-    Attributes
-    ----------
-    params
-        The estimator's parameters.
-    encoder, weights
-        The JSON that says how to rebuild the encoder, and the arrays that it is rebuilt from.
-    chosen
-        The settings that the fit chose from the data.
-    history
-        Pairs of an epoch and a network's loss on held-out rows.
-    novelty
-        Quantiles of the distances from those rows to their neighbours.
-    """
-
-    params: dict[str, Any]
+    params: dict[str, Any]  # the estimator's parameters
+    # The JSON that says how to rebuild the encoder, and the arrays that it is rebuilt from.
     encoder: dict[str, Any]
     weights: Group
-    chosen: dict[str, Any]
-    history: Sequence[Sequence[float]] = ()
-    novelty: Sequence[float] = ()
+    chosen: dict[str, Any]  # the settings that the fit chose from the data
+    history: Sequence[Sequence[float]] = ()  # pairs of an epoch and a network's loss on held-out rows
+    novelty: Sequence[float] = ()  # quantiles of the distances from those rows to their neighbours
 
 
 class Blend(NamedTuple):
-    """How much a neighbour counts beside a network. See `model/heads.py`.
+    """How much a neighbour counts beside a network. See `model/heads.py`."""
 
-    Attributes
-    ----------
-    log_weight, decay
-        The logarithm of a row's weight is the first, less the second for each bit of its distance.
-    equal_log_weight
-        The logarithm of the weight of a row that has the query's very code.
-    first_added, n_deciding
-        The serial number of the first row that came after the fit, and how many of the newest of those decide a query
-        that has their code. See `model/corrections.py`.
-    chosen_at, n_lost
-        How many rows had ever been added when these were chosen, and how many of those were gone.
-    alone
-        Once there are new labels: the first two numbers for neighbours that have no network beside them, and the slope
-        and the intercept that calibrate the log-odds of a new label. See `model/listing.py`.
-    recall
-        The least effort of a search that predicts about as well as an exact one. At 0, no search is needed.
-    by_margins
-        If that takes weighing the neighbours by margins, the first three numbers for it. See `model/margins.py`.
-    """
-
+    # The logarithm of a row's weight is the first, less the second for each bit of its distance.
     log_weight: float
     decay: float
-    equal_log_weight: float
+    equal_log_weight: float  # the logarithm of the weight of a row that has the query's very code
+    # The serial number of the first row that came after the fit, and how many of the newest of those decide a query
+    # that has their code. See `model/corrections.py`.
     first_added: int
     n_deciding: int
+    # How many rows had ever been added when these were chosen, and how many of those were gone.
     chosen_at: int
     n_lost: int
+    # Once there are new labels: the first two numbers for neighbours that have no network beside them, and the slope
+    # and the intercept that calibrate the log-odds of a new label. See `model/listing.py`.
     alone: tuple[float, ...] | None = None
+    # The least effort of a search that predicts about as well as an exact one. At 0, no search is needed.
     recall: float = 1.0
+    # If that takes weighing the neighbours by margins, the first three numbers for it. See `model/listing.py`.
     by_margins: tuple[float, ...] | None = None
 
 
@@ -217,122 +154,76 @@ class Check(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A range of a data set's serial numbers, whose live rows a model has taken in order.
+    """A range of a data set's serial numbers, whose live rows a model has taken in order."""
 
-    Attributes
-    ----------
-    start, stop
-        The range.
-    first, n_rows
-        The model's serial number for the first of those rows, and their number.
-    log_start, log_stop
-        The entries of the data set's log among which the range's other rows are.
-    """
-
+    # The range.
     start: int
     stop: int
+    # The model's serial number for the first of those rows, and their number.
     first: int
     n_rows: int
+    # The entries of the data set's log among which the range's other rows are.
     log_start: int
     log_stop: int
 
 
 class Cursor(NamedTuple):
-    """What a model has taken from its data set. It has no entry for each row, so it holds nothing of an erased one.
+    """What a model has taken from its data set. It has no entry for each row, so it holds nothing of an erased one."""
 
-    Attributes
-    ----------
-    position
-        Where the data set was at the last fit or sync.
-    spans
-        In the order of their starts.
-    agreed
-        The model's `tally` when all of its rows were known to be the data set's, or None if some are not.
-    """
-
-    position: Position
-    spans: tuple[Span, ...]
+    position: Position  # where the data set was at the last fit or sync
+    spans: tuple[Span, ...]  # in the order of their starts
+    # The model's `tally` when all of its rows were known to be the data set's, or None if some are not.
     agreed: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The whole state of a store at one commit.
+    """The whole state of a store at one commit."""
 
-    Attributes
-    ----------
-    format, features
-        The format that the commit was written in, and what a reader must know beyond that.
-    number, time, uuid
-        The commit's place in the log, its time in microseconds since 1970, and a random name.
-    operation
-        What made the commit, such as "add".
-    generation
-        A random name that changes whenever the store is replaced, as by a new fit.
-    changes
-        How many commits of this generation have changed its rows.
-    rolled_back
-        The number of the latest commit that was a rollback, after which serial numbers are given out again.
-    fence
-        Vacuum may have removed the files of changes that began before this time.
-    kind
-        INDEX, DATASET, or the name of an estimator.
-    schema, columns
-        What the rows are, and what is kept of each.
-    segments, next_serial
-        The rows in order of addition, and the serial number of the next one.
-    key_pages, keys
-        The keys that changes have used in this generation: the earlier ones in groups, and the latest few here.
-    salt, id_runs, erased
-        The key of the digests of ids, the table of the rows' ids, and that of the ids that have been deleted.
-    n_deleted
-        How many rows have ever been deleted, and not replaced. Like `erased`, it outlasts a generation.
-    removals
-        A data set's log of the rows that it has lost.
-    n_bits, cells
-        The length of the codes, or 0 if the store has no index, and any cells.
-    fitted, blend, earlier_blends
-        What a model has learned, and the blends that it had before, the oldest first.
-    sample
-        Some of a model's stored rows, on which it chooses its blend. The group has their `serials`, and a row leaves
-        it in the commit that deletes that row.
-    checks, n_checks
-        A model's latest checks, the oldest first, and how many there have been since its fit.
-    cursor
-        Its place in the data set that it follows.
-    """
-
+    # The format that the commit was written in, and what a reader must know beyond that.
     format: int = FORMAT
     features: tuple[str, ...] = ()
+    # The commit's place in the log, its time in microseconds since 1970, and a random name.
     number: int = 0
     time: int = 0
     uuid: str = ""
-    operation: str = "unknown"
-    generation: str = ""
-    changes: int = 0
+    operation: str = "unknown"  # what made the commit, such as "add"
+    generation: str = ""  # a random name that changes whenever the store is replaced, as by a new fit
+    changes: int = 0  # how many commits of this generation have changed its rows
+    # The number of the latest commit that was a rollback, after which serial numbers are given out again.
     rolled_back: int = 0
-    fence: int = 0
-    kind: str = INDEX
+    fence: int = 0  # vacuum may have removed the files of changes that began before this time
+    kind: str = INDEX  # INDEX, DATASET, or the name of an estimator
+    # What the rows are, and what is kept of each.
     schema: Schema = field(default_factory=Schema)
     columns: dict[str, StoredColumn] = field(default_factory=dict)
+    # The rows in order of addition, and the serial number of the next one.
     segments: tuple[Segment, ...] = ()
     next_serial: int = 0
+    # The keys that changes have used in this generation: the earlier ones in groups, and the latest few here.
     key_pages: tuple[Group, ...] = ()
     keys: dict[str, Note] = field(default_factory=dict)
+    # The key of the digests of ids, the table of the rows' ids, and that of the ids that have been deleted.
     salt: str = ""
     id_runs: tuple[DigestRun, ...] = ()
     erased: tuple[DigestRun, ...] = ()
+    # How many rows have ever been deleted, and not replaced. Like `erased`, it outlasts a generation.
     n_deleted: int = 0
-    removals: tuple[Group, ...] = ()
+    removals: tuple[Group, ...] = ()  # a data set's log of the rows that it has lost
+    # The length of the codes, or 0 if the store has no index, and any cells.
     n_bits: int = 0
     cells: Cells | None = None
+    # What a model has learned, and the blends that it had before, the oldest first.
     fitted: Fitted | None = None
     blend: Blend | None = None
     earlier_blends: tuple[Blend, ...] = ()
+    # Some of a model's stored rows, on which it chooses its blend. The group has their `serials`, and a row leaves it
+    # in the commit that deletes that row.
     sample: Group | None = None
+    # A model's latest checks, the oldest first, and how many there have been since its fit.
     checks: tuple[Check, ...] = ()
     n_checks: int = 0
-    cursor: Cursor | None = None
+    cursor: Cursor | None = None  # its place in the data set that it follows
 
     @property
     def size(self) -> int:
@@ -408,24 +299,18 @@ class Manifest:
     def with_copies(self, copies: dict[str, Group]) -> "Manifest":
         """Return this manifest with a copy in the place of each group. `copies` has them by the groups' paths."""
 
-        def copy(group: Any) -> Any:
-            return group and copies[group.path]
+        def copied(value: Any) -> Any:
+            if isinstance(value, Group):
+                return copies[value.path]
+            if isinstance(value, Manifest | Fitted):
+                return replace(value, **{name: copied(one) for name, one in _as_object(value).items()})
+            return getattr(value, "_make", tuple)(map(copied, value)) if isinstance(value, tuple) else value
 
-        cells, fitted = self.cells, self.fitted
-        if cells:
+        manifest = copied(self)
+        if cells := manifest.cells:
             covered = {copies[path].path if path in copies else path: size for path, size in cells.segments.items()}
-            cells = Cells(copy(cells.directory), tuple(map(copy, cells.parts)), covered)
-        return replace(
-            self,
-            segments=tuple(one._replace(group=copy(one.group), deleted=copy(one.deleted)) for one in self.segments),
-            removals=tuple(map(copy, self.removals)),
-            key_pages=tuple(map(copy, self.key_pages)),
-            id_runs=tuple(run._replace(parts=tuple(map(copy, run.parts))) for run in self.id_runs),
-            erased=tuple(run._replace(parts=tuple(map(copy, run.parts))) for run in self.erased),
-            cells=cells,
-            fitted=fitted and replace(fitted, weights=copy(fitted.weights)),
-            sample=copy(self.sample),
-        )
+            return replace(manifest, cells=cells._replace(segments=covered))
+        return manifest
 
     def in_newest_format(self) -> "Manifest":
         """Return this manifest as it is to be written."""
@@ -453,78 +338,29 @@ def unseal(content: bytes, name: str) -> Manifest | None:
         raise StoreError(f"{name} is damaged: its checksum does not match. Restore the file from a backup.")
     commit = json.loads(content)["commit"]
     if commit["format"] > FORMAT:
-        raise StoreError(
-            f"{name} has format version {commit['format']}, but this streamhash reads up to version {FORMAT}. "
-            "Upgrade streamhash."
-        )
+        version = f"format version {commit['format']}, but this streamhash reads up to version {FORMAT}"
+        raise StoreError(f"{name} has {version}. Upgrade streamhash.")
     if commit.get("vacuumed"):
         return None
     commit, needed = upgrade(commit)
     if unknown := [feature for feature in needed if feature != _TREATMENT]:
         raise StoreError(f"{name} needs {', '.join(map(repr, unknown))}, which this streamhash lacks. Upgrade it.")
-    return Manifest(**_typed(commit, _READERS))
+    return _reader(Manifest)(commit)
 
 
-def _typed(entries: dict[str, Any], readers: dict[str, Callable[[Any], Any]]) -> dict[str, Any]:
-    """Turn the entries that have a reader from JSON into their own types."""
-    return entries | {name: read(entries[name]) for name, read in readers.items() if entries.get(name) is not None}
-
-
-def _read_group(entries: list[Any]) -> Group:
-    path, arrays = entries
-    return Group(path, {name: Array(*array) for name, array in arrays.items()})
-
-
-def _read_segment(entries: list[Any]) -> Segment:
-    group, first, id_range, deleted, *known = entries
-    return Segment(_read_group(group), first, id_range, deleted and _read_group(deleted), *known)
-
-
-def _read_cells(entries: list[Any]) -> Cells:
-    directory, parts, segments = entries
-    return Cells(_read_group(directory), tuple(map(_read_group, parts)), segments)
-
-
-def _read_runs(runs: list[Any]) -> tuple[DigestRun, ...]:
-    return tuple(DigestRun(start, stop, tuple(map(_read_group, parts))) for start, stop, parts in runs)
-
-
-def _read_blend(entries: list[Any]) -> Blend:
-    blend = Blend(*entries)
-    return blend._replace(
-        alone=blend.alone and tuple(blend.alone), by_margins=blend.by_margins and tuple(blend.by_margins)
-    )
-
-
-def _read_cursor(entries: list[Any]) -> Cursor:
-    position, spans, agreed = entries
-    return Cursor(Position(*position), tuple(Span(*span) for span in spans), agreed and tuple(agreed))
-
-
-def _read_schema(entries: dict[str, Any]) -> Schema:
-    parts = {"features": Features, "labels": Labels, "ids": Field, "weights": Field, "bag": Field}
-
-    def read(name: str) -> Any:
-        return parts[name](**{key: tuple(one) if isinstance(one, list) else one for key, one in entries[name].items()})
-
-    return Schema(**{name: read(name) for name in parts if entries.get(name) is not None})
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "features": tuple,
-    "schema": _read_schema,
-    "columns": lambda columns: {name: StoredColumn(*column) for name, column in columns.items()},
-    "segments": lambda segments: tuple(map(_read_segment, segments)),
-    "keys": lambda keys: {key: Note(*note) for key, note in keys.items()},
-    "removals": lambda groups: tuple(map(_read_group, groups)),
-    "key_pages": lambda groups: tuple(map(_read_group, groups)),
-    "id_runs": _read_runs,
-    "erased": _read_runs,
-    "cells": _read_cells,
-    "fitted": lambda fitted: Fitted(**_typed(fitted, {"weights": _read_group})),
-    "blend": _read_blend,
-    "earlier_blends": lambda blends: tuple(map(_read_blend, blends)),
-    "sample": _read_group,
-    "checks": lambda checks: tuple(Check(*check) for check in checks),
-    "cursor": _read_cursor,
-}
+@lru_cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Return the function that turns JSON back into a value of some type, by that type's annotations."""
+    origin, parts = get_origin(kind), [part for part in get_args(kind) if part not in (NoneType, ...)]
+    if NoneType in get_args(kind):
+        return lambda value: None if value is None else _reader(parts[0])(value)
+    if origin is tuple:
+        return lambda values: tuple(map(_reader(parts[0]), values))
+    if origin is dict:
+        return lambda entries: dict(zip(entries, map(_reader(parts[1]), entries.values()), strict=True))
+    if not is_dataclass(kind) and not hasattr(kind, "_fields"):
+        return lambda value: value
+    readers = {name: _reader(part) for name, part in kind.__annotations__.items()}
+    if hasattr(kind, "_fields"):
+        return lambda values: kind(*map(call, readers.values(), values))
+    return lambda entries: kind(**{name: readers[name](value) for name, value in entries.items()})

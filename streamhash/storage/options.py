@@ -19,55 +19,19 @@ logger = logging.getLogger(__name__)
 VARIABLE_PREFIXES = {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_", "az": "AZURE_", "abfs": "AZURE_", "abfss": "AZURE_"}
 INSTALL_BOTO3 = "AWS profiles are read through boto3: pip install 'streamhash[aws]'."
 
-_FSSPEC_NAMES = {
-    "key": "access_key_id",
-    "secret": "secret_access_key",
-    "anon": "skip_signature",
-    "profile_name": "profile",
-}
+_FSSPEC_NAMES = {"key": "access_key_id", "secret": "secret_access_key"}
+_FSSPEC_NAMES |= {"anon": "skip_signature", "profile_name": "profile"}
 # The HTTP client's options that obstore also takes from the environment. None is a secret, but for a proxy's password.
-_CLIENT_OPTIONS = (
-    "allow_http",
-    "allow_invalid_certificates",
-    "connect_timeout",
-    "default_content_type",
-    "http1_only",
-    "http2_keep_alive_interval",
-    "http2_keep_alive_timeout",
-    "http2_keep_alive_while_idle",
-    "http2_max_frame_size",
-    "http2_only",
-    "pool_idle_timeout",
-    "pool_max_idle_per_host",
-    "proxy_ca_certificate",
-    "proxy_excludes",
-    "proxy_url",
-    "randomize_addresses",
-    "read_timeout",
-    "timeout",
-    "user_agent",
+_CLIENT_OPTION = re.compile(
+    r"allow_(http|invalid_certificates)|(connect_|read_)?timeout|default_content_type|randomize_addresses|user_agent"
+    r"|http[12]_only|http2_(keep_alive_(interval|timeout|while_idle)|max_frame_size)"
+    r"|pool_(idle_timeout|max_idle_per_host)|proxy_(ca_certificate|excludes|url)"
 )
 # The endings of the options that a pickled model keeps. Any other may be a secret.
-_PUBLIC_OPTIONS = (
-    *_CLIENT_OPTIONS,
-    "account_name",
-    "checksum_algorithm",
-    "conditional_put",
-    "disable_bulk_delete",
-    "disable_tagging",
-    "profile",
-    "region",
-    "request_payer",
-    "retry_config",
-    "root_certificate",
-    "s3_express",
-    "server_side_encryption",
-    "skip_signature",
-    "sse_bucket_key_enabled",
-    "sse_kms_key_id",
-    "unsigned_payload",
-    "use_emulator",
-    "virtual_hosted_style_request",
+_PUBLIC_OPTION = re.compile(
+    rf".*({_CLIENT_OPTION.pattern}|account_name|checksum_algorithm|conditional_put|disable_(bulk_delete|tagging)"
+    r"|profile|region|request_payer|retry_config|root_certificate|s3_express|server_side_encryption|skip_signature"
+    r"|sse_(bucket_key_enabled|kms_key_id)|unsigned_payload|use_emulator|virtual_hosted_style_request)"
 )
 _ENDPOINT_NAMES = ("endpoint", "endpoint_url", "endpoint_url_s3", "base_url")
 _SERVICE_PREFIX = re.compile(r"^(aws|google|azure_storage|azure)_")
@@ -110,7 +74,7 @@ def without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
             public[name] = without_secrets(value or {})
         elif name.endswith(("proxy_url", *_ENDPOINT_NAMES)) and isinstance(value, str):
             public[name] = _USER_IN_URL.sub(r"\1", value).partition("?")[0]
-        elif name.endswith(_PUBLIC_OPTIONS):
+        elif _PUBLIC_OPTION.fullmatch(name):
             public[name] = value
     return public
 
@@ -138,11 +102,8 @@ def redact(message: str, options: Mapping[str, Any]) -> str:
 def environment_for(url: str) -> dict[str, str]:
     """Return the environment's settings for the service at a URL, under the names of the options."""
     prefix = VARIABLE_PREFIXES[urlsplit(url).scheme]
-    return {
-        name.removeprefix(prefix).lower(): os.environ[name]
-        for name in list(os.environ)
-        if name.startswith(prefix) and os.environ.get(name)
-    }
+    own = ((name, os.environ.get(name)) for name in list(os.environ) if name.startswith(prefix))
+    return {name.removeprefix(prefix).lower(): value for name, value in own if value}
 
 
 def profile_files() -> list[Path]:
@@ -175,8 +136,8 @@ def obstore_arguments(url: str, options: Mapping[str, Any], default_timeout: tim
     settings = {name: value for name, value in environment.items() if not _is_overruled(name, given)} | arguments
     if any(_plain(name) in _ENDPOINT_NAMES and str(value).startswith("http://") for name, value in settings.items()):
         client_options["allow_http"] = True
-    client_options |= {name: environment[name] for name in _CLIENT_OPTIONS if name in environment}
-    client_options |= {name: arguments.pop(name) for name in _CLIENT_OPTIONS if name in arguments}
+    client_options |= {name: environment[name] for name in filter(_CLIENT_OPTION.fullmatch, environment)}
+    client_options |= {name: arguments.pop(name) for name in filter(_CLIENT_OPTION.fullmatch, list(arguments))}
     return arguments | {"client_options": client_options | dict(arguments.get("client_options") or {})}
 
 

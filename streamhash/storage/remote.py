@@ -286,8 +286,7 @@ class RemoteFiles(Files):
         return _joined(self.stream(path))
 
     def read_range(self, path: str, start: int, stop: int, etag: str | None = None) -> np.ndarray:
-        if start >= stop:
-            self.describe(path)
+        """Return some of an object's bytes, or fewer if it ends early."""
         return _joined(self.stream(path, start, stop, etag))
 
     def read_into(self, path: str, start: int, buffer: np.ndarray) -> int:
@@ -356,9 +355,8 @@ class RemoteFiles(Files):
         part_size = upload_part_size(size)
         logger.debug("Writing %d bytes to %s in parts of %d", size, self.name_of(path), part_size)
         with self.errors(path):
-            self._patient_client(part_size).put(
-                path, parts, chunk_size=part_size, max_concurrency=max(1, _MAX_BYTES_IN_FLIGHT // part_size)
-            )
+            at_once = max(1, _MAX_BYTES_IN_FLIGHT // part_size)
+            self._patient_client(part_size).put(path, parts, chunk_size=part_size, max_concurrency=at_once)
 
     def upload_new(self, path: str, file: IO[bytes]) -> bool:
         """Copy a whole file to `path`, unless an object is there. Return whether the object is now this file."""

@@ -58,21 +58,16 @@ class Marks:
         """Find the marked rows."""
 
         def positions_in(segment: Segment, stretches: list[int], stop: int) -> np.ndarray:
-            marked = (
-                one * _STRETCH + np.flatnonzero(np.unpackbits(self._bits[one], bitorder="little")) for one in stretches
-            )
-            serials = np.concatenate(list(marked))
-            return snapshot.positions_among(
-                segment, serials[(serials >= segment.first) & (serials < stop)] - segment.first
-            )
+            bits = {one: np.unpackbits(self._bits[one], bitorder="little") for one in stretches}
+            serials = np.concatenate([one * _STRETCH + np.flatnonzero(own) for one, own in bits.items()])
+            own = serials[(serials >= segment.first) & (serials < stop)]
+            return snapshot.positions_among(segment, own - segment.first)
 
         candidates: Candidates = []
-        for segment, stop in zip(
-            segments, [*(one.first for one in segments[1:]), snapshot.manifest.next_serial], strict=False
-        ):
-            if stretches := [
-                one for one in range(segment.first // _STRETCH, stop // _STRETCH + 1) if one in self._bits
-            ]:
+        stops = [*(one.first for one in segments[1:]), snapshot.manifest.next_serial]
+        for segment, stop in zip(segments, stops, strict=False):
+            spanned = range(segment.first // _STRETCH, stop // _STRETCH + 1)
+            if stretches := [one for one in spanned if one in self._bits]:
                 candidates.append((segment, partial(positions_in, segment, stretches, stop)))
         return candidates
 
@@ -172,9 +167,6 @@ def rewrite(snapshot: Snapshot, segmenting: Segmenting, writer: GroupWriter, run
     readers = snapshot.with_segments(run).readers()
     stored = {name: reader for name, reader in readers.items() if any(has_column(one.group, name) for one in run)}
     step = ceil_div(len(serials), ceil_div(sum(map(segmenting.fill, run)), segmenting.max_rows))
-    return [
-        write_segment(
-            writer, segmenting, {name: one.read(start, stop) for name, one in stored.items()}, serials[start:stop]
-        )
-        for start, stop in pairwise([*range(0, len(serials), step), len(serials)])
-    ]
+    ranges = pairwise([*range(0, len(serials), step), len(serials)])
+    parts = (({name: one.read(*ends) for name, one in stored.items()}, serials[slice(*ends)]) for ends in ranges)
+    return [write_segment(writer, segmenting, *part) for part in parts]

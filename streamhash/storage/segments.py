@@ -4,18 +4,18 @@ A dense column is one array of a segment. A sparse one is three, as in CSR but w
 one has the size of each bag besides.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamhash.arrays.blocks import Arrays, BagBlock, Block, is_sparse, size_of, stack
-from streamhash.arrays.offsets import ceil_div
+from streamhash.arrays.offsets import ceil_div, in_groups
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
+from streamhash.runtime.threads import in_turn
 from streamhash.schema import STRING, Schema
 from streamhash.storage.files import Files, MemoryFiles
 from streamhash.storage.groups import TEXT, Group, GroupWriter, read_array
@@ -27,21 +27,13 @@ _MAX_TEXT_IDS = 1 << 17  # a segment's text ids are decoded whole, and so many t
 
 
 class Segmenting(NamedTuple):
-    """How a store's rows are put into segments.
+    """How a store's rows are put into segments."""
 
-    Attributes
-    ----------
-    max_rows, max_bytes
-        The size of a full segment. An index counts rows, and a data set bytes.
-    row_bytes
-        What a row takes in memory, if that is known beforehand.
-    search_arrays
-        Gives the arrays that a segment has for searching, from its rows.
-    """
-
+    # The size of a full segment. An index counts rows, and a data set bytes.
     max_rows: int
     max_bytes: int | None = None
-    row_bytes: int = 0
+    row_bytes: int = 0  # what a row takes in memory, if that is known beforehand
+    # Gives the arrays that a segment has for searching, from its rows.
     search_arrays: Callable[[Columns], Arrays] | None = None
 
     @classmethod
@@ -138,41 +130,26 @@ def _join(batches: Sequence[Columns]) -> Columns:
     return {name: stack([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def _split(rows: Columns, step: int) -> Iterator[Columns]:
-    if _n_rows(rows) <= step:
-        yield rows
-        return
-    for start in range(0, _n_rows(rows), step):
-        yield {name: block[start : start + step] for name, block in rows.items()}
+def _split(rows: Columns, step: int, evenly: bool = False) -> Iterator[Columns]:
+    n_rows = _n_rows(rows)
+    step = ceil_div(n_rows, ceil_div(n_rows, step)) if evenly else step
+    for start in range(0, max(1, n_rows), step):
+        yield rows if n_rows <= step else {name: block[start : start + step] for name, block in rows.items()}
 
 
 def write_stream(
     batches: Iterable[Columns], writer: GroupWriter, segmenting: Segmenting, n_writers: int
 ) -> list[Segment]:
     """Write a stream of rows in this process, while the next ones are being parsed."""
-    segments = []
-    writes: deque[Future[Segment]] = deque()
+
+    def size(batch: Columns) -> int:
+        return size_of([block for name, block in batch.items() if name != "ids"])
+
+    # Parsers yield batches somewhat under the size of a block, and those pass with no copy.
+    joined = map(_join, in_groups(filter(_n_rows, batches), size, current_budget().block // 4 + 1))
+    parts = (rows for some in joined for rows in _split(some, segmenting.max_rows, evenly=True))
     with ThreadPoolExecutor(n_writers) as pool:
-        for joined in _large_batches(batches):
-            for rows in _split(joined, ceil_div(_n_rows(joined), ceil_div(_n_rows(joined), segmenting.max_rows))):
-                if len(writes) == n_writers:
-                    segments.append(writes.popleft().result())
-                writes.append(pool.submit(write_segment, writer, segmenting, rows))
-        return segments + [write.result() for write in writes]
-
-
-def _large_batches(batches: Iterable[Columns]) -> Iterator[Columns]:
-    """Join small batches. Parsers yield them somewhat under the size of a block, and those pass with no copy."""
-    waiting: list[Columns] = []
-    size, min_bytes = 0, current_budget().block // 4
-    for batch in filter(_n_rows, batches):
-        waiting.append(batch)
-        size += size_of([block for name, block in batch.items() if name != "ids"])
-        if size > min_bytes:
-            yield _join(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield _join(waiting)
+        return list(in_turn((pool.submit(write_segment, writer, segmenting, rows) for rows in parts), n_writers))
 
 
 def write_rows(
@@ -203,9 +180,8 @@ class WritingTask:
 
     def __call__(self, item: Any) -> Written:
         in_memory = MemoryFiles()
-        return Written(
-            self._write(GroupWriter(self._files or in_memory, self._stamp).checked(), item), in_memory.contents
-        )
+        segments = self._write(GroupWriter(self._files or in_memory, self._stamp).checked(), item)
+        return Written(segments, in_memory.contents)
 
 
 def receive(writer: GroupWriter, results: Iterable[Written]) -> list[Segment]:

@@ -107,19 +107,20 @@ class Snapshot:
                     self._of_generation.pop(page.path, None)
         return later
 
+    def apart(self) -> "Snapshot":
+        """Return a copy that shares nothing in the cache, as a draft must: a lost race renumbers its rows."""
+        return Snapshot(self.files, self.manifest, cache.Owner())
+
     def with_segments(self, segments: Sequence[Segment]) -> "Snapshot":
         """Return a snapshot of just these segments, with no cells."""
-        return Snapshot(
-            self.files, replace(self.manifest, segments=tuple(segments), cells=None, keys={}, id_runs=()), self.owner
-        )
+        manifest = replace(self.manifest, segments=tuple(segments), cells=None, keys={}, id_runs=())
+        return Snapshot(self.files, manifest, self.owner)
 
     def for_commit(self, name: Hashable, compute: Callable[..., T], *args: Any) -> T:
         """Return something small that follows from this commit. It is computed from the arguments on first use."""
-        try:
-            return self._of_commit[name]
-        except KeyError:
-            pass
-        return self._of_commit.setdefault(name, compute(*args))
+        if name not in self._of_commit:
+            self._of_commit.setdefault(name, compute(*args))
+        return self._of_commit[name]
 
     def for_generation(self, name: Hashable, compute: Callable[[], T]) -> T:
         """Return something that all commits of a generation share, such as its encoder."""
@@ -153,10 +154,7 @@ class Snapshot:
 
     def n_live(self, serials: range) -> int:
         """Count the live rows with serial numbers in a range."""
-        return sum(
-            int(np.count_nonzero(read_live(self.files, segment)[positions.start : positions.stop]))
-            for segment, positions in self._runs(serials)
-        )
+        return sum(int(read_live(self.files, one)[rows.start : rows.stop].sum()) for one, rows in self._runs(serials))
 
     def is_live(self, serials: np.ndarray) -> np.ndarray:
         """Say for each serial number whether the store has that row."""
@@ -348,16 +346,12 @@ class Snapshot:
         """
         wholes = [cache.peek(self._key(group, name)) for group, _ in wanted]
         unread = [one for one, whole in zip(wanted, wholes, strict=True) if whole is None]
-        if not unread:
-            return stack([whole.take(rows, 0) for (_, rows), whole in zip(wanted, wholes, strict=True)])
-        largest = max(self._read_bytes(name, *one) for one in unread)
-        read = iter(self.each_read(lambda one: self._uncached(name, *one), unread, largest))
-        return stack(
-            [
-                next(read) if whole is None else whole.take(rows, 0)
-                for (_, rows), whole in zip(wanted, wholes, strict=True)
-            ]
-        )
+        read: Iterator[np.ndarray] = iter(())
+        if unread:
+            largest = max(self._read_bytes(name, *one) for one in unread)
+            read = iter(self.each_read(lambda one: self._uncached(name, *one), unread, largest))
+        pairs = zip(wanted, wholes, strict=True)
+        return stack([next(read) if whole is None else whole.take(rows, 0) for (_, rows), whole in pairs])
 
     def _uncached(self, name: str, group: Group, positions: np.ndarray) -> np.ndarray:
         if self._worth_caching(name, group, len(positions)):

@@ -39,15 +39,7 @@ class _Replacement(NamedTuple):
 
 
 class Store:
-    """The commits of a model, an index or a data set.
-
-    Attributes
-    ----------
-    files
-        Where they are.
-    snapshot
-        The commit that queries use now.
-    """
+    """The commits of a model, an index or a data set. Its `snapshot` is the one that queries use now."""
 
     def __init__(self, files: Files, manifest: Manifest) -> None:
         self.files, self.snapshot = files, Snapshot(files, manifest, cache.Owner())
@@ -68,9 +60,7 @@ class Store:
             whole_number("commit", number, 1, log.require_latest(files).number)
         manifest = log.read_commit(files, number)
         if manifest is None or uuid not in ("", manifest.uuid):
-            raise StoreError(
-                f"Commit {number} of {files.location} has been vacuumed or replaced. Load the store afresh."
-            )
+            raise StoreError(f"Commit {number} of {files.location} has been vacuumed or replaced. Load it afresh.")
         return cls(files, manifest)
 
     @classmethod
@@ -268,13 +258,10 @@ class Store:
             raise TypeError("save needs a path or a URL.")
         snapshot, target = self.snapshot, Store.create(open_files(location, options), overwrite)
         manifest, replaced = replace(snapshot.manifest, **fields), target.replaced
-        is_own = replaced and (
-            replaced.generation == manifest.generation or target.files.location == self.files.location
-        )
+        is_here = target.files.location == self.files.location
+        is_own = replaced and (is_here or replaced.generation == manifest.generation)
         if is_own and _rows_version(replaced) != _rows_version(manifest):
-            raise ConflictError(
-                f"{target.files.location} has changed since it was opened. Refresh before saving over it."
-            )
+            raise ConflictError(f"{target.files.location} has changed since it was opened. Refresh before saving.")
         if target.snapshot.manifest.erased and not is_own:
             _require_erasures_kept(snapshot, target.snapshot)
         with target.change("save") as change, progress.progress("Saving", len(manifest.groups())):
@@ -301,9 +288,8 @@ def _require_erasures_kept(copied: Snapshot, replaced: Snapshot) -> None:
 
 def _as_copy(copy: Manifest, empty: Snapshot) -> Manifest:
     new = empty.manifest
-    copy = replace(
-        copy, generation=new.generation, fence=0, rolled_back=0, n_deleted=max(copy.n_deleted, new.n_deleted)
-    )
+    n_deleted = max(copy.n_deleted, new.n_deleted)
+    copy = replace(copy, generation=new.generation, fence=0, rolled_back=0, n_deleted=n_deleted)
     return replace(copy, salt=new.salt, erased=new.erased, id_runs=()) if new.erased and new.salt != copy.salt else copy
 
 

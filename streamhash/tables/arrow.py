@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 
 from streamhash.arrays.blocks import stack
 from streamhash.arrays.ids import integers_from, is_integer_id
+from streamhash.schema import advise_text_ids
 from streamhash.settings import option
 from streamhash.tables.bad_rows import BadRowLog, CheckedBatch, Problems, RowRules, find_problems, split_off
 from streamhash.tables.examples import Batch, Stream, with_text_classes
@@ -119,13 +120,11 @@ def without_views(table: pa.Table) -> pa.Table:
     """Return a table with plain strings for views, in which Polars has its text. Few of Arrow's functions take them."""
     for place, field in enumerate(table.schema):
         is_encoded = pa.types.is_dictionary(field.type)
-        if (plain := _PLAIN_TYPES.get((field.type.value_type if is_encoded else field.type).id)) is not None:
+        values = field.type.value_type if is_encoded else field.type
+        plain = _PLAIN_TYPES.get(values.id, values)
+        if is_encoded or plain != values:  # the dictionaries of several files together may need wider indices
             kind = pa.dictionary(pa.int32(), plain) if is_encoded else plain
             table = table.set_column(place, field.name, table[place].cast(kind))
-        elif is_encoded:  # the dictionaries of several files together may need wider indices than each has
-            table = table.set_column(
-                place, field.name, table[place].cast(pa.dictionary(pa.int32(), field.type.value_type))
-            )
     return table
 
 
@@ -242,16 +241,11 @@ def _as_seconds(column: pa.Array) -> np.ndarray:
 
 
 class RawCells:
-    """The values of some rows that are no numbers, by the names of their columns. It is sliced as an array of rows is.
-
-    Attributes
-    ----------
-    dates
-        For each column of dates, the two `seconds_of` each row.
-    """
+    """The values of some rows that are no numbers, by the names of their columns. It is sliced as an array is."""
 
     def __init__(self, layout: Layout, columns: dict[str, pa.Array], dates: dict[str, np.ndarray]) -> None:
-        self.layout, self._columns, self.dates = layout, columns, dates
+        self.layout, self._columns = layout, columns
+        self.dates = dates  # for each column of dates, the two `seconds_of` each row
 
     @classmethod
     def of(cls, layout: Layout, columns: Sequence[ArrowColumn | Sequence[str]]) -> "RawCells | None":
@@ -263,9 +257,8 @@ class RawCells:
         return cls(layout, cells, dates) if cells else None
 
     def __getitem__(self, rows: slice | np.ndarray) -> "RawCells":
-        columns = {
-            name: one[rows] if isinstance(rows, slice) else one.take(rows) for name, one in self._columns.items()
-        }
+        pick = (lambda one: one[rows]) if isinstance(rows, slice) else (lambda one: one.take(rows))
+        columns = {name: pick(one) for name, one in self._columns.items()}
         return RawCells(self.layout, columns, {name: seconds[rows] for name, seconds in self.dates.items()})
 
     def of_role(self, role: str) -> dict[str, pa.Array]:
@@ -285,11 +278,8 @@ class RawCells:
 
     def empty_rows(self, role: str) -> dict[int, str]:
         """Return the rows that have an empty cell in a role's columns, each with the name of the column."""
-        return {
-            row: name
-            for name, cells in self.of_role(role).items()
-            for row in np.flatnonzero(pc.binary_length(cells).to_numpy() == 0).tolist()
-        }
+        sizes = {name: pc.binary_length(cells).to_numpy() for name, cells in self.of_role(role).items()}
+        return {row: name for name, own in sizes.items() for row in np.flatnonzero(own == 0).tolist()}
 
 
 _VALUES_IN_CACHE = 1 << 16  # a batch of so many stays in the processor's cache while it is transposed
@@ -371,10 +361,8 @@ def to_matrix(table: pa.Table, dtype: np.dtype) -> np.ndarray:
             matrix[start : start + len(batch)] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()
             start += len(batch)
         return matrix
-    blocks = []
-    for batch in filter(len, table.to_batches()):
-        blocks.append(stack([_as_rows(column, target) for column in batch.columns], axis=1))
-    return stack(blocks)
+    batches = filter(len, table.to_batches())
+    return stack([stack([_as_rows(column, target) for column in batch.columns], axis=1) for batch in batches])
 
 
 SAMPLED_VECTORS = 101  # an odd number, so that two lengths cannot tie
@@ -411,52 +399,23 @@ def is_number_type(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
-def _is_whole_number(kind: pa.DataType) -> bool:
-    """Say whether a type can hold integer ids.
-
-    Floats count, as pandas makes them of integers that once had a gap. Their values are checked when read.
-    """
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale == 0)
-
-
-def _is_text_id(kind: pa.DataType) -> bool:
-    return is_text(kind) or kind == pa.uuid()
-
-
 class ArrowRows:
-    """Checks that the columns' types suit their roles, and then converts tables that have those columns.
+    """Checks that the columns' `types` suit their roles, and then converts tables that have those columns.
 
-    Parameters
-    ----------
-    types
-        The type of each column in the layout.
-    constants
-        Columns that the tables lack, and that have one value for all rows.
-
-    Attributes
-    ----------
-    layout, schema
-        The columns of each role, and what they hold.
-    dtypes
-        The dtype of each role of numbers or ids that has columns.
+    The `constants` are columns that the tables lack, and that have one value for all rows.
     """
 
     def __init__(
-        self,
-        where: str,
-        layout: Layout,
-        reading: ReadState,
-        types: Mapping[str, pa.DataType],
-        constants: Mapping[str, pa.Scalar],
+        self, where: str, layout: Layout, reading: ReadState, types: dict[str, pa.DataType], constants: dict[str, Any]
     ) -> None:
         self._where, self.layout, self._widths, self._constants = where, layout, layout.widths, constants
         self._types = {**types, **{name: value.type for name, value in constants.items()}}
-        self._spelled = [
-            name for name in layout.features if name not in layout.widths and is_text(item_type(self._types[name]))
-        ]
+        singles = [name for name in layout.features if name not in layout.widths]
+        self._spelled = [name for name in singles if is_text(item_type(self._types[name]))]
         self._types |= dict.fromkeys(self._spelled, pa.float64())
-        self.dtypes = {role: self._number_dtype(role) for role in _NUMBER_ROLES if self._columns(role)}
-        for role in filter(self._columns, _KEY_ROLES):
+        # The dtype of each role of numbers or ids that has columns.
+        self.dtypes = {role: self._number_dtype(role) for role in _NUMBER_ROLES if getattr(self.layout, role)}
+        for role in (role for role in _KEY_ROLES if getattr(layout, role)):
             self.dtypes[role] = self._key_dtype(role, reading.wants_text(role) or role == "bag")
         for name in (name for name in layout.cells if name not in layout.marks):
             kind, is_of_labels = self._types[name], name in layout.classes
@@ -475,21 +434,20 @@ class ArrowRows:
         batches = bad_rows.good_rows(checked, self._where, unit)
         return Stream(self.schema, self._where, batches, of_instances=bool(self.layout.bag))
 
-    def _columns(self, role: str) -> list[str]:
-        return getattr(self.layout, role)
-
     def _key_dtype(self, role: str, as_text: bool) -> np.dtype:
-        (name,) = self._columns(role)
+        (name,) = getattr(self.layout, role)
         kind = item_type(self._types[name])
-        if is_vector(self._types[name]) or not (_is_whole_number(kind) or _is_text_id(kind)):
-            raise ValueError(
-                f"{self._where} column {name!r} holds {self._types[name]}. Save {role} as integers or text."
-            )
-        return np.dtype(object if as_text or _is_text_id(kind) else np.int64)
+        are_texts, are_decimals = is_text(kind) or kind == pa.uuid(), pa.types.is_decimal(kind) and kind.scale == 0
+        # pandas makes floats of integers that once had a gap. Their values are checked when they are read.
+        are_whole = pa.types.is_integer(kind) or pa.types.is_floating(kind) or are_decimals
+        if is_vector(self._types[name]) or not (are_whole or are_texts):
+            advice = f"Save {role} as integers or text."
+            raise ValueError(f"{self._where} column {name!r} holds {self._types[name]}. {advice}")
+        return np.dtype(object if as_text or are_texts else np.int64)
 
     def _number_dtype(self, role: str) -> np.dtype:
         """Return float32 if that holds every value exactly, and otherwise float64."""
-        kinds = {name: item_type(self._types[name]) for name in self._columns(role)}
+        kinds = {name: item_type(self._types[name]) for name in getattr(self.layout, role)}
         for name, kind in kinds.items():
             if not is_number_type(kind):
                 advice = advice_for_text(name, self.layout)
@@ -503,14 +461,14 @@ class ArrowRows:
 
     def stored_columns(self, roles: Collection[str]) -> list[str]:
         """List the columns that a table must have for some roles. Its cells are always read."""
-        names = [name for role in roles for name in self._columns(role)] + self.layout.cells
+        names = [name for role in roles for name in getattr(self.layout, role)] + self.layout.cells
         return [name for name in dict.fromkeys(names) if name not in self._constants]
 
     def to_batch(self, table: pa.Table, numbers: np.ndarray, roles: Collection[str] = CONVERTED_ROLES) -> CheckedBatch:
         """Convert the columns of some roles. `numbers` has each row's line or row in the file."""
         for name, value in self._constants.items():
             table = table.append_column(name, pa.repeat(value, len(numbers)))
-        roles = [role for role in roles if self._columns(role)]
+        roles = [role for role in roles if getattr(self.layout, role)]
         table, words = self._with_numbers(table) if self._spelled and "features" in roles else (table, {})
         incomplete = self._incomplete_rows(table, roles) | words
         unparsed = {int(numbers[row]): problem for row, problem in incomplete.items()}
@@ -542,7 +500,7 @@ class ArrowRows:
         for role in roles:
             may_be_null = role == "features" and self._rules.allows_gaps
             advice = self._rules.advice_for_gaps if role == "features" else ""
-            for name in self._columns(role):
+            for name in getattr(self.layout, role):
                 if name in self._widths and len(table):
                     column, width = table[name], self._widths[name]
                     lengths = vector_lengths(column.combine_chunks()).fill_null(width if may_be_null else 0).to_numpy()
@@ -556,7 +514,7 @@ class ArrowRows:
         return problems
 
     def _to_array(self, table: pa.Table, role: str, numbers: np.ndarray) -> np.ndarray:
-        names = self._columns(role)
+        names = getattr(self.layout, role)
         if role in _KEY_ROLES:
             return self._to_keys(table[names[0]], role, numbers)
         if self._widths and any(name in self._widths and table[name].null_count for name in names):
@@ -576,13 +534,11 @@ class ArrowRows:
         if keys.type == pa.uuid():
             return np.array(list(map(str, keys.to_pylist())), object)
         if pa.types.is_floating(item_type(keys.type)):
-            where = f"{self._where} column {self._columns(role)[0]!r}"
+            where = f"{self._where} column {getattr(self.layout, role)[0]!r}"
             keys = pa.chunked_array([integers_from(keys.to_numpy(), numbers, where)])
         if self.dtypes[role].kind == "O":
             return keys.cast(pa.large_string()).to_numpy()
         try:
             return keys.cast(pa.int64()).to_numpy()
         except pa.ArrowInvalid as error:
-            raise ValueError(
-                f"{self._where} has ids beyond int64 ({error}). Pass {option('text_ids', True)}."
-            ) from None
+            raise ValueError(f"{self._where} has ids beyond int64 ({error}). {advise_text_ids()}") from None

@@ -34,20 +34,12 @@ class CheckedBatch(NamedTuple):
 
 
 class RowRules(NamedTuple):
-    """What the rows of one source must be like.
+    """What the rows of one source must be like."""
 
-    Attributes
-    ----------
-    schema
-        Names the columns. The rows have only the features' numbers.
-    labels_are
-        "distributions", the "sets" of bags, or "votes", which may all be 0 in a row because rows are summed.
-    allows_gaps, advice_for_gaps
-        Whether a feature may be missing, and what follows the news of one if not.
-    """
-
-    schema: Schema
+    schema: Schema  # Names the columns. The rows have only the features' numbers.
+    # "distributions", the "sets" of bags, or "votes", which may all be 0 in a row because rows are summed.
     labels_are: str
+    # Whether a feature may be missing, and what follows the news of one if not.
     allows_gaps: bool
     advice_for_gaps: str
 
@@ -178,6 +170,12 @@ class BadRowLog:
         if len(self._examples) < _MAX_PLACED:
             self._examples.append((place, number, problem))
 
+    def drop_all(self, what: str, advice: str = "") -> None:
+        """Warn that some rows are dropped together, or raise if rows may not be skipped."""
+        if not self.skip:
+            raise ValueError(f"Found {what}. {advice}To drop such rows, pass {option('skip_bad_rows', True)}.")
+        warn(f"Dropped {what}.")
+
     def take_over(self, other: "BadRowLog") -> None:
         """Count the rows of another log, as if they came after this one's."""
         self._n_kept += other._n_kept
@@ -218,11 +216,7 @@ def without_totals(batches: Iterable[Batch], log: BadRowLog, where: str) -> Iter
             counts = _running(tallies, np.where(rows < 0, -np.inf, rows > 0))
             is_large = (counts[:-1] >= _MIN_SUMMED_VALUES) & (2 * rows > above[:-1] - closed)
             large = np.flatnonzero(is_large.sum(axis=1) > 1)
-            found = (
-                row
-                for row in large.tolist()
-                if _is_sum(rows[row], above[row] - closed) or _is_sum(rows[row], above[row])
-            )
+            found = (row for row in large.tolist() if _is_sum(rows[row], above[row] - closed, above[row]))
             n_good = next(found, len(rows))
             sums, tallies, start = above[n_good], counts[n_good], start + n_good
             if n_good < len(rows):
@@ -233,8 +227,8 @@ def without_totals(batches: Iterable[Batch], log: BadRowLog, where: str) -> Iter
         yield batch.take(np.delete(np.arange(batch.n_rows), totals)) if totals else batch
 
 
-def _is_sum(row: np.ndarray, sums: np.ndarray) -> bool:
-    return bool((np.isclose(row, sums, rtol=1e-4, atol=0) | np.isnan(row)).all())
+def _is_sum(row: np.ndarray, *all_sums: np.ndarray) -> bool:
+    return any((np.isclose(row, sums, rtol=1e-4, atol=0) | np.isnan(row)).all() for sums in all_sums)
 
 
 def _running(start: np.ndarray | int, rows: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ only where the file has none of the others, and no known tag has one.
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -72,9 +72,8 @@ class KnownClasses:
     def tags_of(self, cells: pa.Array) -> np.ndarray:
         """Return the list of each cell's tags, with those that are known under their own names."""
         flat, sizes = _split(cells)
-        is_whole = (
-            is_list(cells.type) or _any_match(cells, f"[;|]|{_PRINTED}") or any("," in one for one in self._names)
-        )
+        has_commas = any("," in one for one in self._names)
+        is_whole = has_commas or is_list(cells.type) or _any_match(cells, f"[;|]|{_PRINTED}")
         pieces = [[piece] if is_whole else _by_commas(piece) for piece in flat.to_pylist()]
         rows = (pieces[start:stop] for start, stop in pairwise(offsets_of(sizes).tolist()))
         return np.fromiter(([self.respelled(tag) for own in row for tag in own if tag] for row in rows), object)
@@ -126,24 +125,16 @@ def with_labels(raw: Stream) -> Stream:
 
     def labelled(batch: Batch) -> Batch:
         (cells,) = batch.cells.of_role("classes").values()
-        return batch._replace(labels=_as_shown(known, labels.are_tags, cells))
+        shown = dense_if_few(known.labels_of(labels.are_tags, cells))
+        return batch._replace(labels=shown.astype(np.float32) if isinstance(shown, np.ndarray) else shown)
 
     return raw._replace(batches=map(labelled, raw.batches))
 
 
-def _as_shown(known: KnownClasses, are_tags: bool, cells: pa.Array) -> Matrix:
-    labels = dense_if_few(known.labels_of(are_tags, cells))
-    return labels.astype(np.float32) if isinstance(labels, np.ndarray) else labels
-
-
 def label_reader(reader: Reader, labels: Labels, where: str) -> Reader:
     """Show an array with a cell for each row as labels. A row with no class has no 1, which makes it a bad row."""
-    convert = partial(_labels_of_array, KnownClasses(labels.names or (), where), labels.are_tags)
-    return as_labels(reader, convert, labels.count)
-
-
-def _labels_of_array(known: KnownClasses, are_tags: bool, values: np.ndarray) -> Matrix:
-    return known.labels_of(are_tags, _cells_of_array(values))
+    known = KnownClasses(labels.names or (), where)
+    return as_labels(reader, lambda values: known.labels_of(labels.are_tags, _cells_of_array(values)), labels.count)
 
 
 def _cells_of_array(values: np.ndarray) -> pa.Array:

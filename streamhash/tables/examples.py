@@ -39,26 +39,18 @@ class EmptyFileError(ValueError):
 
 
 class Batch(NamedTuple):
-    """Consecutive rows in memory. Where there are no features, those have no columns.
-
-    Attributes
-    ----------
-    bag
-        In a table of instances, the bag of each row, which repeats that bag's labels and id.
-    cells
-        In a raw table, the `RawCells` of the text, the categories and the classes. `features` has just the numbers.
-    votes
-        In a data set of votes, a bag of them for each row. See `data/vote_join.py`.
-    """
+    """Consecutive rows in memory. Where there are no features, those have no columns."""
 
     features: Block
     labels: Block = None
     ids: np.ndarray | None = None
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
+    # In a table of instances, the bag of each row, which repeats that bag's labels and id.
     bag: np.ndarray | None = None
+    # In a raw table, the `RawCells` of the text, the categories and the classes. `features` has just the numbers.
     cells: Block = None
-    votes: Block = None
+    votes: Block = None  # In a data set of votes, a bag of them for each row. See `data/vote_join.py`.
 
     @property
     def n_rows(self) -> int:
@@ -70,20 +62,12 @@ class Batch(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Rows that can be read once, a batch at a time.
-
-    Attributes
-    ----------
-    where
-        What messages call them.
-    of_instances
-        Whether the rows are instances that have yet to be gathered into their bags.
-    """
+    """Rows that can be read once, a batch at a time."""
 
     schema: Schema
-    where: str
+    where: str  # what messages call them
     batches: Iterator[Batch]
-    of_instances: bool = False
+    of_instances: bool = False  # whether the rows are instances that have yet to be gathered into their bags
 
     def without_names(self) -> "Stream":
         """Return a raw table with its numbers and labels known by position, as when the file has no header."""
@@ -107,17 +91,13 @@ class Stream(NamedTuple):
             features = schema.features
         if labels and order.labels:
             labels = replace(labels, count=len(order.labels), names=tuple(schema.label_names or ()))
-        batches = (_in_order(batch, order) for batch in self.batches)
+        picked = [(role, own) for role, own in zip(("features", "labels"), order, strict=True) if own]
+        batches = (one._replace(**{role: getattr(one, role)[:, own] for role, own in picked}) for one in self.batches)
         return self._replace(schema=replace(found, features=features, labels=labels), batches=batches)
 
 
 def _numbers_alone(schema: Schema) -> Schema:
     return replace(schema, features=schema.features and Features(schema.features.n_numbers, schema.features.numbers))
-
-
-def _in_order(batch: Batch, order: ColumnOrder) -> Batch:
-    columns = {"features": order.numbers, "labels": order.labels}
-    return batch._replace(**{role: getattr(batch, role)[:, picked] for role, picked in columns.items() if picked})
 
 
 def no_features(n_rows: int) -> Reader:
@@ -211,7 +191,7 @@ class Examples:
         numbers = order_of(names[0], features, where)
         return self._picked(ColumnOrder(numbers, order_of(names[1], labels, where)))
 
-    def conform(self, schema: Schema, where: str, owner: str | None = None, name: str = "the new rows") -> "Examples":
+    def conform(self, schema: Schema, where: str, owner: str | None = None) -> "Examples":
         """Return the rows with the columns of a schema, in its order and filled as it says. See `Schema.match`.
 
         Their new classes or tags come after those of the schema.
@@ -219,7 +199,7 @@ class Examples:
         examples = self.with_labels_after(schema.labels, where)
         if examples is not self:
             schema = replace(schema, labels=examples.schema.labels)
-        examples = examples._picked(schema.match(examples.schema, where, owner, name))
+        examples = examples._picked(schema.match(examples.schema, where, owner))
         if schema.features and self.schema.features and not schema.features.are_plain:
             examples = examples.made_as(schema.features)
         return examples.with_kind(schema.labels.kind, schema.labels.classes) if schema.labels else examples
@@ -236,9 +216,12 @@ class Examples:
         new = [name for name in own.names or () if name not in places and folded(name) not in places]
         labels, places = extended(known, new, where), places | {name: known.count + n for n, name in enumerate(new)}
         numbers = np.array([places.get(name, places.get(folded(name))) for name in own.names or ()], np.int64)
-        return replace(
-            self, schema=replace(self.schema, labels=labels), labels=moved_labels(self.labels, numbers, labels.count)
-        )
+        moved = moved_labels(self.labels, numbers, labels.count)
+        return replace(self, schema=replace(self.schema, labels=labels), labels=moved)
+
+    def with_schema(self, **parts: Any) -> "Examples":
+        """Return the same rows with other parts in their schema."""
+        return replace(self, schema=replace(self.schema, **parts))
 
     def made_as(self, features: Features) -> "Examples":
         """Return the rows with features that differ from their own only in spelling, or in having gaps filled."""
@@ -249,15 +232,11 @@ class Examples:
 
     def with_gaps(self, allowed: bool) -> "Examples":
         """Settle whether features may be NaN."""
-        features = self.schema.features and replace(self.schema.features, allows_gaps=allowed)
-        return replace(self, schema=replace(self.schema, features=features))
+        return self.with_schema(features=self.schema.features and replace(self.schema.features, allows_gaps=allowed))
 
     def with_kind(self, kind: str | None, classes: tuple[Class, ...] | None = None) -> "Examples":
         """Settle what kind the labels are of, if there are any."""
-        if self.schema.labels is None:
-            return self
-        labels = replace(self.schema.labels, kind=kind, classes=classes)
-        return replace(self, schema=replace(self.schema, labels=labels))
+        return self.with_schema(labels=self.schema.labels and replace(self.schema.labels, kind=kind, classes=classes))
 
     def _picked(self, order: ColumnOrder) -> "Examples":
         schema, features, labels = self.schema, self.features, self.labels
@@ -282,9 +261,8 @@ class Examples:
         if self.labels:
             kind = str(schema.labels and schema.labels.kind)
             check = as_float_sets if schema.bag and kind == SETS else LABEL_CHECKS[kind]
-            columns["labels"] = (
-                Column(self.labels, SPARSE_CHECKS[kind]) if sparse_labels else Column.dense(self.labels, check)
-            )
+            sparse = Column(self.labels, SPARSE_CHECKS[kind]) if sparse_labels else None
+            columns["labels"] = sparse or Column.dense(self.labels, check)
         if self.weights:
             columns["weights"] = Column(self.weights, as_weights)
         if self.ids:
@@ -343,11 +321,8 @@ def _names(reader: Reader) -> tuple[str, ...] | None:
 def _named(reader: Reader, names: list[str] | None) -> Reader:
     """Others may hold the reader, so new names go on a copy."""
     if isinstance(reader, BagReader):
-        return (
-            reader
-            if reader.names == names == reader.inner.names
-            else BagReader(_named(reader.inner, names), reader.offsets)
-        )
+        is_named = reader.names == names == reader.inner.names
+        return reader if is_named else BagReader(_named(reader.inner, names), reader.offsets)
     if reader.names != names:
         reader = copy.copy(reader)
         reader.names = names

@@ -40,6 +40,7 @@ _FRACTION = re.compile(r"[-+]?((0|[1-9]\d*)?\.\d+(e[-+]?\d{1,3})?|[1-9]e[-+]\d{1
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[ t]\d\d:.*", re.ASCII)
 _INTERVAL = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])")
 _DAY = 86_400  # seconds
+_nfkc = partial(unicodedata.normalize, "NFKC")
 
 
 def treat(raw: Stream, reopen: Callable[[], Stream]) -> Stream:
@@ -103,11 +104,8 @@ def _seconds(batch: Batch, name: str, where: str, day_first: Callable[[], bool |
     seconds = by_day if order else by_month
     if (is_unread := differs if order is None else np.isinf(seconds)).any():
         cell = batch.cells.of_role("dates")[name][int(is_unread.argmax())].as_py()
-        problem = (
-            "could have the day or the month first"
-            if order is None
-            else "has day and month in the other order than the dates before it"
-        )
+        problem = "has day and month in the other order than the dates before it"
+        problem = "could have the day or the month first" if order is None else problem
         raise ValueError(f"{where}, column {name!r}: {cell!r} {problem}. Write the dates as 2020-12-31.")
     return seconds
 
@@ -198,7 +196,7 @@ def _points_of(texts: list[str]) -> np.ndarray:
 
 
 def _lowered(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).lower()
+    return _nfkc(text).lower()
 
 
 @cache
@@ -273,7 +271,7 @@ def usual_spelling(cell: str) -> str:
     Letter case, the spaces around it and its Unicode form do not count. Nor does the way in which a number, a time or
     an interval is written. But 007 is not 7.
     """
-    text = (cell.lower() if cell.isascii() else _converted(cell, _caseless)).strip()
+    text = (cell.lower() if cell.isascii() else _converted(cell, lambda run: _nfkc(_nfkc(run).casefold()))).strip()
     if whole := _WHOLE_NUMBER.fullmatch(text):
         return whole[1]
     if _FRACTION.fullmatch(text):
@@ -286,10 +284,6 @@ def usual_spelling(cell: str) -> str:
             time = datetime.fromisoformat(text.upper())
             return spelled(time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time)
     return text
-
-
-def _caseless(text: str) -> str:
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _first_spelling(category: str) -> str:

@@ -97,9 +97,8 @@ def _batches(table: pa.Table, rows: ArrowRows) -> Iterator[CheckedBatch]:
     if len(table) == 1:
         yield rows.to_batch(table, np.arange(1))
         return
-    row_bytes = table.nbytes // max(1, len(table)) + 8 * (
-        1 + rows.layout.width("features") + rows.layout.width("labels")
-    )
+    n_numbers = 1 + rows.layout.width("features") + rows.layout.width("labels")
+    row_bytes = table.nbytes // max(1, len(table)) + 8 * n_numbers
     step = max(1, current_budget().block // row_bytes)
     for start in range(0, max(1, len(table)), step):
         some = table.slice(start, step)

@@ -61,16 +61,10 @@ class _UnclearKindError(ValueError):
 
 
 class ColumnSample:
-    """The first values of the columns whose kinds are open.
-
-    Attributes
-    ----------
-    roles
-        For each column, "features", "labels", "weights" or "dates".
-    """
+    """The first values of the columns whose kinds are open."""
 
     def __init__(self) -> None:
-        self.roles: dict[str, str] = {}
+        self.roles: dict[str, str] = {}  # for each column, "features", "labels", "weights" or "dates"
         self._values: dict[str, list[pa.Array]] = {}
         self._types: dict[str, pa.DataType] = {}
         self._with_gaps: set[str] = set()

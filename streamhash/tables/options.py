@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from streamhash.arrays.blocks import ArrayLike
 from streamhash.errors import one_of
@@ -20,18 +20,8 @@ ONLY_FEATURES = "only features"  # the side of a frame whose labels are passed a
 NUMBER, TEXT, CATEGORY, DATE, ASIDE = "features", *CELL_KINDS, "set aside"  # the kinds of columns
 ROW_NUMBER = "row number"  # which is set aside too, unless the table has no other feature
 # The options that name columns, each with the role that its columns are read for.
-ROLE_OF_OPTION = {
-    "features": "features",
-    "labels": "labels",
-    "ids": "ids",
-    "bag": "bag",
-    "weights": "weights",
-    "text": "features",
-    "categories": "features",
-    "dates": "features",
-    "classes": "labels",
-    "groups": "groups",
-}
+ROLE_OF_OPTION = {role: role for role in ("features", "labels", "ids", "bag", "weights")}
+ROLE_OF_OPTION |= dict.fromkeys(CELL_KINDS, "features") | {"classes": "labels", "groups": "groups"}
 
 
 def literal_names(wanted: Names) -> set[str]:
@@ -43,12 +33,8 @@ def literal_names(wanted: Names) -> set[str]:
 
 def with_companions(roles: Collection[str]) -> tuple[str, ...]:
     """Complete some of "features", "labels" and "ids". Bags go with the features, and weights with the labels."""
-    wanted = {*roles, "groups"}
-    if "features" in roles:
-        wanted.add("bag")
-    if "labels" in roles:
-        wanted.add("weights")
-    return tuple(role for role in ALL_ROLES if role in wanted)
+    companions = {"groups": "groups", "bag": "features", "weights": "labels"}
+    return tuple(role for role in ALL_ROLES if role in roles or companions.get(role) in (*roles, "groups"))
 
 
 @dataclass(frozen=True)
@@ -88,9 +74,8 @@ class ReadOptions:
             raise ValueError(f"Pass {given[0]} or {given[1]}, not both.")
         if self.tags is not None and (self.labels_from is not None or self.raters is not None):
             raise ValueError(f"{option('tags')} are no votes, so they have to be in the table of the features.")
-        if self.separator is not None and (
-            len(self.separator) != 1 or not self.separator.isascii() or self.separator in '"\r\n'
-        ):
+        mark = self.separator
+        if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n'):
             raise ValueError(f"separator must be one ASCII character, but is {self.separator!r}.")
         if self.thousands == self.decimal_mark:
             raise ValueError(f"thousands and decimal cannot both be {self.decimal_mark!r}.")
@@ -108,9 +93,7 @@ class ReadOptions:
 
     @property
     def decimal_mark(self) -> str:
-        if self.decimal:
-            return self.decimal
-        return "," if self.thousands == "." else "."
+        return self.decimal or ("," if self.thousands == "." else ".")
 
     @classmethod
     def passed_to(cls, caller: str, options: Mapping[str, Any]) -> "ReadOptions":
@@ -133,40 +116,23 @@ class Survey(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadState:
-    """What a parser is told: the user's options, and what has been settled before its file.
-
-    Attributes
-    ----------
-    bad_rows
-        Decides what happens to bad rows, and counts them.
-    schema
-        The columns that a model or earlier files have settled, and that the file must match.
-    roles
-        The roles that are read. The columns of the others are only set aside.
-    corrects
-        Whether a file may lack the features, and then corrects the labels of a data set with that schema.
-    found_classes
-        The sorted classes of all files, once a pass has looked for them.
-    side
-        VOTES or ITEMS, if the file is read for a join. The `groups` of votes are their raters. Or ONLY_FEATURES.
-    survey, is_surveying
-        What settles the columns if there is no schema, and whether the file is only read to find that out.
-    """
+    """What a parser is told: the user's options, and what has been settled before its file."""
 
     options: ReadOptions
-    bad_rows: BadRowLog
-    schema: Schema | None = None
-    roles: tuple[str, ...] = ALL_ROLES
+    bad_rows: BadRowLog  # decides what happens to bad rows, and counts them
+    schema: Schema | None = None  # the columns that a model or earlier files have settled, and that the file must match
+    roles: tuple[str, ...] = ALL_ROLES  # The roles that are read. The columns of the others are only set aside.
+    # Whether a file may lack the features, and then corrects the labels of a data set with that schema.
     corrects: bool = False
-    found_classes: list[str] | None = None
+    found_classes: list[str] | None = None  # the sorted classes of all files, once a pass has looked for them
+    # VOTES or ITEMS, if the file is read for a join. The `groups` of votes are their raters. Or ONLY_FEATURES.
     side: str | None = None
+    # What settles the columns if there is no schema, and whether the file is only read to find that out.
     survey: Survey | None = None
     is_surveying: bool = False
 
     @classmethod
-    def start(
-        cls, options: ReadOptions, schema: Schema | None = None, roles: tuple[str, ...] = ALL_ROLES
-    ) -> "ReadState":
+    def start(cls, options: ReadOptions, schema: Schema | None = None, roles: tuple[str, ...] = ALL_ROLES) -> Self:
         """Begin to read with these options."""
         return cls(options, BadRowLog(options.skip_bad_rows), schema, roles)
 
@@ -288,10 +254,8 @@ class ReadState:
         """Describe the labels that a column of classes or of tags will give."""
         classes, known = tuple(self.class_names or ()), self.schema and self.schema.labels
         if known and known.column and known.are_tags != self.has_tags and "labels" in self.roles:
-            raise ValueError(
-                f"{self.schema and self.schema.settled_by} with {option('tags' if known.are_tags else 'classes')}. "
-                "Pass that option or neither."
-            )
+            name = option("tags" if known.are_tags else "classes")
+            raise ValueError(f"{self.schema and self.schema.settled_by} with {name}. Pass that option or neither.")
         return Labels(len(classes), classes or None, column=column, are_sets=self.has_tags, are_tags=self.has_tags)
 
     def wants_text(self, role: str) -> bool:

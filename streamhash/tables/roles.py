@@ -105,18 +105,6 @@ class Layout:
     """Which columns of one table are read for each role. `features` are the numbers.
 
     There is one column or none for each of `classes`, `ids`, `bag`, `weights` and `groups`.
-
-    Attributes
-    ----------
-    left_out
-        The columns that have no role.
-    marks
-        Columns that are read as they are, each with the role that it would have: those that a survey is to judge, or
-        those with no role that may tell one vote from another.
-    widths
-        The length of each column of vectors.
-    is_settled
-        Whether a model or earlier files have settled the roles, so that no option can change them.
     """
 
     features: list[str]
@@ -129,10 +117,12 @@ class Layout:
     bag: list[str]
     weights: list[str]
     groups: list[str]
-    left_out: list[str]
+    left_out: list[str]  # the columns that have no role
+    # Columns that are read as they are, each with the role that it would have: those that a survey is to judge, or
+    # those with no role that may tell one vote from another.
     marks: dict[str, str]
-    widths: Mapping[str, int]
-    is_settled: bool
+    widths: Mapping[str, int]  # the length of each column of vectors
+    is_settled: bool  # whether a model or earlier files have settled the roles, so that no option can change them
 
     @property
     def has_features(self) -> bool:
@@ -201,9 +191,7 @@ def advice_for_text(name: str, layout: Layout) -> str:
     if layout.is_settled:
         return "The column held numbers in the rows that the model or the data set was made from, so mend this one."
     if name in layout.labels:
-        return (
-            f"If the column holds a class for each row, pass {option('classes', name)}, and if tags {option('tags')}."
-        )
+        return f"If it holds a class for each row, pass {option('classes', name)}, and if tags {option('tags')}."
     if name in layout.widths:
         return f"To set the column aside, pass {option('exclude', name)}."
     others = f"{option('text')}, {option('categories')} or {option('exclude')}"
@@ -211,11 +199,7 @@ def advice_for_text(name: str, layout: Layout) -> str:
 
 
 def choose_columns(
-    columns: Sequence[str],
-    reading: ReadState,
-    where: str,
-    widths: Mapping[str, int] | None = None,
-    index: Sequence[str] = (),
+    columns: Sequence[str], reading: ReadState, where: str, widths: Mapping | None = None, index: Sequence[str] = ()
 ) -> Layout:
     """Give the columns their roles: as the options name them, else as the schema has them, else by the default names.
 
@@ -262,9 +246,8 @@ def _layout_of(table: _TableColumns, reading: ReadState) -> Layout:
     layout = Layout(**read, left_out=left_out, marks=marks, widths=widths, is_settled=reading.schema is not None)
     if "features" in reading.roles and not layout.has_features:
         advice = f" To use one that was set aside, name it in {option('features')}." if left_out else ""
-        raise ValueError(
-            f"{table.where} has no column left for the features. It holds {join_names(table.names)}.{advice}"
-        )
+        problem = f"{table.where} has no column left for the features."
+        raise ValueError(f"{problem} It holds {join_names(table.names)}.{advice}")
     if repeated := [name for name in layout.columns if counts[name] > 1]:
         raise ValueError(f"{table.where} has {counts[repeated[0]]} columns named {repeated[0]!r}. Rename all but one.")
     return layout
@@ -295,9 +278,7 @@ class _Chooser:
         self._names = [name for name in table.names if not _UNNAMED_INDEX.fullmatch(folded(name))]
         self._options, self._roles, self._reading = reading.options, reading.roles, reading
         self._where, self._widths, self._index = table.where, dict(table.widths), table.index_names
-        self._set_aside = (
-            {name for name in self._names if folded(name) == folded(reading.raters)} if reading.raters else set()
-        )
+        self._set_aside = {name for name in self._names if folded(name) == folded(reading.raters or "")}
         self.chosen: dict[str, list[str]] = {}
         self.groups: list[str] = []  # apart from the others, since their column may have any role besides
         self.open_weights: list[str] = []  # their column, unless the options say whether it is a feature too
@@ -348,10 +329,8 @@ class _Chooser:
 
     def _one(self, role: str, columns: list[str]) -> list[str]:
         if len(columns) > 1:
-            raise ValueError(
-                f"{role} is one column, but could be any of {join_names(columns)} in {self._where}. "
-                f"Name it with {option(role)}."
-            )
+            problem = f"{role} is one column, but could be any of {join_names(columns)} in {self._where}."
+            raise ValueError(f"{problem} Name it with {option(role)}.")
         return columns
 
     def _narrow(self, role: str, gives_way_to: Sequence[str]) -> None:

@@ -174,10 +174,10 @@ def test_a_correction_can_be_taken_back():
 
 def test_a_refit_notices_an_add_while_it_parses(monkeypatch):
     run("fit exports --to model --method bctable", *COLUMNS)
-    opened = files.open_examples
+    opened = files.open_units
     monkeypatch.setattr(
         files,
-        "open_examples",
+        "open_units",
         lambda *args, **more: sh.load("model").add(X[:1], y[:1], ids=["new"]) and opened(*args, **more),
     )
     assert "Rows were added" in run("fit exports --to model --method bctable --overwrite", *COLUMNS, status=1).stderr

@@ -158,7 +158,7 @@ def test_an_interrupted_query_is_a_keyboard_interrupt_and_leaves_no_scratch(tmp_
     def wait_for_a_long_query():
         with dask.config.set({"temporary-directory": str(tmp_path)}), vote_join() as join:
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-            join._found("range(600000000) AS numbers(id) WHERE hash(id) = 0 GROUP BY id")
+            join.found("range(600000000) AS numbers(id) WHERE hash(id) = 0")
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

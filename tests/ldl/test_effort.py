@@ -11,7 +11,7 @@ from oracles import make_data, what_was_learned
 import streamhash as sh
 from streamhash.learning.network import shuffle
 from streamhash.model import blend
-from streamhash.model.margins import distances_by_margins
+from streamhash.model.listing import distances_by_margins
 from streamhash.runtime.executors import Executor
 
 kl = sh.metrics.kl_divergence

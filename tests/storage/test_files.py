@@ -6,6 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
+import numpy as np
 import pytest
 from conftest import SERVICES
 from oracles import make_data
@@ -30,16 +31,16 @@ def test_a_range_is_a_slice(files):
     for content in (b"0123456789", b""):
         files.write({"folder/file": [content]})
         assert files.read("folder/file").tobytes() == content
-        for start, stop in [(0, 10), (2, 5), (4, 4), (7, 99), (10, 12), (50, 60), (0, 1 << 50)]:
-            assert files.read_range("folder/file", start, stop).tobytes() == content[start:stop]
+        for start, stop in [(0, 10), (2, 5), (4, 4), (7, 99), (10, 12), (50, 60)]:
+            buffer = np.empty(stop - start, np.uint8)
+            assert buffer[: files.read_into("folder/file", start, buffer)].tobytes() == content[start:stop]
 
 
 @pytest.mark.parametrize("path", ["absent", "folder", "folder/file/below"])
 def test_a_missing_file_has_no_range(files, path):
     files.write({"folder/file": [b"x"]})
-    for stop in (0, 1):
-        with pytest.raises(FileNotFoundError, match=path):
-            files.read_range(path, 0, stop)
+    with pytest.raises(FileNotFoundError, match=path):
+        files.read_into(path, 0, np.empty(1, np.uint8))
 
 
 def test_names_can_start_after_one(files):

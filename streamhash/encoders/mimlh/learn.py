@@ -96,22 +96,15 @@ class _TooFewMedoids(ValueError):
 
 
 class _BagPlan(NamedTuple):
-    """Which bags a fit looks at. That follows from their sizes, so it is known before any is read.
+    """Which bags a fit looks at. That follows from their sizes, so it is known before any is read."""
 
-    Attributes
-    ----------
-    numbers, sizes
-        The bags that are kept, in random order, and their numbers of instances.
-    n_clustered, n_tried
-        How many of the first are clustered, and how many settle what is "auto".
-    exact_svm
-        Whether the learner is an SVM, and the bags are few enough for an exact one. They are then all kept.
-    """
-
+    # The bags that are kept, in random order, and their numbers of instances.
     numbers: np.ndarray
     sizes: np.ndarray
+    # How many of the first are clustered, and how many settle what is "auto".
     n_clustered: int
     n_tried: int
+    # Whether the learner is an SVM, and the bags are few enough for an exact one. They are then all kept.
     exact_svm: bool
 
 

@@ -101,13 +101,7 @@ class Stage(NamedTuple):
 
 
 class Stages(Encoder):
-    """The encoder of MIMLH. It gives no codes, but a score for each bag and label.
-
-    Attributes
-    ----------
-    seen
-        The fingerprints of the instances and of the labels of each bag in its sample, by which a score knows them.
-    """
+    """The encoder of MIMLH. It gives no codes, but a score for each bag and label."""
 
     kind = "medoids"
 

@@ -38,7 +38,7 @@ from streamhash.storage.change import Change
 from streamhash.storage.groups import GroupWriter
 from streamhash.storage.manifest import Cells, Manifest
 from streamhash.storage.segments import Segmenting
-from streamhash.storage.snapshot import Snapshot, Wanted
+from streamhash.storage.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -55,26 +55,16 @@ _MAX_TASKS = 8  # on a cluster, each task reads most of the pages
 
 
 class Calibration(NamedTuple):
-    """What was measured. A store keeps each field as an array.
+    """What was measured. A store keeps each field as an array."""
 
-    Attributes
-    ----------
-    ks, probes
-        The numbers of neighbours and of cells that were tried.
-    recalls
-        For each of both, a lower bound on the mean recall.
-    median_limits, max_limits
-        For each k, the median and the greatest distance of a query's k-th neighbour.
-    shares
-        For each limit, the share of the rows that an exact search compares.
-    """
-
+    # The numbers of neighbours and of cells that were tried.
     ks: np.ndarray
     probes: np.ndarray
-    recalls: np.ndarray
+    recalls: np.ndarray  # for each of both, a lower bound on the mean recall
+    # For each k, the median and the greatest distance of a query's k-th neighbour.
     median_limits: np.ndarray
     max_limits: np.ndarray
-    shares: np.ndarray
+    shares: np.ndarray  # for each limit, the share of the rows that an exact search compares
 
     @classmethod
     def of(cls, snapshot: Snapshot, cells: Cells) -> "Calibration":
@@ -214,10 +204,8 @@ def may_have_cells(n_bits: int, n_rows: int) -> bool:
 
 def _deserves_cells(manifest: Manifest) -> bool:
     """Say whether a store is large enough for cells, and has more distinct codes than its trees are best for."""
-    return (
-        may_have_cells(manifest.n_bits, manifest.size)
-        and COLLAPSE * sum(map(n_codes, manifest.segments)) > manifest.size
-    )
+    n_distinct = sum(map(n_codes, manifest.segments))
+    return may_have_cells(manifest.n_bits, manifest.size) and COLLAPSE * n_distinct > manifest.size
 
 
 def _segments_to_cover(manifest: Manifest) -> dict[str, int]:
@@ -328,10 +316,6 @@ def _sample(executor: Executor, snapshot: Snapshot, size: int) -> np.ndarray:
     edges, offsets = np.arange(size + 1) * snapshot.size // size, offsets_of([one.size for one in segments])
     picks = random.integers(edges[:-1], edges[1:])
     wanted = [(segments[number].group, positions) for number, positions in split_among(picks, offsets)]
-    codes = executor.map("sample", partial(_codes_at, snapshot.with_segments(())), wanted, 2 * current_budget().block)
+    read = snapshot.with_segments(()).read_rows
+    codes = executor.map("sample", lambda one: read(one[0], "codes", one[1]), wanted, 2 * current_budget().block)
     return np.concatenate(codes).take(random.permutation(size), axis=0)
-
-
-def _codes_at(snapshot: Snapshot, wanted: Wanted) -> np.ndarray:
-    group, positions = wanted
-    return snapshot.read_rows(group, "codes", positions)

@@ -57,9 +57,8 @@ class Centres(NamedTuple):
         """Return the cell of each code."""
         order, starts = sorted_by(_nearest(self.hubs, codes), len(self.hubs))
         cells = np.empty(len(codes), np.int64)
-        cells[order] = nearest_centres(
-            frozen(codes.take(order, axis=0)), starts, frozen(self.shortlists), frozen(self.codes)
-        )
+        in_order = frozen(codes.take(order, axis=0))
+        cells[order] = nearest_centres(in_order, starts, frozen(self.shortlists), frozen(self.codes))
         return cells
 
     def radii_of(self, codes: np.ndarray, cells: np.ndarray) -> np.ndarray:

@@ -28,23 +28,10 @@ _WORTH_LOADING = 4  # once queries have asked for one part in this many, all pag
 
 
 class Directory:
-    """The centres and the table of pages of one set of cells.
-
-    Attributes
-    ----------
-    arrays
-        All that is stored in the directory, which is read at once.
-    first_sums
-        The number of each page's first label sums. These numbers carry on from those of the rows.
-    offsets
-        The first number of each covered segment's rows, then of each part's label sums, and then the end.
-    pages_bytes
-        The size of all pages.
-    loaded_bytes
-        What the directory and all pages take in the cache.
-    """
+    """The centres and the table of pages of one set of cells."""
 
     def __init__(self, snapshot: Snapshot, cells: Cells) -> None:
+        # All that is stored in the directory, which is read at once.
         self.arrays = read_group(snapshot.files, cells.directory)
         centres, table = self.arrays["centres"], self.arrays["table"]
         owners = table[:, CELL].astype(np.int64)
@@ -57,12 +44,15 @@ class Directory:
         self._paths = [part.chunk_path("pages") for part in cells.parts]
         first_rows = offsets_of(list(cells.segments.values()))
         self._first_tiles = offsets_of(table[:, N_TILES])
+        # The number of each page's first label sums. These numbers carry on from those of the rows.
         self.first_sums = first_rows[-1] + offsets_of(table[:, N_SUMS])
         part_tiles = offsets_of([part.arrays["pages"].shape[0] for part in cells.parts])
         self._part_pages = np.searchsorted(self._first_tiles, part_tiles)
+        # The first number of each covered segment's rows, then of each part's label sums, and then the end.
         self.offsets = np.concatenate([first_rows[:-1], self.first_sums[self._part_pages]])
-        self.pages_bytes = pages_bytes(cells)
+        self.pages_bytes = pages_bytes(cells)  # the size of all pages
         self.nbytes = size_of([*self.map, self._first_tiles, self.first_sums]) + cells.directory.nbytes - table.nbytes
+        # What the directory and all pages take in the cache.
         self.loaded_bytes = self.nbytes + self.pages_bytes + self._first_tiles.nbytes + 2 * cache.ENTRY_OVERHEAD
         self._asked, self._loading = 0, ProcessLock()
 
@@ -142,29 +132,20 @@ def pages_bytes(cells: Cells) -> int:
 
 
 class Coverage:
-    """The covered segments of one commit.
-
-    Attributes
-    ----------
-    segments
-        Those that the cells name, with None for any that is gone.
-    offsets
-        The number in the cells of each one's first row, and last the number of rows in the cells.
-    live
-        How many of those rows the commit still has.
-    holders
-        The groups that have the votes, by their numbers: first those of the segments, and then the parts of the cells.
-    uncovered
-        A snapshot of the commit's other segments.
-    """
+    """The covered segments of one commit."""
 
     def __init__(self, snapshot: Snapshot, cells: Cells) -> None:
         present = {segment.group.path: segment for segment in snapshot.manifest.segments}
+        # Those that the cells name, with None for any that is gone.
         self.segments: list[Segment | None] = [present.get(path) for path in cells.segments]
+        # The number in the cells of each one's first row, and last the number of rows in the cells.
         self.offsets = offsets_of(list(cells.segments.values()))
         self.size, self.live = int(self.offsets[-1]), sum(segment.live for segment in self.segments if segment)
+        # A snapshot of the commit's other segments.
         self.uncovered = snapshot.with_segments(snapshot.manifest.uncovered())
         groups = [*(segment and segment.group for segment in self.segments), *cells.parts]
+        # The groups that have the votes, by their numbers: first those of the segments, and then the parts of the
+        # cells.
         self.holders = {number: group for number, group in enumerate(groups) if group}
         self._firsts = np.array([segment.first if segment else 0 for segment in self.segments])
         self._has_gaps = np.array([bool(one and "serials" in one.group.arrays) for one in self.segments])
@@ -229,13 +210,8 @@ class JoinedVotes:
         self._nbytes = 8 * self._shape[0] * self._shape[1]
         self._with_cells = self._nbytes + cache.ENTRY_OVERHEAD + directory.loaded_bytes
         # Within one set of cells, segments only ever go. So their number says which are there.
-        self._key = (
-            snapshot.owner.name,
-            snapshot.manifest.cells.directory.path,
-            "votes",
-            len(self._holders),
-            self._shape,
-        )
+        path = snapshot.manifest.cells.directory.path
+        self._key = snapshot.owner.name, path, "votes", len(self._holders), self._shape
         self._asked, self._loading = 0, ProcessLock()
 
     @classmethod

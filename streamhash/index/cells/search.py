@@ -37,7 +37,7 @@ from streamhash.kernels.visits import DISTANCE, PAGE, QUERY
 from streamhash.runtime.budget import batch_rows
 from streamhash.runtime.threads import in_threads, thread_count
 from streamhash.storage.ids import IdSet
-from streamhash.storage.snapshot import Snapshot, Wanted
+from streamhash.storage.snapshot import Snapshot
 
 _NO_VISITS = np.empty((0, 3), np.int32)
 _EXACT_PROBES = 16  # with one more for every 8 neighbours, these cells leave the limits nearly final
@@ -47,24 +47,13 @@ _MIN_THREAD_QUERIES = 8  # fewer take less time than waking a thread
 
 
 class Effort(NamedTuple):
-    """How far a search goes.
+    """How far a search goes."""
 
-    Attributes
-    ----------
-    k
-        How many rows a query wants.
-    limit
-        The greatest distance that counts.
-    n_probes
-        How many of the nearest cells are visited before the others.
-    usual_limit
-        A query stops after those if it has found k rows within this distance, as the queries of calibration did,
-        and if it has not met more than k hidden rows. It is -1 for an exact search.
-    """
-
-    k: int
-    limit: int
-    n_probes: int
+    k: int  # how many rows a query wants
+    limit: int  # the greatest distance that counts
+    n_probes: int  # how many of the nearest cells are visited before the others
+    # A query stops after those if it has found k rows within this distance, as the queries of calibration did, and if
+    # it has not met more than k hidden rows. It is -1 for an exact search.
     usual_limit: int = -1
 
     @classmethod
@@ -125,9 +114,8 @@ class Walk:
     def visit(self, pages: Pages, visits: np.ndarray) -> None:
         """Make visits to pages that are in memory."""
         while len(visits):
-            made, self._n_hits = visit_pages(
-                pages, self.directory.map.table, visits, self.state, self._hits, self._n_hits
-            )
+            table = self.directory.map.table
+            made, self._n_hits = visit_pages(pages, table, visits, self.state, self._hits, self._n_hits)
             visits = visits[made:]
             if len(visits):
                 self.release(pages)
@@ -288,25 +276,16 @@ class _CellVoters(_Listing):
         """Read the votes of a list that is sorted by holder, a batch at a time."""
         coverage, positions = self._opened.coverage, near[:, ROW] - self.directory.offsets[:-1].repeat(np.diff(starts))
         spans = [(coverage.holders[number], *span) for number, span in enumerate(pairwise(starts)) if span[0] < span[1]]
-        n_rows, step = starts[len(coverage.segments)], batch_rows(n_votes(self._opened.snapshot.manifest))
-        for low, high, read in ((0, n_rows, self._votes), (n_rows, len(near), self._sums)):
+        snapshot = self._opened.snapshot
+        n_rows, step = starts[len(coverage.segments)], batch_rows(n_votes(snapshot.manifest))
+        for low, high, are_sums in ((0, n_rows, False), (n_rows, len(near), True)):
             for start in range(low, high, step):
                 stop = min(start + step, high)
-                wanted = [
-                    (holder, positions[max(first, start) : min(last, stop)])
-                    for holder, first, last in spans
-                    if first < stop and start < last
-                ]
+                wanted = [(holder, positions[max(first, start) : min(last, stop)]) for holder, first, last in spans]
+                read = partial(snapshot.values_in, wanted=[one for one in wanted if len(one[1])])
                 near[start:stop, ROW] = np.arange(stop - start)
-                self._add_votes(near[start:stop], read(wanted))
-
-    def _votes(self, wanted: list[Wanted]) -> np.ndarray:
-        snapshot = self._opened.snapshot
-        return frozen(read_votes(snapshot.manifest, partial(snapshot.values_in, wanted=wanted)))
-
-    def _sums(self, wanted: list[Wanted]) -> np.ndarray:
-        snapshot = self._opened.snapshot
-        return frozen(snapshot.values_in("label_sums", wanted))
+                votes = read("label_sums") if are_sums else read_votes(snapshot.manifest, read)
+                self._add_votes(near[start:stop], frozen(votes))
 
 
 class CellSearch(NamedTuple):

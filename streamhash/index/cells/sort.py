@@ -62,9 +62,7 @@ class _Groups(NamedTuple):
 
     def reordered(self, order: np.ndarray) -> "_Groups":
         """Return the same groups in another order."""
-        codes, cells, radii, sizes = (
-            array.take(order, axis=0) for array in (self.codes, self.cells, self.radii, self.sizes)
-        )
+        codes, cells, radii, sizes = (array.take(order, axis=0) for array in (self.codes, *self[3:]))
         rows = order if len(self.rows) == len(codes) else rows_in(offsets_of(self.sizes)[order], sizes)
         summed = self.summed
         sums = self.sums.take(offsets_of(summed)[order[summed[order]]], axis=0) if len(self.sums) else self.sums

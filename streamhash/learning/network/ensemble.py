@@ -19,18 +19,11 @@ _VECTOR_ARRAYS = ("label_vectors", "label_biases", "slot_rarities")
 
 
 class ScoreCalibration(NamedTuple):
-    """How scores become predictions.
+    """How scores become predictions."""
 
-    Attributes
-    ----------
-    sharpness
-        The factor on the scores' differences from those of the mean labels: one over the temperature.
-    shrinkage
-        The share of the mean labels in the prediction.
-    """
-
+    # The factor on the scores' differences from those of the mean labels: one over the temperature.
     sharpness: float = 1.0
-    shrinkage: float = _SHRINKAGES[0]
+    shrinkage: float = _SHRINKAGES[0]  # the share of the mean labels in the prediction
 
     def predictor(self, loss: Loss, mean_labels: np.ndarray, n_networks: int = 1) -> Callable[[np.ndarray], np.ndarray]:
         """Return the function from the summed scores of some networks to predictions."""
@@ -128,20 +121,13 @@ class Ensemble:
 
 
 class LabelVectors(NamedTuple):
-    """What a network for many labels has besides its layers.
+    """What a network for many labels has besides its layers."""
 
-    Attributes
-    ----------
-    vectors, biases
-        A label's score is its bias plus the product of its vector with the network's output, taken at length 1. The
-        last of them stand for having no label.
-    rarities
-        How much each slot of the table counts in a row. The last is for columns that have none.
-    """
-
+    # A label's score is its bias plus the product of its vector with the network's output, taken at length 1. The last
+    # of them stand for having no label.
     vectors: np.ndarray
     biases: np.ndarray
-    rarities: np.ndarray
+    rarities: np.ndarray  # How much each slot of the table counts in a row. The last is for columns that have none.
 
     def weighed(self, rows: Prepared) -> Prepared:
         """Return rows whose sparse entries count by their rarity, and hardly by their size."""

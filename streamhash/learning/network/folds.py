@@ -43,15 +43,6 @@ class Folds:
         All rows.
     first
         Those of the first few pages.
-
-    Attributes
-    ----------
-    n_folds
-        The number of folds. A fold with a higher number has no rows, so its network learns from all.
-    holds_out
-        Whether there are rows to spare. If not, one network learns from all rows and is judged on them too.
-    by_days
-        Whether whole days are held out.
     """
 
     def __init__(self, pages: Shelf, first: Page, inputs: Preparing, seed: int) -> None:
@@ -59,11 +50,13 @@ class Folds:
         self._max_rows = int(np.clip(_HELD_OUT_VALUES / first.labels.shape[1], _MIN_HELD_OUT_ROWS, _HELD_OUT_ROWS))
         if is_sparse(first.labels):
             self._max_rows = _HELD_OUT_FOR_VECTORS
+        # The number of folds. A fold with a higher number has no rows, so its network learns from all.
         self.n_folds = max(_MIN_FOLDS * (1 + is_sparse(first.labels)), pages.n_rows // self._max_rows)
         self._by_features = not are_categories(first.readers()[0], first.prints)
+        # Whether there are rows to spare. If not, one network learns from all rows and is judged on them too.
         self.holds_out = (len(np.unique(first.prints)) if self._by_features else first.size) >= _MIN_ROWS
         days = self._days(first)
-        self.by_days = days is not None
+        self.by_days = days is not None  # whether whole days are held out
         if days is not None:
             self.n_folds = min(self.n_folds, max(_MIN_DAY_FOLDS, len(np.unique(days)) // _DAYS_PER_FOLD))
         self._held_out: dict[int, HeldOut] = {}

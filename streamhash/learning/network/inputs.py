@@ -46,23 +46,14 @@ _NO_VALUES, _NO_SLOTS = frozen(np.empty(0, np.float32)), frozen(np.empty(0, np.i
 
 
 class Prepared(NamedTuple):
-    """Rows as a network takes them.
+    """Rows as a network takes them."""
 
-    Attributes
-    ----------
-    dense
-        The scaled numeric columns, the marks of their gaps, and then the ramps.
-    values, slots, starts
-        The other columns as CSR rows over the table's slots. An entry with a negative slot has no weights.
-    columns
-        The column that each of those entries came from.
-    """
-
-    dense: np.ndarray
+    dense: np.ndarray  # the scaled numeric columns, the marks of their gaps, and then the ramps
+    # The other columns as CSR rows over the table's slots. An entry with a negative slot has no weights.
     values: np.ndarray
     slots: np.ndarray
     starts: np.ndarray
-    columns: np.ndarray
+    columns: np.ndarray  # the column that each of those entries came from
 
     @property
     def size(self) -> int:
@@ -83,36 +74,22 @@ class Preparing(Protocol):
 
 @dataclass(frozen=True)
 class Inputs:
-    """How rows are prepared.
+    """How rows are prepared."""
 
-    Attributes
-    ----------
-    numeric
-        The numbers of the numeric columns.
-    centres, factors
-        For each of those, what is subtracted, and what the rest is multiplied by before it is bounded.
-    gains
-        A factor for all numeric columns after that, and one for all other columns.
-    ramp_columns, ramp_middles, ramp_slopes
-        For each ramp, the numeric column that it follows, and where and how steeply it rises.
-    slot_of
-        The slot of each column, as `split_rows` takes them. It is empty if all columns are numeric.
-    marked
-        The numeric columns whose gaps are marked. Any gap counts as its column's centre. If this is None, a gap is an
-        error.
-    timing
-        If the rows have a date, the column of its time, and how many of the last ramps become its bumps.
-    """
-
-    numeric: np.ndarray
+    numeric: np.ndarray  # the numbers of the numeric columns
+    # For each of those, what is subtracted, and what the rest is multiplied by before it is bounded.
     centres: np.ndarray
     factors: np.ndarray
-    gains: np.ndarray
+    gains: np.ndarray  # a factor for all numeric columns after that, and one for all other columns
+    # For each ramp, the numeric column that it follows, and where and how steeply it rises.
     ramp_columns: np.ndarray
     ramp_middles: np.ndarray
     ramp_slopes: np.ndarray
-    slot_of: np.ndarray
+    slot_of: np.ndarray  # The slot of each column, as `split_rows` takes them. It is empty if all columns are numeric.
+    # The numeric columns whose gaps are marked. Any gap counts as its column's centre. If this is None, a gap is an
+    # error.
     marked: np.ndarray | None = None
+    # If the rows have a date, the column of its time, and how many of the last ramps become its bumps.
     timing: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -188,28 +165,15 @@ def _entries(block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class TrainingRows(NamedTuple):
-    """What is known of the rows, or of the instances, that a network learns from.
+    """What is known of the rows, or of the instances, that a network learns from."""
 
-    Attributes
-    ----------
-    features
-        What their columns are.
-    first, blocks
-        A few thousand of them, and all of them.
-    n_rows
-        How many there are.
-    column_counts
-        For sparse rows, how many entries each column has. Its length is a power of two.
-    n_labels
-        How many labels they have.
-    """
-
-    features: Features
+    features: Features  # what their columns are
+    # A few thousand of them, and all of them.
     first: Block
     blocks: Iterable[Matrix]
-    n_rows: int
-    column_counts: np.ndarray | None
-    n_labels: int = 1
+    n_rows: int  # how many there are
+    column_counts: np.ndarray | None  # For sparse rows, how many entries each column has. Its length is a power of two.
+    n_labels: int = 1  # how many labels they have
 
 
 def learn_inputs(training: TrainingRows, max_slots: int, max_ramps: int = MAX_RAMPS) -> Inputs:

@@ -180,23 +180,12 @@ def _log_odds(chances: np.ndarray) -> np.ndarray:
 
 
 class Loss(NamedTuple):
-    """A loss, with its output layer. Its gradient with respect to the scores is the prediction less the labels.
+    """A loss, with its output layer. Its gradient with respect to the scores is the prediction less the labels."""
 
-    Attributes
-    ----------
-    name
-        What a store calls it.
-    predict
-        Turns scores into predictions.
-    scores_of
-        Turns a prediction back into scores.
-    per_row
-        Takes the labels and the predictions, and returns the loss of each row.
-    """
-
-    name: str
-    predict: Callable[[np.ndarray], np.ndarray]
-    scores_of: Callable[[np.ndarray], np.ndarray]
+    name: str  # what a store calls it
+    predict: Callable[[np.ndarray], np.ndarray]  # turns scores into predictions
+    scores_of: Callable[[np.ndarray], np.ndarray]  # turns a prediction back into scores
+    # Takes the labels and the predictions, and returns the loss of each row.
     per_row: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
     def __reduce__(self) -> tuple[Callable[[str], "Loss"], tuple[str]]:

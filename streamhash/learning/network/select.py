@@ -63,29 +63,15 @@ _LARGE_SPARSE_HIDDEN, _LARGE_DENSE_HIDDEN = (64, 256), (256, 256)
 
 
 class Fit(NamedTuple):
-    """What has been learned, and from which rows.
-
-    Attributes
-    ----------
-    first
-        The first few thousand shuffled rows.
-    slot_shares
-        For each slot of the table, the share of all rows that have its column.
-    predictions
-        For the rows of each of the first folds, those of a network that has not seen them.
-    history
-        Pairs of an epoch and the held-out loss.
-    chosen
-        The JSON of the settings that were chosen from the data.
-    """
+    """What has been learned, and from which rows."""
 
     problem: Problem
-    first: Page
-    slot_shares: np.ndarray
+    first: Page  # the first few thousand shuffled rows
+    slot_shares: np.ndarray  # for each slot of the table, the share of all rows that have its column
     predictor: Predictor
-    predictions: list[np.ndarray]
-    history: list[list[float]]
-    chosen: dict[str, Any]
+    predictions: list[np.ndarray]  # for the rows of each of the first folds, those of a network that has not seen them
+    history: list[list[float]]  # pairs of an epoch and the held-out loss
+    chosen: dict[str, Any]  # the JSON of the settings that were chosen from the data
 
     def held_out(self) -> Iterator[tuple[Page, np.ndarray]]:
         """Yield the pages of those folds, each with its predictions."""
@@ -103,24 +89,13 @@ class Fit(NamedTuple):
 
 
 class Selected(NamedTuple):
-    """What a setting has given.
+    """What a setting has given."""
 
-    Attributes
-    ----------
-    problem
-        What has been solved.
-    networks
-        Those that are to predict. Some may have learned from all rows.
-    trials
-        For each of the first folds, how the network did that had not seen it.
-    calibration, loss
-        What suits those held-out rows best, and their loss with it.
-    """
-
-    problem: Problem
+    problem: Problem  # what has been solved
     settings: Settings
-    networks: list[Network]
-    trials: list[Trial]
+    networks: list[Network]  # Those that are to predict. Some may have learned from all rows.
+    trials: list[Trial]  # for each of the first folds, how the network did that had not seen it
+    # What suits those held-out rows best, and their loss with it.
     calibration: ScoreCalibration
     loss: float
 

@@ -50,29 +50,16 @@ Tidy = Callable[[Block], Block]  # brings rows into the one form in which they a
 
 
 class Page(NamedTuple):
-    """Some rows, with what learning needs to know of each.
+    """Some rows, with what learning needs to know of each."""
 
-    Attributes
-    ----------
-    features, labels, weights
-        As they were given. The labels are float32, and sparse if they are to get vectors.
-    totals
-        The number of votes behind each row's labels, or 0 if those are no counts.
-    numbers
-        The number of each row in the input.
-    positions
-        Where each row lies in the shuffled order.
-    prints
-        A fingerprint of each row's features.
-    """
-
+    # As they were given. The labels are float32, and sparse if they are to get vectors.
     features: Block
     labels: Block
     weights: np.ndarray
-    totals: np.ndarray
-    numbers: np.ndarray
-    positions: np.ndarray
-    prints: np.ndarray
+    totals: np.ndarray  # the number of votes behind each row's labels, or 0 if those are no counts
+    numbers: np.ndarray  # the number of each row in the input
+    positions: np.ndarray  # where each row lies in the shuffled order
+    prints: np.ndarray  # a fingerprint of each row's features
 
     @property
     def size(self) -> int:
@@ -130,36 +117,17 @@ class Shelf(ScratchBlocks):
 
 
 class Shuffled(NamedTuple):
-    """The sample in its shuffled order, less the rows of weight 0.
+    """The sample in its shuffled order, less the rows of weight 0."""
 
-    Attributes
-    ----------
-    pages
-        The rows.
-    first
-        Those of the first few pages, which scales and directions are worked out from.
-    means
-        The weighted mean of the labels, and the mean weight.
-    n_instances
-        The number of rows, or for bags of their instances.
-    column_counts
-        For sparse rows, and any with many labels, how many entries each column has. Its length is a power of two.
-    values_per_row
-        The mean number of features that a row stores.
-    has_one_label
-        Whether the labels of every row of the input sum to 1.
-    has_some_label
-        Whether every row of the input has a label.
-    """
-
-    pages: Shelf
-    first: Page
-    means: tuple[np.ndarray, float]
-    n_instances: int
+    pages: Shelf  # the rows
+    first: Page  # those of the first few pages, which scales and directions are worked out from
+    means: tuple[np.ndarray, float]  # the weighted mean of the labels, and the mean weight
+    n_instances: int  # the number of rows, or for bags of their instances
+    # For sparse rows, and any with many labels, how many entries each column has. Its length is a power of two.
     column_counts: np.ndarray | None
-    values_per_row: float
-    has_one_label: bool
-    has_some_label: bool
+    values_per_row: float  # the mean number of features that a row stores
+    has_one_label: bool  # whether the labels of every row of the input sum to 1
+    has_some_label: bool  # whether every row of the input has a label
 
     def training_rows(self, features: Features) -> TrainingRows:
         """Return what the inputs of a network are worked out from."""

@@ -35,59 +35,39 @@ Batch = tuple[Prepared, Block, np.ndarray]  # the rows of a step, their labels a
 
 
 class Settings(NamedTuple):
-    """What is chosen on held-out rows.
-
-    Attributes
-    ----------
-    dropout, input_dropout
-        The shares of hidden units and of inputs that are dropped. Where labels have vectors, only sparse inputs are.
-    table_rate
-        A factor on the rates of the table. It is small where the sparse columns are mostly noise.
-    weight_power
-        The rows' weights count to this power in the steps. Below 1, a few heavy rows no longer drown all others.
-    decay
-        AdamW's weight decay.
-    is_damped
-        Whether Adagrad starts so slowly that a rare column no longer learns as quickly as a common one.
-    """
+    """What is chosen on held-out rows."""
 
     epochs: int
+    # The shares of hidden units and of inputs that are dropped. Where labels have vectors, only sparse inputs are.
     dropout: float
     input_dropout: float
+    # A factor on the rates of the table. It is small where the sparse columns are mostly noise.
     table_rate: float = 1.0
+    # The rows' weights count to this power in the steps. Below 1, a few heavy rows no longer drown all others.
     weight_power: float = 1.0
-    decay: float = 0.3
+    decay: float = 0.3  # AdamW's weight decay
+    # Whether Adagrad starts so slowly that a rare column no longer learns as quickly as a common one.
     is_damped: bool = False
 
 
 class Problem(NamedTuple):
-    """What all networks of one fit share.
-
-    Attributes
-    ----------
-    mean_labels, mean_weight
-        The weighted mean of the labels, which a network predicts at first, and the mean of the weights.
-    batch_rows
-        About how many rows a step takes.
-    vote_strength
-        The strength by which the weights have been lowered for rows with few votes, or 0. See `trust_in`.
-    rows_seen
-        On large dense data, the search starts with as many epochs as show a network this many rows or instances.
-    preparing_work
-        What it costs to prepare a row in each epoch, counted in multiplications, where that is not negligible.
-    """
+    """What all networks of one fit share."""
 
     folds: Folds
     inputs: Preparing
     network_class: type[Network]
     shape: Shape
     loss: Loss
+    # The weighted mean of the labels, which a network predicts at first, and the mean of the weights.
     mean_labels: np.ndarray
     mean_weight: float
-    batch_rows: int
+    batch_rows: int  # about how many rows a step takes
     seed: int
+    # The strength by which the weights have been lowered for rows with few votes, or 0. See `trust_in`.
     vote_strength: float = 0.0
+    # On large dense data, the search starts with as many epochs as show a network this many rows or instances.
     rows_seen: int = 5_000_000
+    # What it costs to prepare a row in each epoch, counted in multiplications, where that is not negligible.
     preparing_work: float = 0.0
 
 

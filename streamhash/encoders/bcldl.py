@@ -25,11 +25,6 @@ _COPIES_OF_MATRIX = 3  # itself, the eigensolver's copy and an update
 _COPIES_OF_SUM = 5  # the sum so far, a block's before and after its last column, their sum, and one just freed
 
 
-def passes(n_bits: int) -> int:
-    """Return how many passes over the rows `learn_bcldl` makes."""
-    return n_bits + 1
-
-
 def learn_bcldl(rows: Rows, n_bits: int, max_samples: int | None, random: np.random.Generator) -> Learned:
     """Learn the bits from all rows, or from `max_samples` of them. Only that sample is random."""
     features, labels = rows.columns["features"].reader, rows.columns["labels"].reader

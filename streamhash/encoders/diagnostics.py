@@ -55,10 +55,8 @@ def nothing_learned(finding: str, features: Reader, labels: Reader, n_rows: int)
     elif not column_statistics(features)[1].any():
         cause = "The features seem to be the same throughout. Check that the right columns were taken as features."
     else:
-        cause = (
-            "The features may say nothing about the labels, be in another order than they are, or be drowned by a "
-            "column of far larger values."
-        )
+        cause = "The features may say nothing about the labels, be in another order than they are, or be drowned by"
+        cause += " a column of far larger values."
     return f"The fit seems to have learned nothing: {finding}. {cause}"
 
 
@@ -101,12 +99,7 @@ class RowSurvey:
         return bool(apart >= min(_SUSPECT_SQUARES, n_rows / 2) * self.feature_squares / n_rows)
 
     def __add__(self, later: "RowSurvey") -> "RowSurvey":
-        return RowSurvey(
-            self.feature_squares + later.feature_squares,
-            self.target_squares + later.target_squares,
-            self.extremes + later.extremes,
-            self.shares + later.shares,
-        )
+        return RowSurvey(*(own + other for own, other in zip(vars(self).values(), vars(later).values(), strict=True)))
 
 
 def check_fit(hasher: LinearHash, correlation: np.ndarray, survey: RowSurvey, source: Reader, n_rows: int) -> None:
@@ -170,11 +163,8 @@ def _neighbours_agree(codes: np.ndarray, targets: np.ndarray, flattery: float) -
     """Say whether rows with near codes have like targets, by more than the share that fitting to them explains."""
     targets = targets - targets.mean(axis=0)
     halves = [(codes[start::2].copy(), targets[start::2].copy()) for start in (0, 1)]
-    agreement = np.concatenate(
-        [
-            np.einsum("ij,ij->i", own, mean_labels_among(*stored, queries, [_NEIGHBOURS])[0])
-            for (queries, own), stored in (halves, halves[::-1])
-        ]
-    )
+    pairs = halves, halves[::-1]
+    votes = [(own, mean_labels_among(*stored, queries, [_NEIGHBOURS])[0]) for (queries, own), stored in pairs]
+    agreement = np.concatenate([np.einsum("ij,ij->i", *pair) for pair in votes])
     standard_error = np.sqrt(2 * agreement.var() / len(agreement))  # each pair of neighbours counts twice
     return bool(agreement.mean() > flattery * targets.var(axis=0).sum() + _SIGNIFICANT * standard_error)

@@ -28,9 +28,7 @@ class LinearHash(Encoder):
     kind = "linear"
 
     def __init__(self, centre: np.ndarray, directions: np.ndarray, thresholds: np.ndarray) -> None:
-        self.centre = frozen(centre)
-        self.directions = frozen(directions)
-        self.thresholds = frozen(thresholds)
+        self.centre, self.directions, self.thresholds = frozen(centre), frozen(directions), frozen(thresholds)
         self._kept_panels: np.ndarray | None = None
 
     def arrays(self) -> Arrays:
@@ -166,15 +164,13 @@ def spread_quantiles(count: int, spread: float, random: np.random.Generator) -> 
 
 def cut_between(projections: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     """Return a threshold near each column's quantile. It lies between two rows, so that rounding decides no bit."""
-    thresholds = np.empty(len(quantiles))
+    thresholds = np.full(len(quantiles), np.inf)
     for bit, quantile in enumerate(quantiles):
         values = np.sort(projections[:, bit])
         gaps = np.flatnonzero(values[1:] - values[:-1] > 1e-9 * (values[-1] - values[0]))
         if len(gaps):
             gap = gaps[np.abs(gaps + 1 - quantile * len(values)).argmin()]
             thresholds[bit] = (values[gap] + values[gap + 1]) / 2
-        else:
-            thresholds[bit] = np.inf
     return thresholds
 
 

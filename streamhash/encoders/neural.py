@@ -28,6 +28,7 @@ from streamhash.learning.network.inputs import Prepared
 from streamhash.learning.network.layers import KL_DIVERGENCE
 from streamhash.learning.network.select import Fit, fit_network
 from streamhash.learning.network.shuffle import shuffle
+from streamhash.learning.network.train import Wishes
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import release_freed_memory
 from streamhash.runtime.executors import Executor
@@ -53,26 +54,15 @@ _THRESHOLDS, _F1_TOLERANCE = np.arange(50, 1, -2) / 100, 0.003  # of those withi
 _MIN_STANDARD_ERRORS = 2  # by which the held-out loss must be below that of the mean labels
 
 
-def learn_network(
-    rows: Rows,
-    schema: Schema,
-    n_bits: int,
-    hidden: tuple[int, ...] | None,
-    epochs: int | None,
-    size: int,
-    random: np.random.Generator,
-) -> Learned:
-    """Learn from the columns "features", "labels", and any "weights" and "totals". The features are rows or bags.
+def learn_network(rows: Rows, schema: Schema, n_bits: int, size: int, wishes: Wishes) -> Learned:
+    """Learn from `size` rows or bags, with the columns "features", "labels", and any "weights" and "totals".
 
-    Where `hidden` or `epochs` is None, it is chosen from the data. `size` of the rows are learned from.
     The progress bar moves by two steps for rows, and by three for bags.
     """
     columns = {name: rows.columns[name] for name in ("features", "labels")}
     columns["weights"] = rows.columns.get("weights") or Column(Ones(columns["labels"].reader), np.asarray)
     columns["totals"] = rows.columns.get("totals") or Column(Ones(columns["labels"].reader), np.zeros_like)
-    seed = int(random.integers(2**31))
-    job = partial(_learn, columns, schema, size, n_bits, hidden, epochs, seed)
-    learned, warning = rows.executor.lead(job)
+    learned, warning = rows.executor.lead(partial(_learn, columns, schema, n_bits, size, wishes))
     release_freed_memory()
     if warning:
         warn(warning)
@@ -80,14 +70,7 @@ def learn_network(
 
 
 def _learn(
-    columns: dict[str, Column],
-    schema: Schema,
-    size: int,
-    n_bits: int,
-    hidden: tuple[int, ...] | None,
-    epochs: int | None,
-    seed: int,
-    executor: Executor,
+    columns: dict[str, Column], schema: Schema, n_bits: int, size: int, wishes: Wishes, executor: Executor
 ) -> tuple[Learned, str | None]:
     """Do the part of a fit that takes in rows. On a cluster it runs on one worker, so it hands back any warning."""
     features, labels, of_bags = schema.features, schema.labels, bool(schema.bag)
@@ -95,9 +78,9 @@ def _learn(
     n_columns = labels.count if labels.kind == DISTRIBUTIONS else min(labels.count, FEW_LABELS)
     with single_blas():
         with Rows(columns, executor=executor) as rows:
-            shuffled = shuffle(rows, size, seed, canonical_bags if of_bags else canonical, features.allows_gaps)
+            shuffled = shuffle(rows, size, wishes.seed, canonical_bags if of_bags else canonical, features.allows_gaps)
         release_freed_memory()
-        fit = (fit_bags if of_bags else fit_network)(shuffled, features, hidden, epochs, seed, executor)
+        fit = (fit_bags if of_bags else fit_network)(shuffled, features, wishes, executor)
         encoder = (NeuralBagHash if of_bags else NeuralHash).learn(fit, n_bits)
         chosen = fit.chosen | {"samples": shuffled.pages.n_rows, "always_labelled": shuffled.has_some_label}
         if not shuffled.has_one_label:
@@ -144,9 +127,8 @@ class _ContentProjection:
     """
 
     def __init__(self, directions: np.ndarray, pool: np.ndarray, rarities: np.ndarray) -> None:
-        self._directions, self._pool, self._rarities = (
-            frozen(np.asarray(array, np.float32)) for array in (directions, pool, rarities)
-        )
+        arrays = directions, pool, rarities
+        self._directions, self._pool, self._rarities = (frozen(np.asarray(one, np.float32)) for one in arrays)
 
     def arrays(self) -> Arrays:
         """Return what is stored."""
@@ -255,9 +237,8 @@ class NeuralHash(Encoder):
         share = _OUTPUT_SHARE if isinstance(predictor.ensemble, VectorEnsemble) else _LABEL_SHARE
         n_labels, n_label_bits = fit.problem.shape.n_labels, max(1, round(share * n_bits))
         label_directions = orthogonal_directions(n_labels, n_label_bits, random).astype(np.float32)
-        projection, spread = _learn_projection(
-            fit, predictor.content(fit.first.features), n_bits - n_label_bits, random
-        )
+        content = predictor.content(fit.first.features)
+        projection, spread = _learn_projection(fit, content, n_bits - n_label_bits, random)
         label_quantiles = spread_quantiles(n_label_bits, _spread_for(n_labels), random)
         quantiles = np.concatenate([label_quantiles, spread_quantiles(n_bits - n_label_bits, spread, random)])
 
@@ -288,7 +269,7 @@ class NeuralHash(Encoder):
         return stored
 
     def encode(self, block: Block) -> np.ndarray:
-        return np.concatenate([self._codes(*self.predictor.predict(batch)) for batch in self._batches(block)])
+        return np.concatenate([self._encode_and_predict(batch)[0] for batch in self._batches(block)])
 
     def predict(self, block: Block) -> np.ndarray:
         return np.concatenate([self.predictor.predict(batch)[0] for batch in self._batches(block)])
@@ -305,7 +286,7 @@ class NeuralHash(Encoder):
         return chances if n_labels == self.n_labels else np.pad(chances, ((0, 0), (0, n_labels - self.n_labels)))
 
     def encode_with_margins(self, block: Block) -> Encoded:
-        """Also say how far each bit is from its cut. See `model/margins.py`."""
+        """Also say how far each bit is from its cut. See `model/listing.py`."""
         return Encoded.stacked([self._with_margins(*self.predictor.predict(batch)) for batch in self._batches(block)])
 
     def encode_as_if(self, block: Block, predictions: np.ndarray) -> Encoded:
@@ -315,11 +296,8 @@ class NeuralHash(Encoder):
     def _with_margins(self, predictions: np.ndarray, content: Prepared) -> Encoded:
         """The bits of the prediction all get the mean margin, which gives better neighbours than their own."""
         projections, n_label_bits = self._projections(predictions, content), self._label_directions.shape[1]
-        codes, sizes = (
-            pack_above(projections, self._thresholds),
-            np.abs(projections - self._thresholds)[:, n_label_bits:],
-        )
-        sizes = np.nan_to_num(sizes, posinf=0)  # a bit that never changes has its cut at infinity
+        codes, sizes = pack_above(projections, self._thresholds), np.abs(projections - self._thresholds)
+        sizes = np.nan_to_num(sizes[:, n_label_bits:], posinf=0)  # a bit that never changes has its cut at infinity
         means = sizes.sum(axis=1, keepdims=True) / max(1, sizes.shape[1])
         margins = np.full((len(codes), 64 * codes.shape[1]), MEAN_MARGIN, np.uint8)
         margins[:, n_label_bits : projections.shape[1]] = np.rint(sizes * (MEAN_MARGIN / (means + 1e-30))).clip(1, 15)
@@ -335,15 +313,12 @@ class NeuralHash(Encoder):
 
     def _encode_and_predict(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         predictions, content = self.predictor.predict(block)
-        return self._codes(predictions, content), predictions
+        return pack_above(self._projections(predictions, content), self._thresholds), predictions
 
     def _projections(self, predictions: np.ndarray, content: Prepared) -> np.ndarray:
         n_numbers, n_bits = self._label_directions.shape
         of_labels = multiply(self.predictor.ensemble.describe(predictions), n_numbers, self._label_panels, n_bits)
         return np.concatenate([of_labels, self._content.project(content)], axis=1)
-
-    def _codes(self, predictions: np.ndarray, content: Prepared) -> np.ndarray:
-        return pack_above(self._projections(predictions, content), self._thresholds)
 
 
 class NeuralBagHash(NeuralHash):
@@ -370,13 +345,6 @@ class HeldOutSample(NamedTuple):
     columns: np.ndarray
     # Those of the codes. Only a large store with dense labels keeps them, and otherwise this has no columns.
     margins: np.ndarray
-
-    @classmethod
-    def of(cls, arrays: Arrays) -> "HeldOutSample":
-        """Make a sample of some arrays, which need not have the `columns` or the `margins`."""
-        shape = len(arrays["serials"]), 0
-        empty: Arrays = {"columns": np.empty(shape, np.int32), "margins": np.empty(shape, np.uint64)}
-        return cls(**empty | arrays)
 
     @property
     def size(self) -> int:

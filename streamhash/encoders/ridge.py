@@ -67,12 +67,10 @@ def learn_ridge(
     regressions = [] if regressions is None else regressions
     with Workspace() as workspace:
         workspace.require({"the bits' directions": 8 * n_bits * n_labels}, "Use fewer bits")
-        if not regressions:
-            regressions.append(
-                _regress_linearly(rows, scalings, random, workspace)
-                if kernel == "linear"
-                else _regress_on_landmarks(rows, scalings, n_landmarks, random, workspace)
-            )
+        if not regressions and kernel == "linear":
+            regressions.append(_regress_linearly(rows, scalings, random, workspace))
+        elif not regressions:
+            regressions.append(_regress_on_landmarks(rows, scalings, n_landmarks, random, workspace))
         regression = regressions[0]
         tuned = tune(regression, n_bits, seed)
         logger.info("Chose %s, with standardize=%s", tuned, regression.standardized)

@@ -269,7 +269,8 @@ class _Trials:
         self._labels = _LabelColumns(labels, column_bytes)
         code_bytes = 3 * n_rows * self._n_bits // 8
         self._threads = budget.tasks_at_once(batch_bytes + code_bytes + self._labels.width * column_bytes)
-        self._baseline = np.concatenate([self._labels.errors(fold, _mean)[0] for fold in self._folds], axis=1)
+        of_mean = (self._labels.errors(fold, lambda labels: [labels.mean(0, keepdims=True)]) for fold in self._folds)
+        self._baseline = np.concatenate([errors[0] for errors in of_mean], axis=1)
         self.mean_divergence = float(self._baseline[0].mean())
 
     def losses(self, shrinkage: int, design: Design, ks: list[int]) -> np.ndarray:
@@ -297,7 +298,3 @@ class _Trials:
         tried = _SHRINKAGES[shrinkage], design, losses.min(), ks[losses.argmin()]
         logger.info("With %g times the strength and %s, the least loss is %.4f, at k = %d", *tried)
         return losses
-
-
-def _mean(labels: np.ndarray) -> list[np.ndarray]:
-    return [labels.mean(axis=0, keepdims=True)]

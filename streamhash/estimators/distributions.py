@@ -59,7 +59,7 @@ class _BinaryCoding(HashedLDL):
         whole_number("n_bits", self.n_bits, 1, self._max_bits)
 
     def _passes(self) -> int:
-        return bcldl.passes(int(self.n_bits))
+        return int(self.n_bits) + 1
 
     def _learn(self, rows: Rows, schema: Schema) -> Learned:
         max_samples = None if self.max_samples is None else int(self.max_samples)

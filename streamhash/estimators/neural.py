@@ -19,6 +19,7 @@ from streamhash.estimators.base import IndexedEstimator, Seed, generator, number
 from streamhash.estimators.distributions import HashedLDL
 from streamhash.estimators.sklearn_bases import ClassifierMixin
 from streamhash.index.rows import MAX_BITS
+from streamhash.learning.network.train import Wishes
 from streamhash.model.heads import Head
 from streamhash.model.model import DEFAULT_NEIGHBOURS, Method, Model, Voters
 from streamhash.runtime import progress
@@ -78,9 +79,10 @@ class NeuralEstimator(IndexedEstimator):
         return 3 if self.takes_bags else 2  # the shuffle, and each kind of network
 
     def _learn(self, rows: Rows, schema: Schema) -> Learned:
-        hidden, epochs = _layers(self.hidden), number_or_auto("epochs", self.epochs)
+        seed = int(generator(self.random_state).integers(2**31))
+        wishes = Wishes(_layers(self.hidden), number_or_auto("epochs", self.epochs), seed)
         size = min(rows.n, number_or_auto("max_samples", self.max_samples or "auto") or rows.n)
-        return learn_network(rows, schema, int(self.n_bits), hidden, epochs, size, generator(self.random_state))
+        return learn_network(rows, schema, int(self.n_bits), size, wishes)
 
     def fit(
         self,

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from streamhash.arrays.blocks import CSR_PARTS, Arrays, Matrix, as_dense, is_sparse
+from streamhash.arrays.blocks import CSR_PARTS, Arrays, Matrix, as_dense, csr_of, is_sparse
 from streamhash.arrays.readers import Reader
 from streamhash.learning.regression import Moments, Ridge, moments_of_batches
 from streamhash.runtime.blocks import batches_of, for_batches, read_batches
@@ -133,10 +133,8 @@ class Landmarks:
         """Make the landmarks again from what was stored."""
         points = arrays.get("landmarks")
         if points is None:
-            from scipy import sparse
-
             data, indices, indptr = (arrays[f"landmark_{part}"].copy() for part in CSR_PARTS)
-            points = sparse.csr_array((data, indices, indptr), (len(indptr) - 1, len(arrays["scale"])))
+            points = csr_of(data, indices, indptr, len(arrays["scale"]))
         return cls(points, arrays["origin"], arrays["scale"])
 
 

@@ -1,7 +1,7 @@
 """Ridge regression from sums that one pass gathers, with its strength chosen from those sums alone."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,27 +82,14 @@ def regression_bytes(n_inputs: int, n_targets: int, penalised: bool = False) -> 
 
 
 class Ridge:
-    """The solutions for every strength, from one eigendecomposition.
+    """The solutions for every strength, from one eigendecomposition of the moments of inputs and `n_targets` targets.
 
-    Parameters
-    ----------
-    sums
-        The moments of the inputs and then of `n_targets` targets.
-    scale
-        The penalty is on the squared weights of the inputs times this.
-    penalty
-        A symmetric matrix whose quadratic form is the penalty instead. It is overwritten.
-    n_distinct
-        How many of the rows are no copies. Cross-validation leaves a row out together with its copies.
+    The penalty is on the squared weights times `scale`, or is the quadratic form of `penalty`, which is overwritten.
+    Cross-validation leaves a row out together with its copies, for which it needs the number of rows that are none.
     """
 
     def __init__(
-        self,
-        sums: Moments,
-        n_targets: int,
-        scale: np.ndarray | None = None,
-        penalty: np.ndarray | None = None,
-        n_distinct: float | None = None,
+        self, sums: Moments, n_targets: int, scale: Any = None, penalty: Any = None, n_distinct: float | None = None
     ) -> None:
         width = len(sums.mean) - n_targets
         self.n, self.centre, self.intercept = sums.n, sums.mean[:width], sums.mean[width:]

@@ -155,12 +155,9 @@ def refuse_extreme_row(
         return
     place, network = ("bag", "NeuralHashMIML") if hasattr(source, "offsets") else ("features row", "NeuralHashLDL")
     name = repr(source.names[column]) if source.names else column
-    raise ExtremeRowError(
-        place,
-        number,
-        f"has {row[column]:g} in column {name}, so far from the other rows that it would spoil the fit. Correct the "
-        f"value, drop the row or clip the column. Or use the method 'neural' ({network}), which bounds such values.",
-    )
+    problem = f"has {row[column]:g} in column {name}, so far from the other rows that it would spoil the fit."
+    advice = f"Or use the method 'neural' ({network}), which bounds such values."
+    raise ExtremeRowError(place, number, f"{problem} Correct the value, drop the row or clip the column. {advice}")
 
 
 class DrawnSample(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from streamhash.arrays.blocks import Block, Matrix, stack
+from streamhash.arrays.blocks import Arrays, Block, Matrix, stack
 from streamhash.arrays.labels import as_sparse_sets
 from streamhash.arrays.readers import ArrayReader
 from streamhash.encoders.neural import HeldOutSample, NeuralHash, join_samples, max_rows, sample_of
@@ -45,7 +45,10 @@ _ROUNDING = 1e-6  # of labels that have been float32
 def stored_sample(snapshot: Snapshot) -> HeldOutSample:
     """Read the sample of a model that has a blend."""
     assert snapshot.manifest.sample
-    return HeldOutSample.of(read_group(snapshot.files, snapshot.manifest.sample))
+    arrays = read_group(snapshot.files, snapshot.manifest.sample)
+    none = np.empty((len(arrays["serials"]), 0), np.int32)
+    empty: Arrays = {"columns": none, "margins": none.astype(np.uint64)}  # which format 2 lacks
+    return HeldOutSample(**empty | arrays)
 
 
 def lumped(sample: HeldOutSample, network: NeuralHash) -> HeldOutSample:

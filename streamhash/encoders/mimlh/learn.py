@@ -108,14 +108,6 @@ class _BagPlan(NamedTuple):
     exact_svm: bool
 
 
-class _LabelledBags(NamedTuple):
-    """The bags of a plan with their labels, and an estimate of how many of all bags are no copies."""
-
-    bags: BagSample
-    labels: np.ndarray
-    n_distinct: float
-
-
 def learn_mimlh(rows: Rows, recipe: Recipe) -> Learned:
     """Settle the hash and the scaling where the recipe leaves them open, and learn the stages."""
     source = cast(BagReader, rows.columns["features"].reader)
@@ -134,14 +126,12 @@ def learn_mimlh(rows: Rows, recipe: Recipe) -> Learned:
 
         tried = distinct_rows(originals[: plan.n_tried])
         recipe = _settle(recipe, bags.select(tried), labels[tried])
-        examples = _LabelledBags(bags, labels, count_distinct(originals, rows.n))
-        stage, beats_mean = _learn_stage(recipe, plan, rows, examples, embed=False)
+        learn_stage = partial(_learn_stage, recipe, plan, rows, bags, labels, count_distinct(originals, rows.n))
+        stage, beats_mean = learn_stage(embed=False)
         if not beats_mean:
             finding = "it predicts the labels of held-out bags no better than their frequencies do"
             warn(nothing_learned(finding, sample.features, ArrayReader(labels.view(np.int8)), rows.n))
-        stages = [stage]
-        if recipe.embed_labels:
-            stages.append(_learn_stage(recipe, plan, rows, examples, embed=True)[0])
+        stages = [stage, learn_stage(embed=True)[0]] if recipe.embed_labels else [stage]
     hasher = recipe.hasher if recipe.hashing else None
     chosen = {"hasher": hasher, "standardize": recipe.standardize, "hausdorff": recipe.hausdorff}
     return Learned(Stages(stages, recipe.hausdorff, seen), chosen | {"n_unseen": rows.n - len(seen)})
@@ -194,10 +184,9 @@ def _settle(recipe: Recipe, bags: BagSample, labels: np.ndarray) -> Recipe:
 
 
 def _learn_stage(
-    recipe: Recipe, plan: _BagPlan, rows: Rows, examples: _LabelledBags, embed: bool
+    recipe: Recipe, plan: _BagPlan, rows: Rows, bags: BagSample, labels: np.ndarray, n_distinct: float, embed: bool
 ) -> tuple[Stage, bool]:
     """Fit a stage, and say whether it clearly beats the labels' means. With `embed`, instances carry their labels."""
-    bags, labels, n_distinct = examples
     bags = bags.with_columns(labels) if embed else bags
     describer, described = _learn_describer(recipe, bags.select(slice(plan.n_clustered)), recipe.medoids_for(rows.n))
     if plan.exact_svm:
@@ -245,9 +234,8 @@ def _learn_describer(recipe: Recipe, bags: BagSample, n_medoids: int) -> tuple[D
     bag_hasher = None
     if recipe.hashing == "bag":
         if recipe.hasher == "wta" and len(medoids) < recipe.window:
-            raise _TooFewMedoids(
-                f"window is {recipe.window}, but there are only {len(medoids)} distinct medoids. Lower window."
-            )
+            problem = f"window is {recipe.window}, but there are only {len(medoids)} distinct medoids."
+            raise _TooFewMedoids(f"{problem} Lower window.")
         # The distances are negated, so that the nearest medoid wins a window.
         bag_hasher = _draw_hash(recipe, ArrayReader(distances), np.zeros(len(medoids)), -np.ones(len(medoids)), random)
     describer = Describer(distances_to(bags.select(medoids).load()), bag_hasher)

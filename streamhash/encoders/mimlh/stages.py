@@ -89,9 +89,7 @@ class Stage(NamedTuple):
     def parts(self) -> dict[str, BagDistances | Encoder | LabelScorer]:
         """Return what is stored, by the roles that the arrays' names and the spec give it."""
         (distances, hasher), scorer = self
-        if hasher is None:
-            return {"medoids": distances, "scorer": scorer}
-        return {"medoids": distances, "hash": hasher, "scorer": scorer}
+        return {"medoids": distances, **({"hash": hasher} if hasher else {}), "scorer": scorer}
 
     @property
     def width(self) -> int:
@@ -111,9 +109,7 @@ class Stages(Encoder):
     def predict(self, bags: BagBlock) -> np.ndarray:
         added_columns = len(self._stages[0].scorer.intercept) if len(self._stages) > 1 else 0
         slices = bag_batches(bags, max(stage.width for stage in self._stages), added_columns)
-        if len(slices) == 1:
-            return self._scores(bags)
-        return np.concatenate([self._scores(bags[batch]) for batch in slices])
+        return np.concatenate([self._scores(bags[batch] if len(slices) > 1 else bags) for batch in slices])
 
     def _scores(self, bags: BagBlock) -> np.ndarray:
         scores = self._stages[0].scorer(self._stages[0].describer(bags))

@@ -6,6 +6,7 @@ are so many that they have vectors, there is only the second kind.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -23,17 +24,15 @@ from streamhash.learning.network.layers import CROSS_ENTROPY, Network, Scorer, S
 from streamhash.learning.network.select import (
     Fit,
     Selected,
-    are_words,
-    chosen_for,
     default_hidden,
+    fit_with_vectors,
     max_slots,
     rows_per_step,
     slot_shares,
     solve,
 )
 from streamhash.learning.network.shuffle import Shuffled
-from streamhash.learning.network.train import Problem
-from streamhash.learning.network.vectors import fit_vectors
+from streamhash.learning.network.train import Problem, Wishes
 from streamhash.runtime.executors import Executor
 from streamhash.schema import Features
 
@@ -142,9 +141,8 @@ class _Summaries(NamedTuple):
         starts = bags.starts[bags.offsets]
         order = _order_in_rows(bags.columns, starts)
         values, kept, starts = add_up_entries(bags.values[order], bags.columns[order], starts - starts[0])
-        return Prepared(
-            dense, frozen(values), frozen(bags.slots[order[kept]]), starts, frozen(bags.columns[order[kept]])
-        )
+        kept = order[kept]
+        return Prepared(dense, frozen(values), frozen(bags.slots[kept]), starts, frozen(bags.columns[kept]))
 
 
 def _order_in_rows(columns: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -188,10 +186,8 @@ class BagPredictor(Predictor):
         return CROSS_ENTROPY.scores_of(self.ensemble.expand(predictions))
 
     def arrays(self) -> Arrays:
-        return super().arrays() | {
-            "summary_centres": self._summaries.centres,
-            "summary_factors": self._summaries.factors,
-        }
+        _, centres, factors = self._summaries
+        return super().arrays() | {"summary_centres": centres, "summary_factors": factors}
 
     @classmethod
     def rebuild(cls, spec: dict[str, Any], arrays: Arrays) -> "BagPredictor":
@@ -247,37 +243,23 @@ def canonical_bags(bags: BagBlock) -> BagBlock:
     return BagBlock(instances[order[rows_in(bags.offsets[:-1], kept)]], offsets_of(kept))
 
 
-def fit_bags(
-    shuffled: Shuffled,
-    features: Features,
-    hidden: tuple[int, ...] | None,
-    epochs: int | None,
-    seed: int,
-    executor: Executor,
-) -> Fit:
+def fit_bags(shuffled: Shuffled, features: Features, wishes: Wishes, executor: Executor) -> Fit:
     """Learn from shuffled bags, with a sigmoid for each label."""
     pages, first, n_labels = shuffled.pages, shuffled.first, shuffled.first.labels.shape[1]
+    hidden, epochs, seed = wishes
     inputs = learn_inputs(shuffled.training_rows(features), max_slots(hidden, first.labels), _MAX_RAMPS)
     instances = _InstanceInputs(inputs)
     summaries, bag_size = _learn_summaries(instances, first.features), shuffled.n_instances / pages.n_rows
-    folds, n_summaries = Folds(pages, first, summaries, seed), len(summaries.centres)
-    shares = slot_shares(inputs, shuffled)
+    n_summaries = len(summaries.centres)
     if is_sparse(first.labels):
-        layers = () if hidden is None and are_words(inputs, shuffled) else hidden
-        problem, ensemble, outputs, settings = fit_vectors(
-            shuffled, folds, summaries, n_summaries, shares, layers, epochs, seed
-        )
-        return Fit(
-            problem, first, shares, BagPredictor(summaries, ensemble), [outputs], [], chosen_for(problem, settings)
-        )
+        return fit_with_vectors(shuffled, inputs, summaries, n_summaries, wishes, partial(BagPredictor, summaries))
+    folds, shares = Folds(pages, first, summaries, seed), slot_shares(inputs, shuffled)
 
     layers = default_hidden(n_summaries, inputs.n_slots, pages.n_rows) if hidden is None else hidden
-    shape = Shape(n_summaries, inputs.n_slots, layers, n_labels)
-    whole = Problem(
-        folds, summaries, Network, shape, CROSS_ENTROPY, *shuffled.means, rows_per_step(pages.n_rows) // 2, seed
-    )
+    shape, step = Shape(n_summaries, inputs.n_slots, layers, n_labels), rows_per_step(pages.n_rows)
+    whole = Problem(folds, summaries, Network, shape, CROSS_ENTROPY, *shuffled.means, step // 2, seed)
     shape = Shape(inputs.n_dense, inputs.n_slots, _INSTANCE_HIDDEN if hidden is None else hidden, n_labels, n_labels)
-    batch_bags = int(np.clip(_BATCH_INSTANCES / bag_size, 1, rows_per_step(pages.n_rows) // 4))
+    batch_bags = int(np.clip(_BATCH_INSTANCES / bag_size, 1, step // 4))
     by_instance = whole._replace(inputs=instances, network_class=_PoolingNetwork, shape=shape, batch_rows=batch_bags)
     of_instances = solve(by_instance, executor, epochs, shuffled.values_per_row, bag_size)
     whole = whole._replace(rows_seen=_BAGS_SEEN, preparing_work=_SUMMARY_WORK * shuffled.values_per_row)

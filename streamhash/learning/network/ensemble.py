@@ -51,9 +51,8 @@ def fit_odds(scores: np.ndarray, are_true: np.ndarray, weights: np.ndarray | flo
 
     def loss(odds: np.ndarray) -> float:
         logits = odds[0] * scores + odds[1]
-        return float(
-            (weights * (np.logaddexp(0, logits) - are_true * logits)).sum() + np.square(odds - [1, 0]).sum() / 8
-        )
+        cost = (weights * (np.logaddexp(0, logits) - are_true * logits)).sum()
+        return float(cost + np.square(odds - [1, 0]).sum() / 8)
 
     return minimize(loss, [1.0, 0.0], bounds=[(1, 6), (-10, 10)]).x.round(3).tolist()
 
@@ -94,25 +93,16 @@ class Ensemble:
     def spec(self) -> dict[str, Any]:
         """Return the JSON that is stored with the weights."""
         shape = self.networks[0].shape
-        return {
-            "n_networks": len(self.networks),
-            "n_dense": shape.n_dense,
-            "hidden": list(shape.hidden),
-            "n_further": shape.n_further,
-            "loss": self.loss.name,
-            "sharpness": self.calibration.sharpness,
-            "shrinkage": self.calibration.shrinkage,
-        }
+        sizes = {"n_dense": shape.n_dense, "hidden": list(shape.hidden), "n_further": shape.n_further}
+        return {"n_networks": len(self.networks), **sizes, "loss": self.loss.name, **self.calibration._asdict()}
 
     @staticmethod
     def rebuild(spec: dict[str, Any], arrays: Arrays, network_class: type[Network] = Network) -> "Ensemble":
         """Make an ensemble of either kind again from what was stored."""
         n_outputs = arrays.get("label_vectors", arrays["mean_labels"]).shape[-1]
         shape = Shape(spec["n_dense"], len(arrays["table_0"]), tuple(spec["hidden"]), n_outputs, spec["n_further"])
-        networks = [
-            network_class(shape, arrays[f"parameters_{number}"], arrays[f"table_{number}"])
-            for number in range(spec["n_networks"])
-        ]
+        numbers = range(spec["n_networks"])
+        networks = [network_class(shape, arrays[f"parameters_{one}"], arrays[f"table_{one}"]) for one in numbers]
         calibration = ScoreCalibration(spec["sharpness"], spec["shrinkage"])
         if "label_vectors" in arrays:
             vectors = LabelVectors(*(arrays[name] for name in _VECTOR_ARRAYS))
@@ -149,12 +139,7 @@ class VectorEnsemble(Ensemble):
     """
 
     def __init__(
-        self,
-        network: Network,
-        labels: LabelVectors,
-        mean_labels: np.ndarray,
-        calibration: ScoreCalibration,
-        odds: Sequence[float] | None = None,
+        self, network: Network, labels: LabelVectors, mean_labels: np.ndarray, calibration: ScoreCalibration, odds: Any
     ) -> None:
         super().__init__([network], COUNT_DIVERGENCE, calibration, mean_labels)
         self.labels, self._odds = labels, odds

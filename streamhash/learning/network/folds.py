@@ -35,14 +35,7 @@ class Folds:
     """A division of shuffled rows into folds.
 
     Rows with the same features share a fold, unless those are a few categories. Where rows have a date, so do all
-    rows of a day.
-
-    Parameters
-    ----------
-    pages
-        All rows.
-    first
-        Those of the first few pages.
+    rows of a day. The `pages` have all rows, and `first` those of the first few.
     """
 
     def __init__(self, pages: Shelf, first: Page, inputs: Preparing, seed: int) -> None:

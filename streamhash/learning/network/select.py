@@ -16,10 +16,10 @@ from streamhash.arrays.blocks import Block, as_dense, is_sparse
 from streamhash.arrays.labels import trust_in
 from streamhash.learning.network.ensemble import Ensemble, Predictor, ScoreCalibration, calibrate
 from streamhash.learning.network.folds import Folds
-from streamhash.learning.network.inputs import MANY_LABELS, Inputs, learn_inputs
+from streamhash.learning.network.inputs import MANY_LABELS, Inputs, Preparing, learn_inputs
 from streamhash.learning.network.layers import CROSS_ENTROPY, KL_DIVERGENCE, Network, Shape
 from streamhash.learning.network.shuffle import Page, Shuffled, means_of
-from streamhash.learning.network.train import Problem, Settings, Trial, train, training_bytes
+from streamhash.learning.network.train import Problem, Settings, Trial, Wishes, train, training_bytes
 from streamhash.learning.network.vectors import fit_vectors, vector_width
 from streamhash.runtime import progress
 from streamhash.runtime.budget import batches
@@ -118,26 +118,14 @@ class Selected(NamedTuple):
         return chosen_for(self.problem, self.settings, len(self.networks))
 
 
-def fit_network(
-    shuffled: Shuffled,
-    features: Features,
-    hidden: tuple[int, ...] | None,
-    epochs: int | None,
-    seed: int,
-    executor: Executor,
-) -> Fit:
+def fit_network(shuffled: Shuffled, features: Features, wishes: Wishes, executor: Executor) -> Fit:
     """Learn from shuffled rows. Labels that sum to 1 in every row get a softmax, and others get sigmoids."""
     pages, first, n_labels = shuffled.pages, shuffled.first, shuffled.first.labels.shape[1]
+    hidden, epochs, seed = wishes
     inputs = learn_inputs(shuffled.training_rows(features), max_slots(hidden, first.labels))
-    folds, shares = Folds(pages, first, inputs, seed), slot_shares(inputs, shuffled)
     if is_sparse(first.labels):
-        hidden = () if hidden is None and are_words(inputs, shuffled) else hidden
-        problem, ensemble, predictions, settings = fit_vectors(
-            shuffled, folds, inputs, inputs.n_dense, shares, hidden, epochs, seed
-        )
-        return Fit(
-            problem, first, shares, Predictor(inputs, ensemble), [predictions], [], chosen_for(problem, settings)
-        )
+        return fit_with_vectors(shuffled, inputs, inputs, inputs.n_dense, wishes, partial(Predictor, inputs))
+    folds, shares = Folds(pages, first, inputs, seed), slot_shares(inputs, shuffled)
     if hidden is None and n_labels > MANY_LABELS and pages.n_rows < _ROWS_FOR_WIDE and are_words(inputs, shuffled):
         hidden = ()  # each label has too few rows for more than its linear path
     if hidden is None and inputs.n_slots and pages.n_rows < _VERY_FEW_ROWS:
@@ -149,6 +137,17 @@ def fit_network(
     best = solve(problem, executor, epochs, shuffled.values_per_row)
     predictor = Predictor(inputs, best.ensemble())
     return Fit(best.problem, first, shares, predictor, best.predictions(), best.history(), best.chosen())
+
+
+def fit_with_vectors(
+    shuffled: Shuffled, inputs: Inputs, preparing: Preparing, n_dense: int, wishes: Wishes, predictor: Callable
+) -> Fit:
+    """Learn for labels that are so many that they get vectors. `predictor` makes one of an ensemble."""
+    if wishes.hidden is None and are_words(inputs, shuffled):
+        wishes = wishes._replace(hidden=())
+    shares = slot_shares(inputs, shuffled)
+    problem, ensemble, outputs, settings = fit_vectors(shuffled, preparing, n_dense, shares, wishes)
+    return Fit(problem, shuffled.first, shares, predictor(ensemble), [outputs], [], chosen_for(problem, settings))
 
 
 def chosen_for(problem: Problem, settings: Settings, n_networks: int = 1) -> dict[str, Any]:
@@ -166,9 +165,8 @@ def max_slots(hidden: tuple[int, ...] | None, labels: Block) -> int:
 
 def are_words(inputs: Inputs, shuffled: Shuffled) -> bool:
     """Say whether nearly all of a row's values are sparse ones, as those of a text are."""
-    return (
-        shuffled.values_per_row > _WORDS_PER_NUMBER * len(inputs.numeric) * shuffled.n_instances / shuffled.pages.n_rows
-    )
+    n_numbers = len(inputs.numeric) * shuffled.n_instances / shuffled.pages.n_rows
+    return shuffled.values_per_row > _WORDS_PER_NUMBER * n_numbers
 
 
 def default_hidden(n_dense: int, n_slots: int, n_rows: int) -> tuple[int, ...]:
@@ -181,9 +179,7 @@ def default_hidden(n_dense: int, n_slots: int, n_rows: int) -> tuple[int, ...]:
 
 def rows_per_step(n_rows: int) -> int:
     """Return how many of so many rows a step takes."""
-    if n_rows < _SOME_ROWS:
-        return 64
-    return 128 if n_rows < _ROWS_FOR_WIDE else 256
+    return 64 if n_rows < _SOME_ROWS else 128 if n_rows < _ROWS_FOR_WIDE else 256
 
 
 def slot_shares(inputs: Inputs, shuffled: Shuffled) -> np.ndarray:
@@ -206,7 +202,6 @@ def solve(
 
 
 def _max_networks(shape: Shape) -> int:
-    """Return how many networks of this shape a model may have."""
     return max(1, min(_MAX_NETWORKS, _MAX_BYTES // shape.nbytes))
 
 
@@ -216,12 +211,8 @@ def _select(
     """Search the settings, or only the dropout if `epochs` is given. This moves the progress bar by one step."""
     shape, folds = problem.shape, problem.folds
     step_work = _STEP_WORK + _PARAMETER_WORK * shape.n_parameters
-    row_work = (
-        3 * shape.n_weights * instances_per_row
-        + _TABLE_WORK * entries_per_row * shape.table[1]
-        + step_work / problem.batch_rows
-        + problem.preparing_work
-    )
+    row_work = 3 * shape.n_weights * instances_per_row + _TABLE_WORK * entries_per_row * shape.table[1]
+    row_work += step_work / problem.batch_rows + problem.preparing_work
     allowed = _ALLOWANCE / (folds.pages.n_rows * row_work)  # in epochs
     start = _first_settings(problem, int(folds.pages.n_rows * instances_per_row), epochs)
     if not folds.holds_out:
@@ -235,7 +226,8 @@ def _select(
     trainer = _Trainer(executor, (n_folds + 1) * min(searched, 12 * start.epochs))
     uneven = folds.mean_of(lambda page: (page.weights / problem.mean_weight) ** 2) > _UNEVEN
     best = _weigh_votes(trainer, *trainer.judge(problem, [start], n_folds))
-    best = _search(trainer, best, partial(_climb, best.settings, searched, _epoch_factor(shape, epochs), uneven))
+    factor = 1 if epochs is not None else 2 if shape.n_slots else 3  # by which the search changes the epochs
+    best = _search(trainer, best, partial(_climb, best.settings, searched, factor, uneven))
     if n_networks == n_folds and folds.n_folds >= _MANY_FOLDS:
         return best
     n_whole = min(n_networks, _WHOLE_NETWORKS)
@@ -250,13 +242,6 @@ def _first_settings(problem: Problem, n_rows: int, epochs: int | None) -> Settin
         epochs = _SPARSE_EPOCHS if problem.shape.n_slots else dense_epochs
     settings = Settings(epochs, *_DROPOUTS[1 if n_rows >= _MANY_ROWS else 2])
     return settings._replace(decay=_DAY_DECAY) if problem.folds.by_days else settings
-
-
-def _epoch_factor(shape: Shape, epochs: int | None) -> int:
-    """Return the factor by which the search changes the epochs. It is 1 if the user has given them."""
-    if epochs is not None:
-        return 1
-    return 2 if shape.n_slots else 3
 
 
 class _EpochReport:
@@ -380,11 +365,12 @@ def _climb(
         return best.settings != origin
 
     if uneven:
-        follow(_evener)
+        follow(lambda one: one._replace(weight_power=max(_MIN_WEIGHT_POWER, one.weight_power / 2)))
     if best.problem.shape.n_slots and best.calibration.sharpness < 1:  # the network is too sure of itself
-        follow(_slower_table)
+        follow(lambda one: one._replace(table_rate=max(_MIN_TABLE_RATE, one.table_rate / 4)))
     if best.problem.folds.by_days:
-        follow(partial(_decaying, 3 if best.calibration.sharpness < 0.9 else 1 / 3))
+        change = 3 if best.calibration.sharpness < 0.9 else 1 / 3
+        follow(lambda one: one._replace(decay=round(min(_MAX_DECAY, change * one.decay), 2)))
     wants_more = follow(partial(_longer, factor))
     if not wants_more:
         follow(partial(_longer, 1 / factor))
@@ -410,17 +396,5 @@ def _stronger(steps: int, settings: Settings) -> Settings:
     return settings._replace(dropout=dropout, input_dropout=input_dropout)
 
 
-def _decaying(factor: float, settings: Settings) -> Settings:
-    return settings._replace(decay=round(min(_MAX_DECAY, factor * settings.decay), 2))
-
-
-def _slower_table(settings: Settings) -> Settings:
-    return settings._replace(table_rate=max(_MIN_TABLE_RATE, settings.table_rate / 4))
-
-
 def _damped(factor: int, settings: Settings) -> Settings:
     return settings if settings.is_damped else _longer(factor, settings._replace(is_damped=True, table_rate=1.0))
-
-
-def _evener(settings: Settings) -> Settings:
-    return settings._replace(weight_power=max(_MIN_WEIGHT_POWER, settings.weight_power / 2))

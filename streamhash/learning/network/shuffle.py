@@ -7,7 +7,6 @@ pages. The pages have a fixed size, so that the budget decides only where they l
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -136,38 +135,6 @@ class Shuffled(NamedTuple):
         return TrainingRows(features, first, blocks, self.n_instances, self.column_counts, n_labels)
 
 
-class _Picked(NamedTuple):
-    """A block's share of the sample, and the least and the greatest sum of labels among all of its rows."""
-
-    page: Page
-    least_sum: float
-    greatest_sum: float
-
-
-def _pick(
-    tidy: Tidy,
-    allows_gaps: bool,
-    place: Callable[[int, int], np.ndarray],
-    size: int,
-    features: Block,
-    labels: Block,
-    weights: np.ndarray,
-    totals: np.ndarray,
-    first_row: int,
-) -> _Picked:
-    require_finite(features, allows_gaps=allows_gaps)
-    positions = place(first_row, first_row + len(weights))
-    rows = np.flatnonzero((positions < size) & (weights > 0))
-    features, sums = tidy(features[rows]), labels.sum(axis=1)
-    labels = labels[rows].astype(np.float32)
-    given = features, labels if labels.shape[1] > MAX_OUTPUTS else as_dense(labels), weights[rows], totals[rows]
-    return _Picked(Page(*given, first_row + rows, positions[rows], fingerprints(features)), sums.min(), sums.max())
-
-
-def _positions(n: int, seed: int, start: int, stop: int) -> np.ndarray:
-    return shuffled_positions(start, stop, n, seed)
-
-
 def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical, allows_gaps: bool = False) -> Shuffled:
     """Check every row of the columns "features", "labels", "weights" and "totals", and shuffle `size` of them."""
     budget = current_budget()
@@ -175,10 +142,20 @@ def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical, allows_gap
     runs, waiting_bytes = Shelf(room=budget.part), 0
     waiting: list[Page] = []
     counts, n_values, n_instances, least_sum, greatest_sum = None, 0, 0, np.inf, 0.0
-    pick = partial(_pick, tidy, allows_gaps, partial(_positions, rows.n, seed), size)
-    for picked in rows.stream(pick, list(rows.columns), numbered=True, result_bytes=rows.block_bytes / 2):
-        page, instances = picked.page, instances_of(picked.page.features)
-        least_sum, greatest_sum = min(least_sum, picked.least_sum), max(greatest_sum, picked.greatest_sum)
+    n_rows = rows.n
+
+    def pick(features: Block, labels: Block, weights: np.ndarray, totals: np.ndarray, first_row: int) -> tuple:
+        """Return a block's share of the sample, and the least and the greatest sum of labels among all its rows."""
+        require_finite(features, allows_gaps=allows_gaps)
+        positions = shuffled_positions(first_row, first_row + len(weights), n_rows, seed)
+        own, sums = np.flatnonzero((positions < size) & (weights > 0)), labels.sum(axis=1)
+        features, labels = tidy(features[own]), labels[own].astype(np.float32)
+        given = features, labels if labels.shape[1] > MAX_OUTPUTS else as_dense(labels), weights[own], totals[own]
+        return Page(*given, first_row + own, positions[own], fingerprints(features)), sums.min(), sums.max()
+
+    for page, least, most in rows.stream(pick, list(rows.columns), numbered=True, result_bytes=rows.block_bytes / 2):
+        instances = instances_of(page.features)
+        least_sum, greatest_sum = min(least_sum, least), max(greatest_sum, most)
         if is_sparse(instances) or page.labels.shape[1] > MANY_LABELS:
             counts = _count_columns(counts, instances)
         n_values, n_instances = n_values + instances.size, n_instances + instances.shape[0]
@@ -199,10 +176,8 @@ def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical, allows_gap
     pages = Shelf(blocks=cut_into_pages(_merge_runs(runs, size), page_rows), room=budget.part)
     n_first = int(np.clip(_FIRST_VALUES / (page_rows * width), 1, _MAX_FIRST_PAGES))
     first = join_pages(list(islice(pages, max(n_first, ceil_div(_MIN_FIRST_ROWS, page_rows)))))
-    has_one_label = bool(np.allclose([least_sum, greatest_sum], 1))
-    return Shuffled(
-        pages, first, means_of(pages), n_instances, counts, values_per_row, has_one_label, bool(least_sum > 0)
-    )
+    has_one_label, has_some = bool(np.allclose([least_sum, greatest_sum], 1)), bool(least_sum > 0)
+    return Shuffled(pages, first, means_of(pages), n_instances, counts, values_per_row, has_one_label, has_some)
 
 
 @np.errstate(over="ignore")

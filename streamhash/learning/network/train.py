@@ -50,6 +50,14 @@ class Settings(NamedTuple):
     is_damped: bool = False
 
 
+class Wishes(NamedTuple):
+    """What the user asks of a network. Where `hidden` or `epochs` is None, it is chosen from the data."""
+
+    hidden: tuple[int, ...] | None
+    epochs: int | None
+    seed: int
+
+
 class Problem(NamedTuple):
     """What all networks of one fit share."""
 

@@ -21,7 +21,7 @@ from streamhash.learning.network.folds import Folds
 from streamhash.learning.network.inputs import Prepared, Preparing
 from streamhash.learning.network.layers import COUNT_DIVERGENCE, Network, Shape
 from streamhash.learning.network.shuffle import Shuffled
-from streamhash.learning.network.train import Descent, Problem, Settings, batches_of_epochs, training_bytes
+from streamhash.learning.network.train import Descent, Problem, Settings, Wishes, batches_of_epochs, training_bytes
 from streamhash.runtime import progress
 from streamhash.runtime.budget import batches
 from streamhash.runtime.cache import hold
@@ -106,17 +106,11 @@ class _SampledDescent(Descent):
 
 
 def fit_vectors(
-    shuffled: Shuffled,
-    folds: Folds,
-    inputs: Preparing,
-    n_dense: int,
-    slot_shares: np.ndarray,
-    hidden: tuple[int, ...] | None,
-    epochs: int | None,
-    seed: int,
+    shuffled: Shuffled, inputs: Preparing, n_dense: int, slot_shares: np.ndarray, wishes: Wishes
 ) -> tuple[Problem, VectorEnsemble, np.ndarray, Settings]:
     """Learn from all folds but the first. Also returns the predictions for that one, and moves the bar by one step."""
-    (mean_labels, mean_weight), n_rows = shuffled.means, shuffled.pages.n_rows
+    (mean_labels, mean_weight), n_rows, (hidden, epochs, seed) = shuffled.means, shuffled.pages.n_rows, wishes
+    folds = Folds(shuffled.pages, shuffled.first, inputs, seed)
     n_vectors, width, random = len(mean_labels) + 1, vector_width(len(mean_labels)), np.random.default_rng(seed)
     shape = Shape(n_dense, len(slot_shares), _HIDDEN if hidden is None else hidden, width)
     settings = Settings(epochs or int(np.clip(round(100 / n_rows**0.25), 3, 20)), *_DROPOUTS)
@@ -139,7 +133,8 @@ def fit_vectors(
         labels.vectors[:] *= _SCALE
         if not np.isfinite(labels.vectors).all():
             raise ValueError("The network's loss is not finite. Look for extreme values in the features or weights.")
-        ensemble, held_out = VectorEnsemble(descent.network, labels, mean_labels, ScoreCalibration()), folds.held_out(0)
+        ensemble = VectorEnsemble(descent.network, labels, mean_labels, ScoreCalibration(), None)
+        held_out = folds.held_out(0)
         outputs = [ensemble.predict(inputs.prepare(page.features)) for page in held_out.pages]
         predictions = np.concatenate([np.empty((0, width), np.float32), *outputs])
         calibrated = _calibrated(ensemble, predictions, held_out.labels, not shuffled.has_one_label)
@@ -161,6 +156,5 @@ def _calibrated(ensemble: VectorEnsemble, predictions: np.ndarray, labels: Block
             logs.append(np.take_along_axis(own, best, axis=1).ravel())
             are_true.append(np.take_along_axis(as_dense(labels[batch]), best, axis=1).ravel())
         odds = fit_odds(np.concatenate(logs, dtype=np.float64), np.concatenate(are_true))
-    return VectorEnsemble(
-        ensemble.networks[0], ensemble.labels, ensemble.mean_labels, ScoreCalibration(sharpness), odds
-    )
+    calibration = ScoreCalibration(sharpness)
+    return VectorEnsemble(ensemble.networks[0], ensemble.labels, ensemble.mean_labels, calibration, odds)

@@ -10,27 +10,21 @@ watch: [examples, streamhash]
 nav:
   - Home: index.md
   - tutorial.md
-  - concepts.md
+  - data.md
+  - estimators.md
+  - evaluation.md
+  - changes.md
+  - search.md
+  - running.md
   - recipes.md
-  - Manual:
-      - estimators.md
-      - network.md
-      - tags.md
-      - bags.md
-      - guide.md
-      - tables.md
-      - formats.md
-      - evaluation.md
-      - changes.md
-      - search.md
-      - cluster.md
-      - store.md
-  - Figures: [accuracy.md, performance.md]
-  - commands.md
-  - API reference: [api.md] # the hook adds a page for each name that this one lists
+  - benchmarks.md
+  - Reference: [reference.md] # the hook adds a page for each name that this one lists
+  - store.md
   - changelog.md # the hook makes it of CHANGELOG.md
   - contributing.md
-not_in_nav: /examples/
+not_in_nav: |
+  /examples/
+  /benchmarks/
 
 validation:
   omitted_files: warn

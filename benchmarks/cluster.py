@@ -24,7 +24,7 @@ from streamhash.encoders.bcldl import _signed_sum
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
 
-# What docs/cluster.md advises in place of Dask's own setting.
+# What docs/running.md advises in place of Dask's own setting.
 REUSING_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 

@@ -1,7 +1,8 @@
 """MkDocs hooks that give the site a page wherever the Markdown links to a file outside docs/.
 
-In a repository browser, api.md links each public name to its source, and other pages link to the scripts in examples/.
+In a repository browser, reference.md links each public name to its source, and other pages link to examples/.
 On the site, those links lead to a page that is drawn from the name's docstrings, and to a page that shows the script.
+The changelog and the benchmarks' full tables are copied in.
 """
 
 import re
@@ -17,22 +18,26 @@ LANGUAGES = {".py": "python", ".sh": "bash"}
 
 
 def listed_names() -> list[str]:
-    """Return the public names in the order of api.md."""
-    return NAME_LINK.findall((DOCS / "api.md").read_text(encoding="utf-8"))
+    """Return the public names in the order of reference.md."""
+    return NAME_LINK.findall((DOCS / "reference.md").read_text(encoding="utf-8"))
 
 
 def on_config(config: MkDocsConfig) -> None:
     """Add the public names to the navigation."""
-    (section,) = (entry for entry in config.nav if isinstance(entry, dict) and "API reference" in entry)
-    section["API reference"] += [{name: f"api/{name}.md"} for name in listed_names()]
+    (section,) = (entry for entry in config.nav if isinstance(entry, dict) and "Reference" in entry)
+    section["Reference"] += [{name: f"api/{name}.md"} for name in listed_names()]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    """Add the changelog, and a page for each public name and for each example."""
+    """Add the changelog, the full tables, and a page for each public name and for each example."""
     changelog = (DOCS.parent / "CHANGELOG.md").read_text(encoding="utf-8")
     files.append(File.generated(config, "changelog.md", content=changelog.replace("](docs/", "](")))
+    tables = (DOCS.parent / "benchmarks" / "README.md").read_text(encoding="utf-8")
+    files.append(File.generated(config, "benchmarks/tables.md", content=tables.replace("](../docs/", "](../")))
     for name in listed_names():
-        files.append(File.generated(config, f"api/{name}.md", content=f"::: streamhash.{name}\n"))
+        # The measures get parts of their help from a decorator, which shows only once they have been imported.
+        options = "    options: { force_inspection: true }\n" if name == "metrics" else ""
+        files.append(File.generated(config, f"api/{name}.md", content=f"::: streamhash.{name}\n{options}"))
     for script in sorted((DOCS.parent / "examples").glob("*")):
         if script.suffix in LANGUAGES:
             code = script.read_text(encoding="utf-8")
@@ -42,5 +47,6 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     """Point the links at those pages."""
-    markdown = markdown.replace("](../CHANGELOG.md)", "](changelog.md)")
+    markdown = markdown.replace("](../CHANGELOG.md", "](changelog.md")
+    markdown = markdown.replace("](../benchmarks/README.md", "](benchmarks/tables.md")
     return EXAMPLE_LINK.sub(r"](\1.md)", NAME_LINK.sub(r"[`sh.\1`](api/\1.md)", markdown))

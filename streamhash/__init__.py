@@ -7,7 +7,7 @@ import lazy_loader as _lazy_loader
 
 from streamhash import old_pickles as _old_pickles
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is imported on first use, so that a program pays only for the dependencies that it needs.
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

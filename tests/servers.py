@@ -94,7 +94,7 @@ class _Service(ExitStack):
     def _start(self, program, arguments, ready, **variables):
         """Run a server until the tests end. Return its URL, and one that leads there through `intercept`."""
         if not shutil.which(program):
-            pytest.skip(f"{program} is not on the PATH; docs/cluster.md says how to install it")
+            pytest.skip(f"{program} is not on the PATH. Install conda-forge's minio-server or npm's azurite.")
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))

@@ -23,7 +23,8 @@ from streamhash.learning.network import select
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [*sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *MANUAL]
 
 
 @pytest.fixture(autouse=True)
@@ -71,13 +72,23 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, monkeypatch):
             assert f"# {anchor.replace('-', ' ')}\n" in re.sub("[,?]", "", path.read_text(encoding="utf-8").lower())
 
 
-def test_the_tables_of_commands_are_current():
+def test_the_manual_is_short_and_each_page_shows_an_example_with_its_output():
+    texts = [page.read_text(encoding="utf-8") for page in MANUAL]
+    assert len(texts) <= 14
+    assert sum(len(text.split()) for text in texts) <= 15_000
+    for text in texts[:-1]:
+        assert re.search(r"```(python|bash)\n[^`]+```\n\n```text\n[^`]", text), text.splitlines()[0]
+
+
+def test_the_list_of_commands_is_current():
     generator = runpy.run_path(ROOT / "docs" / "generate.py")
-    assert generator["PAGE"].read_text(encoding="utf-8") == generator["current_text"](), "run python docs/generate.py"
+    assert generator["REFERENCE"].read_text(encoding="utf-8") == generator["current_reference"](), (
+        "run docs/generate.py"
+    )
 
 
 def test_the_api_page_links_each_public_name_to_its_source():
-    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     links = dict(re.findall(r"\[`sh\.(\w+)`\]\(\.\./(.*?)\)", text))
     assert links.keys() == set(sh.__all__)
     for name, path in links.items():

@@ -295,17 +295,17 @@ def list_rows(
 
 @kernel
 def by_holder(
-    listed: np.ndarray, limits: np.ndarray, offsets: np.ndarray, first_query: int
+    listed: np.ndarray, limits: np.ndarray, holders: np.ndarray, n_holders: int, first_query: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sort the listed rows that are within the limits by the range of `offsets` that holds them.
+    """Sort the listed rows that are within the limits by their `holders`, which count from 1.
 
-    Returns that list, with the queries counted on from `first_query`, and where each range starts in it.
+    Returns that list, with the queries counted on from `first_query`, and where each holder starts in it.
     """
-    holders, starts = np.searchsorted(offsets, listed[:, ROW], "right"), np.zeros(len(offsets) + 1, np.int64)
+    starts = np.zeros(n_holders + 2, np.int64)
     for entry in range(len(listed)):
         if listed[entry, DISTANCE] <= limits[listed[entry, QUERY]]:
             starts[holders[entry] + 1] += 1
-    for holder in range(len(offsets)):
+    for holder in range(n_holders + 1):
         starts[holder + 1] += starts[holder]
     near = np.empty((starts[-1], 3), np.int64)
     for entry in range(len(listed)):

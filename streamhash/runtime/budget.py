@@ -12,6 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from streamhash import settings
+from streamhash.settings import option
 
 _MAX_BLOCK = 32 << 20  # larger blocks are no faster
 _MAX_SEGMENT = 128 << 20  # bounds what one deletion or one damaged file makes us read again
@@ -104,13 +105,9 @@ class Budget(NamedTuple):
         if not self.allows(total):
             largest = max(needs, key=needs.__getitem__)
             raise ValueError(
-                f"This needs {_megabytes(self.held + total)}, of which {_megabytes(needs[largest])} is for {largest}, "
-                f"but the budget is {_megabytes(self.total)}. {advice}, or raise {settings.option('memory')}."
+                f"This needs {(self.held + total) / 1e6:,.0f} MB, of which {needs[largest] / 1e6:,.0f} MB is for "
+                f"{largest}, but the budget is {self.total / 1e6:,.0f} MB. {advice}, or raise {option('memory')}."
             )
-
-
-def _megabytes(size: float) -> str:
-    return f"{size / 1e6:,.0f} MB"
 
 
 def current_budget() -> Budget:

@@ -122,9 +122,7 @@ def hold_leftovers() -> AbstractContextManager[None]:
 
 def hold_weights(size: int) -> AbstractContextManager[None]:
     """Let the cache give way to a model's weights during a query. They are loaded already, so nothing is refused."""
-    if size <= _SMALL_WEIGHTS:
-        return nullcontext()
-    return _hold_from_cache("the weights", size)
+    return _hold_from_cache("the weights", size) if size > _SMALL_WEIGHTS else nullcontext()
 
 
 def _hold_from_cache(name: str, size: int) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import dask.array as da
 import numpy as np
 
-from streamhash.arrays.blocks import Block
+from streamhash.arrays.blocks import Block, as_sparse
 from streamhash.arrays.inputs import ColumnMark, Lineage
 from streamhash.arrays.readers import Reader
 from streamhash.runtime.blocks import Column, as_lazy, cut
@@ -144,16 +144,12 @@ def _rebuild_pickled(
 def to_dask(reader: Reader, schema: Schema = NO_COLUMNS, origin: Origin = NO_ORIGIN) -> da.Array:
     """Show a reader to users as a Dask array that knows its columns, and where its rows came from."""
     reader = as_lazy(reader)
-    boundaries = cut([Column(reader, np.asarray)])
+    boundaries = cut([Column(reader)])
     slices = [reader.slice(start, stop) for start, stop in pairwise(boundaries)]
     context = TaskContext.here()
     lineage = Lineage(reader.names, reader.names if len(reader.shape) == 2 else None, schema, origin)
     numbers = list(schema.features.numbers or ()) if schema.features else None  # hashed rows have no other names
-    meta: Any = np.empty((0,) * len(reader.shape), reader.dtype)
-    if reader.sparse:
-        from scipy import sparse
-
-        meta = sparse.csr_array(meta)
+    empty = np.empty((0,) * len(reader.shape), reader.dtype)
     array = da.blockwise(
         _read_slice,
         "ij"[: len(reader.shape)],
@@ -162,7 +158,7 @@ def to_dask(reader: Reader, schema: Schema = NO_COLUMNS, origin: Origin = NO_ORI
         new_axes=dict(zip("j", reader.shape[1:], strict=False)),
         adjust_chunks={"i": tuple(np.diff(boundaries).tolist())},
         concatenate=False,
-        meta=meta,
+        meta=as_sparse(empty) if reader.sparse else empty,
         token="read",
     )
     return named(array, lineage, reader)

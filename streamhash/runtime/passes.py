@@ -4,11 +4,11 @@ A task takes a part, which is some consecutive blocks that it reads one at a tim
 binary tree over the blocks. So the size of the parts, which follows the number of threads, changes no digit.
 """
 
-import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -102,14 +102,8 @@ def _joined_lists(finish: Callable[[list[Any]], T], parts: list[list[Any]]) -> T
 class Rows(ExitStack[None]):
     """The rows of one job, cut into blocks. Use it in a `with` block, which frees what was kept between passes.
 
-    Parameters
-    ----------
-    columns
-        The arrays of the job by their names. They have equally many rows, and the blocks follow the first.
-    max_part_rows
-        A limit on the rows of one task, which only a stored chunk that is left whole exceeds.
-    executor
-        Where the passes run. By default that follows Dask's settings.
+    The named `columns` have equally many rows, and the blocks follow the first. Only a stored chunk that is left whole
+    exceeds `max_part_rows` in a task. Without an `executor`, the passes run where Dask's settings say.
     """
 
     def __init__(
@@ -149,15 +143,8 @@ class Rows(ExitStack[None]):
         part_boundaries = [0, *(part[-1] for part in self.parts)]
         self._nodes = {name: self._inputs.slices(reader, part_boundaries) for name, reader in readers.items()}
         self.callback(self._nodes.clear)
-        logger.info(
-            "Planned %d rows as %d blocks of up to %d bytes, in %d tasks for %d slots, under %s",
-            self.n,
-            len(boundaries) - 1,
-            self.block_bytes,
-            len(self.parts),
-            self.executor.slots,
-            self.executor.budget,
-        )
+        sizes = self.n, len(boundaries) - 1, self.block_bytes, len(self.parts), self.executor.budget
+        logger.info("Planned %d rows as %d blocks of up to %d bytes, in %d tasks, under %s", *sizes)
 
     def reduce(
         self,
@@ -169,15 +156,9 @@ class Rows(ExitStack[None]):
     ) -> T:
         """Make one pass, and move the progress bar one step.
 
-        Parameters
-        ----------
-        function
-            Takes a block of each named column and, if `numbered`, the number of its first row.
-        combine
-            Joins the results of earlier and later rows.
-        result_bytes
-            The size of a result. If the tree's pending results would not fit the budget, the results are combined
-            one after another instead, which changes only the rounding.
+        `function` takes a block of each named column and, if `numbered`, the number of its first row. `combine` joins
+        the results of earlier and later rows. If the tree's pending results of `result_bytes` each would not fit the
+        budget, they are combined one after another instead, which changes only the rounding.
         """
         levels = sum(len(part) - 1 for part in self.parts).bit_length()
         task_bytes = self._task_bytes + (_COPIES_OF_RESULT + 2 * levels) * result_bytes
@@ -190,7 +171,7 @@ class Rows(ExitStack[None]):
             return total
         graph, job = self._inputs.branch(), self._job(function, names, combine, numbered)
         if len(names) == 1 and 0 < result_bytes * len(self.parts) <= _SMALL_RESULTS:
-            of_parts = [functools.partial(_apply, job, part, range(len(part) - 1)) for part in self.parts]
+            of_parts = [partial(_apply, job, part, range(len(part) - 1)) for part in self.parts]
             if small := self.executor.call_on_kept(of_parts, self._nodes[names[0]]):
                 progress.advance(1)
                 return _combine_all(small, combine)
@@ -202,7 +183,7 @@ class Rows(ExitStack[None]):
 
     def collect(self, function: Callable[..., T], names: Sequence[str]) -> list[T]:
         """Make one pass, and return each block's result in order."""
-        return self.reduce(functools.partial(_in_list, function), names)
+        return self.reduce(partial(_in_list, function), names)
 
     def stream(
         self, function: Callable[..., T], names: Sequence[str], numbered: bool = False, result_bytes: float = 0
@@ -229,7 +210,7 @@ class Rows(ExitStack[None]):
     ) -> list[T]:
         """Make one pass over all columns, and finish the results of about `max_rows` rows together, where they are."""
         graph = self._inputs.branch()
-        parts = self._add_parts(graph, self._job(functools.partial(_in_list, function), list(self.columns)))
+        parts = self._add_parts(graph, self._job(partial(_in_list, function), list(self.columns)))
         groups = pack([part[-1] - part[0] for part in self.parts], max_rows)
         keys = graph.add("finish", _joined_lists, [(finish, results_of(parts[group])) for group in groups])
         return self.executor.run(graph, keys, max(task_bytes, self._task_bytes), watched=[*parts, *keys])
@@ -260,12 +241,10 @@ class Rows(ExitStack[None]):
         if kept < len(self.parts) and can_spill and (room := spill_room()):
             try:
                 file = self.enter_context(closing(ScratchFile()))
-                kept = self._keep_parts(name, kept, functools.partial(ScratchBlocks, file), room)
+                kept = self._keep_parts(name, kept, partial(ScratchBlocks, file), room)
             except ScratchError as error:
                 logger.info("Spilling has stopped, so the other %s are read again in each pass. %s", name, error)
-        logger.info(
-            "Of %d parts of the %s, %d stay in memory and %d spill", len(self.parts), name, in_memory, kept - in_memory
-        )
+        logger.info("Of %d parts, %d stay in memory and %d spill", len(self.parts), in_memory, kept - in_memory)
 
     def _keep_parts(self, name: str, first: int, holder: Callable[[Blocks], Any], room: int) -> int:
         """Put held blocks in place of the parts from `first` on, until `room` is used. Returns the next part.

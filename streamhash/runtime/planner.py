@@ -62,11 +62,9 @@ def _checked(array: "da.Array") -> "da.Array":
 def _check_chunk(chunk: Block, declared: np.ndarray | None) -> Block:
     if declared is not None:
         _require_rows(chunk, declared[0])
-    if not is_sparse(chunk):
-        return chunk
     from scipy import sparse
 
-    return sparse.csr_matrix(chunk)  # every release of Dask can slice and join this class
+    return sparse.csr_matrix(chunk) if is_sparse(chunk) else chunk  # every release of Dask can slice and join that
 
 
 def _require_rows(chunk: Block, declared: float) -> None:
@@ -209,12 +207,15 @@ def lazy_results(
     boxed_job = one_per_chunk([Box(job)], "job")
     if parts is None:
         assert isinstance(reader.source, DaskReader)
+        source: da.Array | None = reader.source.array
         sizes = reader.source.array.chunks[0]
-        pending = [reader.over(PendingRows(reader.source, size)) for size in sizes]
-        blocks = _prepared_blocks(boxed_job, pending, reader.source.array)
+        slices = [reader.over(PendingRows(reader.source, size)) for size in sizes]
     else:
         sizes = tuple(part[-1] - part[0] for part in parts)
-        blocks = _prepared_blocks(boxed_job, *_split(reader, [0, *(stop for part in parts for stop in part[1:])]))
+        slices, source = _split(reader, [0, *(stop for part in parts for stop in part[1:])])
+    numbered, chunks = one_per_chunk(list(enumerate(slices)), "slices"), () if source is None else (source, "ik")
+    blocks = _step(_prepare, "i", boxed_job, numbered, "i", *chunks)
+    if parts is not None:
         blocks = blocks.rechunk((tuple(len(part) - 1 for part in parts),), method="tasks")
     shares = one_per_chunk(range(n_shares), "shares")
     answers = _step(_answer, "is", boxed_job, blocks, "i", shares, "s")
@@ -239,13 +240,6 @@ def _step(function: Callable[..., Any], axes: str, boxed_job: "da.Array", *input
 
     meta, token = np.empty((0,) * len(axes), object), function.__name__.strip("_")
     return da.blockwise(function, axes, boxed_job, "q", *inputs, meta=meta, token=token, **AS_THEY_ARE)
-
-
-def _prepared_blocks(boxed_job: "da.Array", slices: list[Reader], source: "da.Array | None") -> "da.Array":
-    numbered = one_per_chunk(list(enumerate(slices)), "slices")
-    if source is None:
-        return _step(_prepare, "i", boxed_job, numbered, "i")
-    return _step(_prepare, "i", boxed_job, numbered, "i", source, "ik")
 
 
 def _job_in(chunks: list[np.ndarray]) -> LazyJob:

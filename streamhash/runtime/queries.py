@@ -27,17 +27,9 @@ _Answers = Sequence[np.ndarray]  # an array for each output
 ALL = slice(None)
 
 
-def _unchanged(block: Block, share: slice) -> Partial:
-    return block
-
-
 def _only(partials: list[Partial]) -> Partial:
     (partial_answer,) = partials
     return partial_answer
-
-
-def _alone(partial_answer: Partial) -> _Answers:
-    return [partial_answer]
 
 
 class Query(NamedTuple):
@@ -45,9 +37,9 @@ class Query(NamedTuple):
 
     outputs: Sequence[Output]  # the width and dtype of each result
     # Takes a batch of prepared rows and a slice that picks a share of the segments, and returns a partial answer.
-    chunk: Callable[[Block, slice], Partial] = _unchanged
+    chunk: Callable[[Block, slice], Partial] = lambda block, share: block
     combine: Callable[[list[Partial]], Partial] = _only  # joins the partial answers for one batch from all shares
-    finalise: Callable[[Partial], _Answers] = _alone  # turns the whole answer into an array for each output
+    finalise: Callable[[Partial], _Answers] = lambda whole: [whole]  # gives an array for each output
     row_bytes: int = 0  # the memory that a row of a batch takes in those three
     max_shares: int = 1  # how many tasks can share the work on one batch
     # Whether each batch reads the store again, as it does not fit the cache. Batches are then as large as can be.
@@ -60,7 +52,7 @@ class Query(NamedTuple):
 
     def then(self, function: Callable[[np.ndarray], np.ndarray], output: Output) -> "Query":
         """Return the query whose one result is a function of this one's first, which is applied to each batch."""
-        return self._replace(outputs=[output], finalise=partial(_of_first, self.finalise, function))
+        return self._replace(outputs=[output], finalise=lambda whole: [function(self.finalise(whole)[0])])
 
     def of_codes(self, finish: Callable[..., np.ndarray], output: Output, row_bytes: int = 0) -> "Query":
         """Return the query for rows that have `codes` for this one. Its result is `finish(rows, *answers)`.
@@ -69,29 +61,11 @@ class Query(NamedTuple):
         """
         return self._replace(
             outputs=[output],
-            chunk=partial(_with_rows, self.chunk),
-            combine=partial(_combine_with_rows, self.combine),
-            finalise=partial(_finish, self.finalise, finish),
+            chunk=lambda rows, share: (rows, self.chunk(rows.codes, share)),
+            combine=lambda pairs: (pairs[0][0], self.combine([answer for _, answer in pairs])),
+            finalise=lambda pair: [finish(pair[0], *self.finalise(pair[1]))],
             row_bytes=self.row_bytes + row_bytes,
         )
-
-
-def _of_first(
-    finalise: Callable[[Partial], _Answers], function: Callable[[np.ndarray], np.ndarray], whole: Partial
-) -> _Answers:
-    return [function(finalise(whole)[0])]
-
-
-def _with_rows(chunk: Callable[[Block, slice], Partial], rows: Block, share: slice) -> Partial:
-    return rows, chunk(rows.codes, share)
-
-
-def _combine_with_rows(combine: Callable[[list[Partial]], Partial], partials: list[Partial]) -> Partial:
-    return partials[0][0], combine([answer for _, answer in partials])
-
-
-def _finish(finalise: Callable[[Partial], _Answers], finish: Callable[..., np.ndarray], whole: Partial) -> _Answers:
-    return [finish(whole[0], *finalise(whole[1]))]
 
 
 def map_rows(
@@ -206,9 +180,8 @@ def _plan_lazily(column: Column, query: Query, names: list[str] | None) -> list[
             prepare = partial(_prepare_block, column.preparer(), [start for part in parts for start in part[:-1]])
             logger.info("Planned %d lazy rows as %d × %d tasks", column.reader.shape[0], len(parts), plan.n_shares)
     answer = partial(_answer_share, query, plan.batch_rows, plan.n_shares)
-    job = LazyJob(
-        prepare, answer, _only if plan.n_shares == 1 else partial(_merge, query), TaskContext.here(plan.threads)
-    )
+    finish = _only if plan.n_shares == 1 else partial(_merge, query)
+    job = LazyJob(prepare, answer, finish, TaskContext.here(plan.threads))
     results = lazy_results(job, column.reader, parts, plan.n_shares, query.outputs)
     return [named(result, Lineage(names, names)) for result in results]
 

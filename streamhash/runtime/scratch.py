@@ -17,7 +17,6 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -27,7 +26,7 @@ import psutil
 
 from streamhash import settings
 from streamhash.arrays.blocks import Block, Matrix, is_sparse, size_of, stack
-from streamhash.arrays.offsets import ceil_div, overlaps
+from streamhash.arrays.offsets import ceil_div, overlaps, split_among
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.runtime.blocks import batches_of, for_batches
 from streamhash.runtime.budget import current_budget
@@ -274,21 +273,14 @@ class ScratchReader(Reader):
 
     def _rows_of(self, number: int, start: int, stop: int) -> Block:
         rows = self._blocks[number][start:stop]
-        if size_of(rows) < _MIN_MAPPED_BYTES and (isinstance(rows, np.ndarray) or is_sparse(rows)):
-            return rows.copy()
-        return rows
+        is_small_matrix = size_of(rows) < _MIN_MAPPED_BYTES and (isinstance(rows, np.ndarray) or is_sparse(rows))
+        return rows.copy() if is_small_matrix else rows
 
     def read_rows(self, rows: np.ndarray) -> Block:
         if not len(rows):
             return self.read(0, 0)
         order = np.argsort(rows, kind="stable")
-        rising = rows[order]
-        edges = np.searchsorted(rising, self._offsets).tolist()
-        found = [
-            self._blocks[number][rising[low:high] - self._offsets[number]]
-            for number, (low, high) in enumerate(pairwise(edges))
-            if low < high
-        ]
+        found = [self._blocks[number][own] for number, own in split_among(rows[order], self._offsets)]
         return stack(found)[np.argsort(order)]
 
     def slice(self, start: int, stop: int) -> Reader:

@@ -73,18 +73,14 @@ def in_threads(function: Callable[[Item], T], items: Sequence[Item], threads: in
     if threads <= 1:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
-    pending = list(reversed(range(len(items))))
+    pending = iter(range(len(items)))  # shared, so that each index goes to one thread
 
     def work() -> None:
-        while True:
-            try:
-                index = pending.pop()
-            except IndexError:
-                return
+        for index in pending:
             try:
                 results[index] = function(items[index])
             except BaseException:
-                pending.clear()
+                deque(pending, maxlen=0)  # uses up the indexes, so the other threads stop
                 raise
 
     context, pool = TaskContext.here(), thread_pool("work")

@@ -266,7 +266,9 @@ class _CellVoters(_Listing):
         if not self._lists:
             return
         listed, self._lists, self._n_listed = stack(self._lists), [], 0
-        near, starts = by_holder(listed, self.state.limits, self.directory.offsets, self._first_query)
+        offsets = self.directory.offsets
+        holders = offsets.searchsorted(listed[:, ROW], "right")  # inside the kernel, this is slow to compile
+        near, starts = by_holder(listed, self.state.limits, holders, len(offsets) - 1, self._first_query)
         if self._joined is None:
             self._read_and_add(near, starts.tolist())
         else:

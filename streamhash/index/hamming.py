@@ -27,6 +27,12 @@ from streamhash.storage.store import Store, store_of
 
 _PLAIN_TYPES = (np.dtype(np.uint64), np.dtype(np.uint8))
 _PACKING = "Pack bits with np.packbits(bits, axis=1, bitorder='little')."
+_ADVICE = {
+    "bool": f" {_PACKING}",
+    "int8": " Signed bytes come in two forms. If they are the packed bits themselves, pass codes.view(np.uint8). If "
+    "128 was taken off them, pass codes.view(np.uint8) ^ 128.",
+    "int64": " If these are the packed bits, pass codes.view(np.uint64).",
+}
 
 
 class HammingIndex(StoredRows):
@@ -272,7 +278,8 @@ def _code_column(codes: ArrayLike, n_bits: int) -> Column:
     reader = as_reader(codes, "codes")
     dtype = reader.dtype
     if dtype.kind != "u" or dtype.itemsize not in (1, 8) or reader.sparse:
-        raise TypeError(f"codes must be a dense array of uint64, or of packed uint8, not {dtype}.{_advice(dtype)}")
+        advice = _ADVICE.get(str(dtype), "")
+        raise TypeError(f"codes must be a dense array of uint64, or of packed uint8, not {dtype}.{advice}")
     width = ceil_div(n_bits, 8 * dtype.itemsize)
     if reader.shape[1:] != (width,):
         advice = f" {_PACKING}" if reader.shape[1:] == (n_bits,) else ""
@@ -291,17 +298,6 @@ def _single_code(codes: ArrayLike, n_bits: int) -> np.ndarray | None:
         return _as_words(n_bits, codes)
     except BadRow as fault:
         raise fault.placed(0) from None
-
-
-def _advice(dtype: np.dtype) -> str:
-    if dtype == np.int8:
-        return (
-            " Signed bytes come in two forms. If they are the packed bits themselves, pass codes.view(np.uint8). If "
-            "128 was taken off them, pass codes.view(np.uint8) ^ 128."
-        )
-    if dtype == np.int64:
-        return " If these are the packed bits, pass codes.view(np.uint64)."
-    return f" {_PACKING}" if dtype == np.bool_ else ""
 
 
 def _as_words(n_bits: int, block: np.ndarray) -> np.ndarray:

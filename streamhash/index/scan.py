@@ -3,7 +3,7 @@
 Which shards there are follows from the budget. As many as fit stay in the cache.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
@@ -13,7 +13,7 @@ import numpy as np
 from streamhash.arrays.blocks import size_of
 from streamhash.arrays.offsets import ceil_div
 from streamhash.index.rows import n_votes, n_words
-from streamhash.index.tree import arrays_to_load, load_shard, n_compared
+from streamhash.index.tree import arrays_to_load, load_shard, n_codes
 from streamhash.kernels.search import Shard
 from streamhash.kernels.tiles import TOGETHER
 from streamhash.runtime import cache
@@ -25,6 +25,7 @@ from streamhash.storage.segments import read_live
 from streamhash.storage.snapshot import Snapshot
 
 _SEGMENT_COST = 20_000  # keeping a query's nearest rows in one more segment takes as long as scanning this many
+_THREAD_COST = 500_000  # waking a thread takes as long as scanning this many 64-bit words
 _FEW_ALLOWED = 16  # if fewer than one row in this many is allowed, it is quicker to scan those than to trim a tree
 
 
@@ -35,17 +36,6 @@ class ShardPlan(NamedTuple):
     # None for the whole segment. A segment that was written under a larger budget is scanned in ranges of rows.
     rows: range | None
     nbytes: int  # the size of the arrays that are read for it
-
-
-def _cache_room(unread: Sequence[ShardPlan], cached_bytes: int) -> int:
-    """Return how many more bytes of shards to keep. If some must pass through, they get a third of the cache.
-
-    Reading threads do not return all that they free at once. Measured peaks were up to a quarter of the budget
-    above the arrays that were alive.
-    """
-    share = current_budget().cache
-    all_fit = cached_bytes + sum(plan.nbytes for plan in unread) <= share
-    return (share if all_fit else 2 * share // 3) - cached_bytes
 
 
 class Shards:
@@ -59,9 +49,9 @@ class Shards:
         if self.nbytes > budget.cache:  # otherwise each is loaded only once, with little else in memory
             self._plans = [[one] if one.nbytes <= budget.shard else self._ranges(one.segment, budget) for one in whole]
             self.nbytes = sum(self._loaded_size(plan) for plans in self._plans for plan in plans)
-        compared = sum(n_compared(segment) + _SEGMENT_COST for segment in segments)
+        compared = sum(n_codes(one) // 4 if "nodes" in one.group.arrays else one.size for one in segments)
         # A guess at the time that one query takes, counted in 64-bit words scanned.
-        self.cost = compared * n_words(snapshot.manifest.n_bits)
+        self.cost = (compared + _SEGMENT_COST * len(segments)) * n_words(snapshot.manifest.n_bits)
 
     @classmethod
     def of(cls, snapshot: Snapshot, votes: bool, budget: Budget) -> "Shards":
@@ -99,26 +89,25 @@ class Shards:
                 unread.append(plan)
             else:
                 cached.append(shard)
-        # Shards that pushed each other out would gain no hits, and leave holes in each reading thread's heap.
-        room = _cache_room(unread, size_of(cached)) if unread else 0
+        cached_bytes = size_of(cached) if unread else 0  # now, as the caller empties each wave
         if cached:
             yield cached
         if not unread:
             return
-        for plan, shard in zip(unread, self._read_ahead(snapshot, unread, allowed), strict=True):
+        # Shards that pushed each other out would gain no hits, and leave holes in each reading thread's heap. So if
+        # some must pass through, they get a third of the cache. Reading threads do not return all that they free at
+        # once: measured peaks were up to a quarter of the budget above the arrays that were alive.
+        budget, sizes = current_budget(), [plan.nbytes for plan in unread]
+        room = (budget.cache if cached_bytes + sum(sizes) <= budget.cache else 2 * budget.cache // 3) - cached_bytes
+        context, pool = TaskContext.here(), thread_pool("read")
+        reads = (pool.submit(context.run, self._load, snapshot, plan, allowed) for plan in unread)
+        ahead = min(thread_count(), budget.shards_ahead(max(sizes)))
+        for plan, shard in zip(unread, in_turn(reads, ahead), strict=True):
             if allowed is None and size_of(shard) <= room:
                 cache.put(self._key(snapshot, plan), shard)
                 room -= size_of(shard)
             if shard and shard.size:
                 yield [shard]
-
-    def _read_ahead(
-        self, snapshot: Snapshot, plans: Sequence[ShardPlan], allowed: IdSet | None
-    ) -> Iterator[Shard | None]:
-        ahead = min(thread_count(), current_budget().shards_ahead(max(plan.nbytes for plan in plans)))
-        load = partial(self._load, snapshot) if allowed is None else partial(self._load_allowed, snapshot, allowed)
-        context, pool = TaskContext.here(), thread_pool("read")
-        return in_turn((pool.submit(context.run, load, plan) for plan in plans), ahead)
 
     @classmethod
     def keys_if_few(cls, snapshot: Snapshot) -> list[cache.Key]:
@@ -132,35 +121,24 @@ class Shards:
         deletions = segment.deleted.path if segment.deleted else None
         return snapshot.owner.name, segment.group.path, deletions, plan.rows, self._n_votes
 
-    def _load(self, snapshot: Snapshot, plan: ShardPlan) -> Shard:
-        segment = plan.segment
-        live = read_live(snapshot.files, segment) if segment.deleted else None
-        if plan.rows is not None:
-            return self._load_range(snapshot, segment, plan.rows, live)
-        return load_shard(snapshot.manifest, partial(snapshot.read_whole, segment.group), segment, live, self._votes)
-
-    def _load_allowed(self, snapshot: Snapshot, allowed: IdSet, plan: ShardPlan) -> Shard | None:
-        """Such a shard serves one query, so the cache keeps the arrays that it is made from instead."""
-        segment = plan.segment
-        positions = snapshot.locate(segment, allowed)
-        if not len(positions):
-            return None
-        keep = np.zeros(segment.size, bool)
-        keep[positions] = True
-        if plan.rows is not None:
-            return self._load_range(snapshot, segment, plan.rows, keep)
-        read, with_tree = partial(snapshot.array, segment.group), len(positions) >= segment.size // _FEW_ALLOWED
+    def _load(self, snapshot: Snapshot, plan: ShardPlan, allowed: IdSet | None) -> Shard | None:
+        segment, rows = plan.segment, plan.rows
+        if allowed is None:
+            keep = read_live(snapshot.files, segment) if segment.deleted else None
+            read, with_tree = partial(snapshot.read_whole, segment.group), True
+        else:  # such a shard serves one query, so the cache keeps the arrays that it is made from instead
+            positions = snapshot.locate(segment, allowed)
+            if not len(positions):
+                return None
+            keep = np.zeros(segment.size, bool)
+            keep[positions] = True
+            read, with_tree = partial(snapshot.array, segment.group), len(positions) >= segment.size // _FEW_ALLOWED
+        if rows is not None:
+            keep = None if keep is None else keep[rows.start : rows.stop]
+            read, with_tree = partial(snapshot.read_range, segment.group, start=rows.start, stop=rows.stop), False
+            if "serials" not in segment.group.arrays:
+                segment = segment._replace(first=segment.first + rows.start)
         return load_shard(snapshot.manifest, read, segment, keep, self._votes, with_tree)
-
-    def _load_range(self, snapshot: Snapshot, segment: Segment, rows: range, keep: np.ndarray | None) -> Shard:
-        read = partial(snapshot.read_range, segment.group, start=rows.start, stop=rows.stop)
-        if "serials" not in segment.group.arrays:
-            segment = segment._replace(first=segment.first + rows.start)
-        kept = None if keep is None else keep[rows.start : rows.stop]
-        return load_shard(snapshot.manifest, read, segment, kept, self._votes, with_tree=False)
-
-
-_THREAD_COST = 500_000  # waking a thread takes as long as scanning this many 64-bit words
 
 
 class Collector(Protocol):

@@ -2,21 +2,22 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamhash.arrays.blocks import stack
 from streamhash.arrays.offsets import filled, sorted_by
 from streamhash.index.cells.build import Calibration
-from streamhash.index.cells.pages import Coverage, pages_bytes
+from streamhash.index.cells.pages import Coverage
 from streamhash.index.cells.search import CellSearch, Effort
 from streamhash.index.scan import Shards, scan
-from streamhash.index.tree import search_shard
+from streamhash.index.tree import Finder
+from streamhash.kernels import search as kernel
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.search import EVERY_ROW, LAST_RANK, NEAREST, RANGE, SERIAL_BITS, SERIAL_MASK, Found, Shard
 from streamhash.runtime import cache
-from streamhash.runtime.budget import Budget, current_budget
+from streamhash.runtime.budget import current_budget
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import ALL, Query
 from streamhash.storage.ids import IdSet
@@ -27,42 +28,47 @@ _MAX_SHARE = 0.35  # a search of the cells that compares more of the rows than t
 _FEW_VISIBLE = 32  # if fewer than one row in this many counts, it is quicker to scan those than to pass over the others
 _BEST_BATCH = 8192  # queries share the cost of bringing a page into the processor's cache, up to about this many
 
+# The kernels rank a row by one number: its distance above its serial number.
+_RANK_COPIES = 6  # a rank is held in the heap, joined, sorted, and split into a distance, a serial and an id
+_FEW_RANKS = 1000  # these fit any budget
+_PAIRS = 256  # the room that a scan within a radius starts with for each query
+_NO_COUNTS, _NO_TOTALS = np.empty(0, np.int64), np.empty((0, 0, 0))
+
 
 class Route(NamedTuple):
-    """A search of the cells, if they pay, and a snapshot of the segments that are to be scanned besides."""
+    """The way to the `allowed` rows of a snapshot. It is small, so it can travel with a task."""
 
-    cells: CellSearch | None
-    scanned: Snapshot
+    snapshot: Snapshot
+    allowed: IdSet | None
+    scanned: Snapshot  # the segments that are to be scanned
+    effort: Effort | None = None  # how far the cells are searched besides, if that pays
 
     @property
     def row_bytes(self) -> int:
         """The memory that the search of the cells takes for one query."""
-        return self.cells.row_bytes if self.cells else 0
+        return self.effort.row_bytes(self.snapshot.manifest.n_bits) if self.effort else 0
 
-    @property
-    def max_shares(self) -> int:
-        """How many tasks can share the work on one batch. With cells, tasks share the queries instead."""
-        return 1 if self.cells else len(self.scanned.manifest.segments)
-
-    @property
-    def best_batch(self) -> int:
-        """The number of queries up to which a larger batch is quicker, even from memory."""
-        return _BEST_BATCH if self.cells else 0
-
-    def reads_store(self, votes: bool, budget: Budget) -> bool:
-        """Say whether what the query reads exceeds the cache."""
+    def query(self, votes: bool, own_bytes: int, **fields: Any) -> Query:
+        """Return a query that takes this route. A row takes `own_bytes` apart from the search of the cells."""
+        snapshot, budget = self.snapshot, current_budget()
         size = Shards.of(self.scanned, votes, budget).nbytes
-        if self.cells and (cells := (whole := self.cells.snapshot).manifest.cells):
-            size += whole.for_commit("pages bytes", pages_bytes, cells)
-            size += whole.stored_bytes("labels") + whole.stored_bytes("label_sums") if votes else 0
-        return size > budget.cache
+        if self.effort:
+            size += snapshot.stored_bytes("pages")
+            size += snapshot.stored_bytes("labels") + snapshot.stored_bytes("label_sums") if votes else 0
+        return Query(
+            **fields,
+            row_bytes=own_bytes + self.row_bytes,
+            max_shares=1 if self.effort else len(snapshot.manifest.segments),  # with cells, tasks share the queries
+            reads_store=self.allowed is not None or size > budget.cache,
+            best_batch=_BEST_BATCH if self.effort else 0,
+        )
 
 
 def nearest_route(snapshot: Snapshot, k: int, recall: float, allowed: IdSet | None = None, n_allowed: int = 0) -> Route:
     """Return the way to each query's k nearest rows, out of the `n_allowed` rows that have allowed ids."""
     cells = snapshot.manifest.cells
     if cells is None or k == 0:
-        return Route(None, snapshot)
+        return Route(snapshot, allowed, snapshot)
     if allowed is None:
         effort = snapshot.for_commit(("effort", k, recall), _effort, snapshot, cells, k, recall, 1)
     else:
@@ -90,7 +96,7 @@ def range_route(snapshot: Snapshot, radius: int) -> Route:
     """Return the way to all rows within a radius, which is no more than the number of bits."""
     cells = snapshot.manifest.cells
     if cells is None or Calibration.of(snapshot, cells).shares[radius] > _MAX_SHARE:
-        return Route(None, snapshot)
+        return Route(snapshot, None, snapshot)
     return _route(snapshot, cells, Effort(EVERY_ROW, radius, 0), None)
 
 
@@ -98,15 +104,8 @@ def _route(snapshot: Snapshot, cells: Cells, effort: Effort | None, allowed: IdS
     coverage = Coverage.of(snapshot, cells)
     needs_mask = allowed is not None or coverage.live < coverage.size
     if effort is None or (needs_mask and coverage.mask_bytes > current_budget().search_state):
-        return Route(None, snapshot)
-    return Route(CellSearch(snapshot, effort, allowed), coverage.uncovered)
-
-
-# The kernels rank a row by one number: its distance above its serial number.
-_RANK_COPIES = 6  # a rank is held in the heap, joined, sorted, and split into a distance, a serial and an id
-_FEW_RANKS = 1000  # these fit any budget
-_PAIRS = 256  # the room that a scan within a radius starts with for each query
-_NO_COUNTS, _NO_TOTALS = np.empty(0, np.int64), np.empty((0, 0, 0))
+        return Route(snapshot, allowed, snapshot)
+    return Route(snapshot, allowed, coverage.uncovered, effort)
 
 
 def nearest_query(snapshot: Snapshot, k: int, allowed: IdSet | None = None, recall: float = 1.0) -> Query:
@@ -119,21 +118,14 @@ def nearest_query(snapshot: Snapshot, k: int, allowed: IdSet | None = None, reca
 
 def serials_query(snapshot: Snapshot, k: int, allowed: IdSet | None = None, recall: float = 1.0) -> Query:
     """Return the same with serial numbers in the place of ids."""
-    segments, budget = snapshot.manifest.segments, current_budget()
+    segments = snapshot.manifest.segments
     available = snapshot.size if allowed is None else sum(len(snapshot.locate(one, allowed)) for one in segments)
     k = min(k, available)
     _require_room_for_ranks(k)
     route = nearest_route(snapshot, k, recall, allowed, available)
-    return Query(
-        outputs=[Output(k, np.int32), Output(k, np.int64)],
-        chunk=partial(_nearest_ranks, route, k, allowed),
-        combine=partial(_best, k),
-        finalise=_distances_and_serials,
-        row_bytes=8 * _RANK_COPIES * max(1, k) + route.row_bytes,
-        max_shares=route.max_shares,
-        reads_store=allowed is not None or route.reads_store(False, budget),
-        best_batch=route.best_batch,
-    )
+    outputs, row_bytes = [Output(k, np.int32), Output(k, np.int64)], 8 * _RANK_COPIES * max(1, k)
+    chunk, combine = partial(_nearest_ranks, route, k), partial(_best, k)
+    return route.query(False, row_bytes, outputs=outputs, chunk=chunk, combine=combine, finalise=_distances_and_serials)
 
 
 def nearest_now(snapshot: Snapshot, k: int, recall: float, code: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -144,11 +136,11 @@ def nearest_now(snapshot: Snapshot, k: int, recall: float, code: np.ndarray) -> 
         _require_room_for_ranks(k)
     shards = [*map(cache.peek, snapshot.for_commit("few shards", Shards.keys_if_few, snapshot))]
     if not shards or not all(shards):
-        return _distances_and_ids(snapshot, _nearest_ranks(nearest_route(snapshot, k, recall), k, None, code, ALL))
+        return _distances_and_ids(snapshot, _nearest_ranks(nearest_route(snapshot, k, recall), k, code, ALL))
     ranks = filled((1, k), LAST_RANK)
     found = Found(NEAREST, k, filled(1, snapshot.manifest.n_bits), _NO_COUNTS, ranks, _NO_TOTALS)
     for shard in shards:
-        search_shard(shard, code, found, 0, shard.size)
+        kernel.search(tuple(shard), code, tuple(found), 0, shard.size)
     ranks.sort()
     return _distances_and_ids(snapshot, ranks)
 
@@ -157,34 +149,22 @@ def _require_room_for_ranks(k: int) -> None:
     current_budget().require({"the ranks of one query's neighbours": 3 * 8 * k}, "Ask for fewer neighbours")
 
 
-class _Nearest:
-    """Keeps a heap of the best ranks for each query. Rows beyond its limit are known not to be among them."""
+def _nearest_ranks(route: Route, k: int, codes: np.ndarray, share: slice) -> np.ndarray:
+    n_bits = route.snapshot.manifest.n_bits
+    in_cells = CellSearch(route.snapshot, route.effort, route.allowed).nearest(codes) if route.effort else None
+    if in_cells is not None and not route.scanned.size:
+        return in_cells
+    limits = filled(len(codes), n_bits) if in_cells is None else np.minimum(in_cells[:, -1] >> SERIAL_BITS, n_bits)
 
-    def __init__(self, k: int, codes: np.ndarray, limits: np.ndarray, queries: slice) -> None:
-        self._codes, own_limits = codes[queries], limits[queries].copy()
-        self.found = Found(NEAREST, k, own_limits, _NO_COUNTS, filled((len(own_limits), k), LAST_RANK), _NO_TOTALS)
+    def new_finder(queries: slice) -> Finder:
+        """Each query gets a heap of its best ranks. Rows beyond its limit are known not to be among them."""
+        own_limits = limits[queries].copy()
+        heaps = filled((len(own_limits), k), LAST_RANK)
+        return Finder(frozen(codes[queries]), Found(NEAREST, k, own_limits, _NO_COUNTS, heaps, _NO_TOTALS))
 
-    def collect(self, shard: Shard, start: int, stop: int) -> None:
-        search_shard(shard, self._codes, self.found, start, stop)
-
-
-def _nearest_ranks(route: Route, k: int, allowed: IdSet | None, codes: np.ndarray, share: slice) -> np.ndarray:
-    scanned, n_bits = route.scanned, route.scanned.manifest.n_bits
-    if route.cells is None:
-        return _scanned_ranks(scanned, k, allowed, codes, filled(len(codes), n_bits), share)
-    ranks = route.cells.nearest(codes)
-    if not scanned.size:
-        return ranks
-    limits = np.minimum(ranks[:, -1] >> SERIAL_BITS, n_bits)
-    return _best(k, [ranks, _scanned_ranks(scanned, k, allowed, codes, limits, share)])
-
-
-def _scanned_ranks(
-    snapshot: Snapshot, k: int, allowed: IdSet | None, codes: np.ndarray, limits: np.ndarray, share: slice
-) -> np.ndarray:
-    new_collector = partial(_Nearest, k, frozen(codes), limits)
-    teams = scan(snapshot, share, len(codes), new_collector, False, allowed)
-    return stack([_best(k, [member.found.keys for member in team]) for team in teams])
+    teams = scan(route.scanned, share, len(codes), new_finder, False, route.allowed)
+    ranks = stack([_best(k, [member.found.keys for member in team]) for team in teams])
+    return ranks if in_cells is None else _best(k, [in_cells, ranks])
 
 
 def _best(k: int, partials: list[np.ndarray]) -> np.ndarray:
@@ -214,7 +194,7 @@ class _InRange:
     def collect(self, shard: Shard, start: int, stop: int) -> None:
         while True:
             self._found.counts[0] = 0
-            search_shard(shard, self._codes, self._found, start, stop)
+            kernel.search(tuple(shard), self._codes, tuple(self._found), start, stop)
             met = int(self._found.counts[0])
             if met <= len(self._found.keys):
                 self.pairs.append(self._found.keys[:met] + np.array([self._first_query, 0]))
@@ -231,9 +211,8 @@ def in_range(snapshot: Snapshot, radius: int, codes: np.ndarray) -> tuple[np.nda
     """Return the number of rows within the radius of each code, and then their distances and ids, nearest first."""
     snapshot.require_room_for_ids()
     route = range_route(snapshot, radius)
-    pairs = [route.cells.in_range(codes) if route.cells else np.empty((0, 2), np.int64)]
-    new_collector = partial(_InRange, radius, codes)
-    for team in scan(route.scanned, ALL, len(codes), new_collector, votes=False):
+    pairs = [CellSearch(snapshot, route.effort, None).in_range(codes) if route.effort else np.empty((0, 2), np.int64)]
+    for team in scan(route.scanned, ALL, len(codes), partial(_InRange, radius, codes), votes=False):
         pairs += [listed for member in team for listed in member.pairs]
     queries, found = np.concatenate(pairs).T
     order, starts = sorted_by(queries, len(codes))

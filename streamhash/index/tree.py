@@ -4,6 +4,7 @@ A tree holds equal codes once, as a "group", and its nodes keep the bits that th
 """
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,18 +24,9 @@ _TREE_ARRAYS = ["group_codes", "group_starts", "nodes", "shared_bits"]
 # Codes cluster if, in a sample, one of a few probes has several neighbours within a fifth of the bits.
 _SAMPLE_ROWS, _PROBES, _NEAR_NEIGHBOURS = 16384, 64, 4
 
-
-# The kernels take an empty array for whatever a shard lacks.
-_EMPTY_SHARD = Shard(
-    tiles=np.empty((0, 0, 0), np.uint8),
-    size=0,
-    nodes=frozen(np.empty((0, 3), np.int32)),
-    shared=frozen(np.empty((0, 2), np.uint64)),
-    starts=frozen(np.empty(0, np.int32)),
-    members=frozen(np.empty(0, np.int64)),
-    first=0,
-    label_sums=frozen(np.empty((0, 0))),
-)
+# The kernels take empty arrays for whatever a shard lacks: its nodes, shared bits and starts, or its members.
+_NO_TREE = frozen(np.empty((0, 3), np.int32)), frozen(np.empty((0, 2), np.uint64)), frozen(np.empty(0, np.int32))
+_NO_MEMBERS = frozen(np.empty(0, np.int64))
 
 
 def tree_arrays(manifest: Manifest, min_rows_per_code: int, rows: Columns) -> Arrays:
@@ -51,7 +43,7 @@ def tree_arrays(manifest: Manifest, min_rows_per_code: int, rows: Columns) -> Ar
     ranks = np.empty(len(firsts), np.int32)
     ranks[words[-1]] = np.arange(len(firsts))
     groups = ranks[groups]
-    starts = _running_total(np.bincount(groups))
+    starts = running_total(np.bincount(groups))
     order = tree.list_members(groups, starts)
     arrays = dict(zip(_TREE_ARRAYS, (words[:-1].T, starts, nodes, shared), strict=True), group_rows=order)
     if n_votes(manifest) and len(firsts) <= len(codes) // 2:
@@ -96,19 +88,20 @@ def load_shard(
 
 
 def plain_shard(codes: np.ndarray, votes: np.ndarray | None) -> Shard:
-    """Return a shard of these codes that has no tree."""
-    shard = _EMPTY_SHARD._replace(tiles=frozen(to_tiles(frozen(codes))), size=len(codes))
-    return shard if votes is None else shard._replace(label_sums=frozen(votes))
+    """Return a shard of these codes that has no tree. Without votes, a vote only counts its rows."""
+    label_sums = frozen(np.empty((len(codes), 0)) if votes is None else votes)
+    return Shard(frozen(to_tiles(frozen(codes))), len(codes), *_NO_TREE, _NO_MEMBERS, 0, label_sums)
 
 
-def search_shard(shard: Shard, queries: np.ndarray, found: Found, start: int, stop: int) -> None:
-    """Add to `found` what lies within each query's limit, among the shard's codes from `start` to `stop`."""
-    search(tuple(shard), queries, tuple(found), start, stop)
+class Finder(NamedTuple):
+    """Some queries, and what they have found in the shards so far."""
 
+    codes: np.ndarray
+    found: Found
 
-def n_compared(segment: Segment) -> int:
-    """Guess how many of a segment's codes one query is compared with."""
-    return n_codes(segment) // 4 if "nodes" in segment.group.arrays else segment.size
+    def collect(self, shard: Shard, start: int, stop: int) -> None:
+        """Add what lies within each query's limit, among the shard's codes from `start` to `stop`."""
+        search(tuple(shard), self.codes, tuple(self.found), start, stop)
 
 
 def n_codes(segment: Segment) -> int:
@@ -127,7 +120,8 @@ def _clustered(codes: np.ndarray, n_bits: int) -> bool:
     return False
 
 
-def _running_total(counts: np.ndarray) -> np.ndarray:
+def running_total(counts: np.ndarray) -> np.ndarray:
+    """Return where each group of rows starts, and then where the last one stops, as the kernels take them."""
     totals = np.zeros(len(counts) + 1, np.int32)
     np.cumsum(counts, out=totals[1:])
     return frozen(totals)
@@ -138,10 +132,10 @@ def _restrict(
 ) -> tuple[np.ndarray, ...]:
     """Drop rows, and the groups left empty. A node's shared bits still hold for the codes that stay."""
     kept = keep[rows]
-    counts = np.diff(_running_total(kept)[starts])
+    counts = np.diff(running_total(kept)[starts])
     nodes, bounds = nodes.copy(), [tree.START, tree.STOP]
-    nodes[:, bounds] = _running_total(counts > 0)[nodes[:, bounds]]
-    return codes[counts > 0], _running_total(counts[counts > 0]), frozen(nodes), frozen(rows[kept])
+    nodes[:, bounds] = running_total(counts > 0)[nodes[:, bounds]]
+    return codes[counts > 0], running_total(counts[counts > 0]), frozen(nodes), frozen(rows[kept])
 
 
 def _some(array: np.ndarray, rows: np.ndarray | None) -> np.ndarray:

@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.arrays.offsets import filled
+from streamhash.index.cells.search import CellSearch
 from streamhash.index.rows import n_votes
 from streamhash.index.scan import Shards, scan
 from streamhash.index.search import Route, nearest_route
-from streamhash.index.tree import plain_shard, search_shard
+from streamhash.index.tree import Finder, plain_shard
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.search import EVERY_ROW, VOTES, Found, Shard
 from streamhash.kernels.votes import add_counts, add_to_sums, add_to_totals, add_weighted, share_places
@@ -31,7 +32,7 @@ from streamhash.storage.snapshot import Snapshot
 _NO_RANKS = np.empty((0, 0), np.int64)
 _LARGE_BATCH = 10_000  # comparing a row with this many queries takes longer than reading it, even from S3
 _MIN_BATCH = 16  # with fewer queries, threads each need their own totals
-
+_COPIES = 3  # making the table takes the table itself, the rows of the codes that occur, and the votes for the others
 
 # Takes each query's number of rows at each distance, and k, and gives the weight of one row at each distance. The
 # counts are complete up to the distance of the k-th nearest row, and weights beyond it must be 0.
@@ -57,20 +58,15 @@ def require_rows(snapshot: Snapshot) -> None:
 def votes_query(snapshot: Snapshot, weigh: Weigh, k: int, n_queries: float, recall: float = 1.0) -> Query:
     """Return the query for the weighted sums of the votes for each code. There are `n_queries`, or NaN if unknown."""
     require_rows(snapshot)
-    manifest, budget, k = snapshot.manifest, current_budget(), min(k, snapshot.size)
-    n_distances, width = manifest.n_bits + 1, n_votes(snapshot.manifest) + 1
-    outputs = [Output(width - 1, np.float64)]
-    route = nearest_route(snapshot, k, recall)
-    reads_store = route.reads_store(True, budget)
-    weighing_bytes = 8 * (4 * n_distances + 3 * width) + route.row_bytes
-    totals_bytes = 8 * n_distances * width + weighing_bytes
-    batch_rows = budget.search_state // totals_bytes
-    rereads = reads_store and batch_rows < _LARGE_BATCH and not n_queries <= batch_rows
+    query, k, width = totals_query(snapshot, k, recall), min(k, snapshot.size), n_votes(snapshot.manifest) + 1
+    outputs, row_bytes = [Output(width - 1, np.float64)], query.row_bytes + 8 * 3 * width
+    batch_rows = current_budget().search_state // row_bytes
+    rereads = query.reads_store and batch_rows < _LARGE_BATCH and not n_queries <= batch_rows
     if rereads or batch_rows < _MIN_BATCH:
-        chunk = partial(_sums_in_two_passes, route, weigh, k)
-        return Query(outputs, chunk, row_bytes=weighing_bytes, reads_store=reads_store)
-    finalise = partial(_weighted_sums, weigh, k)
-    return totals_query(snapshot, k, recall)._replace(outputs=outputs, finalise=finalise, row_bytes=totals_bytes)
+        chunk = partial(_sums_in_two_passes, nearest_route(snapshot, k, recall), weigh, k)
+        totals_bytes = 8 * (snapshot.manifest.n_bits + 1) * width
+        return Query(outputs, chunk, row_bytes=row_bytes - totals_bytes, reads_store=query.reads_store)
+    return query._replace(outputs=outputs, finalise=partial(_weighted_sums, weigh, k), row_bytes=row_bytes)
 
 
 def totals_query(snapshot: Snapshot, k: int, recall: float = 1.0) -> Query:
@@ -78,18 +74,10 @@ def totals_query(snapshot: Snapshot, k: int, recall: float = 1.0) -> Query:
 
     They have one axis too many for a result, so it takes `of_codes` to run it.
     """
-    manifest, budget, k = snapshot.manifest, current_budget(), min(k, snapshot.size)
-    route = nearest_route(snapshot, k, recall)
-    return Query(
-        [],
-        chunk=partial(_totals, route, k, n_votes(snapshot.manifest)),
-        combine=_add_totals,
-        finalise=partial(_up_to_kth, k),
-        row_bytes=8 * (manifest.n_bits + 1) * (n_votes(snapshot.manifest) + 5) + route.row_bytes,
-        max_shares=route.max_shares,
-        reads_store=route.reads_store(True, budget),
-        best_batch=route.best_batch,
-    )
+    k, width = min(k, snapshot.size), n_votes(snapshot.manifest)
+    route, row_bytes = nearest_route(snapshot, k, recall), 8 * (snapshot.manifest.n_bits + 1) * (width + 5)
+    chunk, finalise = partial(_totals, route, k, width), partial(_up_to_kth, k)
+    return route.query(True, row_bytes, outputs=[], chunk=chunk, combine=_add_totals, finalise=finalise)
 
 
 def _up_to_kth(k: int, whole: _Totals) -> list[np.ndarray]:
@@ -97,52 +85,35 @@ def _up_to_kth(k: int, whole: _Totals) -> list[np.ndarray]:
     return [whole.totals]
 
 
-def _new_found(k: int, limits: np.ndarray, totals: np.ndarray) -> Found:
-    return Found(VOTES, k, limits, np.zeros(len(limits), np.int64), _NO_RANKS, totals)
-
-
-class _Tally:
-    """Adds up totals, straight into the batch's array if it is the first to collect for its queries."""
-
-    def __init__(self, k: int, codes: np.ndarray, limits: np.ndarray, totals: np.ndarray) -> None:
-        self._codes, self.totals = frozen(codes), totals
-        self.found = _new_found(k, limits.copy(), totals)
-
-    def collect(self, shard: Shard, start: int, stop: int) -> None:
-        if self.totals.shape[2] == 1:  # only rows are being counted
-            shard = shard._replace(label_sums=frozen(np.empty((shard.size, 0))))
-        search_shard(shard, self._codes, self.found, start, stop)
+def _tally(k: int, codes: np.ndarray, limits: np.ndarray, totals: np.ndarray) -> Finder:
+    """Return a finder that adds to these totals."""
+    return Finder(frozen(codes), Found(VOTES, k, limits.copy(), np.zeros(len(limits), np.int64), _NO_RANKS, totals))
 
 
 def _totals(route: Route, k: int, width: int, codes: np.ndarray, share: slice) -> _Totals:
     """Add up the totals of a batch. Votes have `width` numbers. At 0 they are just counts, and no label is read."""
-    scanned, n_bits = route.scanned, route.scanned.manifest.n_bits
-    totals, limits = np.zeros((len(codes), n_bits + 1, 1 + width)), filled(len(codes), n_bits)
-    if route.cells is None:
-        return _Totals(totals, _scan_totals(scanned, k, codes, limits, totals, share))
-    counts, limits = route.cells.votes(codes, partial(add_to_totals, totals) if width else None)
-    scan_reach = _scan_totals(scanned, k, codes, limits, totals, share) if scanned.size else n_bits
-    reach = add_counts(totals, counts, limits)  # only now, as the scan keeps its limits by its own counts
-    return _Totals(totals, min(reach, scan_reach))
-
-
-def _scan_totals(
-    snapshot: Snapshot, k: int, codes: np.ndarray, limits: np.ndarray, totals: np.ndarray, share: slice
-) -> int:
-    """Add the rows within the limits to the totals, and return a distance that no k-th nearest row is beyond."""
+    n_bits = route.snapshot.manifest.n_bits
+    totals, limits, reach = np.zeros((len(codes), n_bits + 1, 1 + width)), filled(len(codes), n_bits), n_bits
+    if route.effort:
+        add = partial(add_to_totals, totals) if width else None
+        counts, limits = CellSearch(route.snapshot, route.effort, None).votes(codes, add)
     taken: set[int] = set()
 
-    def new_collector(queries: slice) -> _Tally:
+    def new_finder(queries: slice) -> Finder:
+        """The first of a team adds straight into the batch's array."""
         own = np.zeros_like(totals[queries]) if queries.start in taken else totals[queries]
         taken.add(queries.start)
-        return _Tally(k, codes[queries], limits[queries], own)
+        return _tally(k, codes[queries], limits[queries], own)
 
-    reach = 0
-    for first, *others in scan(snapshot, share, len(totals), new_collector, votes=totals.shape[2] > 1):
-        reach = max(reach, int(first.found.limits.max(initial=0)))
-        for other in others:
-            first.totals += other.totals
-    return reach
+    if route.scanned.size:
+        reach = 0
+        for first, *others in scan(route.scanned, share, len(codes), new_finder, votes=width > 0):
+            reach = max(reach, int(first.found.limits.max(initial=0)))
+            for other in others:
+                np.add(first.found.totals, other.found.totals, out=first.found.totals)
+    if route.effort:  # only now, as the scan keeps its limits by its own counts
+        reach = min(reach, add_counts(totals, counts, limits))
+    return _Totals(totals, reach)
 
 
 def _add_totals(partials: list[_Totals]) -> _Totals:
@@ -167,18 +138,18 @@ class _WeightedSums:
     def collect(self, shard: Shard, start: int, stop: int) -> None:
         n_distances, width = int(self._limits.max()) + 1, self.sums.shape[1]
         for batch in batches(len(self._codes), n_distances * width):
-            limits = self._limits[batch].copy()
-            found = _new_found(EVERY_ROW, limits, np.zeros((len(limits), n_distances, width)))
-            search_shard(shard, frozen(self._codes[batch]), found, start, stop)
-            add_weighted(frozen(self._weights[batch]), found.totals, self.sums[batch])
+            limits = self._limits[batch]
+            totals = np.zeros((len(limits), n_distances, width))
+            _tally(EVERY_ROW, self._codes[batch], limits, totals).collect(shard, start, stop)
+            add_weighted(frozen(self._weights[batch]), totals, self.sums[batch])
 
 
 def _sums_in_two_passes(route: Route, weigh: Weigh, k: int, codes: np.ndarray, share: slice) -> np.ndarray:
     weights, scanned = _totals(route, k, 0, codes, share).weights(weigh, k), route.scanned
     teams = scan(scanned, share, len(weights), partial(_WeightedSums, scanned, codes, weights), votes=True)
     sums = np.concatenate([sum(member.sums for member in team) for team in teams])
-    if route.cells:
-        route.cells.votes(codes, partial(add_to_sums, sums, weights))
+    if route.effort:
+        CellSearch(route.snapshot, route.effort, None).votes(codes, partial(add_to_sums, sums, weights))
     return sums[:, 1:]
 
 
@@ -188,17 +159,14 @@ def mean_labels_among(codes: np.ndarray, labels: np.ndarray, queries: np.ndarray
     means = np.empty((len(ks), len(queries), labels.shape[1]))
     for batch in batches(len(queries), n_distances * width):
         limits = np.full(len(queries[batch]), n_distances - 1)
-        collector = _Tally(ks[-1], queries[batch], limits, np.zeros((len(limits), n_distances, width)))
-        collector.collect(shard, 0, shard.size)
-        counts = frozen(collector.totals[:, :, 0])
+        totals = np.zeros((len(limits), n_distances, width))
+        _tally(ks[-1], queries[batch], limits, totals).collect(shard, 0, shard.size)
+        counts = frozen(totals[:, :, 0])
         for number, k in enumerate(ks):
             sums = np.zeros((len(limits), width))
-            add_weighted(frozen(share_places(counts, k)), collector.totals, sums)
+            add_weighted(frozen(share_places(counts, k)), totals, sums)
             means[number, batch] = sums[:, 1:]
     return means
-
-
-_COPIES = 3  # making the table takes the table itself, the rows of the codes that occur, and the votes for the others
 
 
 def label_table(snapshot: Snapshot) -> np.ndarray | None:

@@ -246,8 +246,8 @@ def test_a_store_that_shrinks_loses_its_cells(tmp_path):
 
 def test_a_few_allowed_rows_are_scanned():
     snapshot = compacted(make_smooth_codes(1000, 64), 64)._opened.snapshot
-    assert nearest_route(snapshot, 3, 1.0, IdSet(np.arange(500)), 500).cells
-    assert not nearest_route(snapshot, 3, 1.0, IdSet(np.arange(5)), 5).cells
+    assert nearest_route(snapshot, 3, 1.0, IdSet(np.arange(500)), 500).effort
+    assert not nearest_route(snapshot, 3, 1.0, IdSet(np.arange(5)), 5).effort
 
 
 @pytest.mark.slow

@@ -78,9 +78,9 @@ def test_the_scan_takes_over_where_cells_do_not_pay(store):
     random.add(make_codes(100_000, 128))
     random.compact()
     smooth, random = (index._opened.snapshot for index in (sh.HammingIndex.open(store), random))
-    assert all(route.cells for route in (nearest_route(smooth, 30, 1.0), range_route(smooth, 5)))
-    assert not any(route.cells for route in (nearest_route(random, 30, 1.0), range_route(smooth, 60)))
-    assert nearest_route(random, 30, 0.3).cells
+    assert all(route.effort for route in (nearest_route(smooth, 30, 1.0), range_route(smooth, 5)))
+    assert not any(route.effort for route in (nearest_route(random, 30, 1.0), range_route(smooth, 60)))
+    assert nearest_route(random, 30, 0.3).effort
 
 
 def test_info_says_what_the_cells_do_not_cover(store, tmp_path):

@@ -21,8 +21,8 @@ import numpy as np
 from streamhash.arrays.offsets import offsets_of, sorted_by, split_among
 from streamhash.errors import StoreError
 from streamhash.index.cells.centres import Centres, learn_centres, sample_size
-from streamhash.index.cells.pages import NONE_HIDDEN, Directory
-from streamhash.index.cells.search import Effort, Walk, run
+from streamhash.index.cells.pages import Directory
+from streamhash.index.cells.search import CellSearch, Effort, Walk
 from streamhash.index.cells.sort import min_summed, write_pages
 from streamhash.index.rows import n_votes, n_words
 from streamhash.index.tree import COLLAPSE, n_codes
@@ -41,6 +41,14 @@ from streamhash.storage.segments import Segmenting
 from streamhash.storage.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
+
+MIN_ROWS = 100_000  # fewer are scanned in about the time that it takes to plan a search of cells
+MAX_ROWS = (1 << 32) - 1  # cells number their rows in 32 bits
+_MAX_TABLE_BITS = 16  # with codes this short, a tree holds every one that occurs in a megabyte
+_MAX_UNCOVERED = 0.02  # scanning this share of the rows takes about as long as an exact search of good cells
+_MAX_DELETED = 0.2  # beyond this share, passing over deleted rows slows a search of cells by half
+_MAX_ADDED = 0.125  # cells are built afresh once the added rows exceed this share of the others,
+_MAX_MISFIT = 0.0025  # or have raised the mean distance of all rows from their centres by this share
 
 N_QUERIES = 2048
 _KS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512])
@@ -109,9 +117,9 @@ def calibrate(executor: Executor, snapshot: Snapshot, centres: Centres, queries:
 class _Recalls(Walk):
     """Keeps the hits, and then counts in which cells they lie."""
 
-    def __init__(self, directory: Directory, effort: Effort, probes: np.ndarray, codes: np.ndarray, own: slice) -> None:
-        super().__init__(directory, effort, NONE_HIDDEN, codes[own])
-        self._steps = probes.searchsorted(np.arange(directory.n_cells), "right")
+    def __init__(self, search: CellSearch, codes: np.ndarray, first_query: int, probes: np.ndarray) -> None:
+        super().__init__(search, codes, first_query)
+        self._steps = probes.searchsorted(np.arange(self.directory.n_cells), "right")
         self._taken: list[np.ndarray] = []
         self.limits: list[np.ndarray] = []
         self.sums = np.zeros((2, len(_CUTS), len(_KS), len(probes)), np.int64)
@@ -135,15 +143,15 @@ class _Recalls(Walk):
 
 def _measure(snapshot: Snapshot, probes: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each query's limit for each cut and k, and the sums of their recalls and of the squares of those."""
-    assert snapshot.manifest.cells
-    directory, n_bits = Directory.of(snapshot, snapshot.manifest.cells), snapshot.manifest.n_bits
-    effort = Effort.exact(_DEPTH, n_bits)
-    step = max(_MIN_BATCH, current_budget().search_state // (effort.row_bytes(n_bits) + _HIT_BYTES * effort.k))
+    n_bits = snapshot.manifest.n_bits
+    search = CellSearch(snapshot, Effort.exact(_DEPTH, n_bits), None, every_row=True)
+    row_bytes = search.effort.row_bytes(n_bits, listed=False) + _HIT_BYTES * _DEPTH
+    step = max(_MIN_BATCH, current_budget().search_state // row_bytes)
     limits, sums = [], np.zeros((2, len(_CUTS), len(_KS), len(probes)), np.int64)
     for batch in np.split(queries, range(step, len(queries), step)):
-        for search in run(snapshot, directory, len(batch), partial(_Recalls, directory, effort, probes, batch)):
-            limits += search.limits
-            sums += search.sums
+        for walk in search.run(_Recalls, batch, probes):
+            limits += walk.limits
+            sums += walk.sums
     return np.array(limits), sums / np.array([_KS, _KS**2])[:, None, :, None]
 
 
@@ -155,15 +163,6 @@ def _compared_shares(centres: Centres, codes: np.ndarray, n_bits: int) -> np.nda
         gaps = np.abs(centres.radii_of(np.roll(codes, shift, axis=0), cells) - radii)
         pairs += np.bincount(gaps, minlength=n_bits + 1)
     return pairs.cumsum() / pairs.sum()
-
-
-MIN_ROWS = 100_000  # fewer are scanned in about the time that it takes to plan a search of cells
-MAX_ROWS = (1 << 32) - 1  # cells number their rows in 32 bits
-_MAX_TABLE_BITS = 16  # with codes this short, a tree holds every one that occurs in a megabyte
-_MAX_UNCOVERED = 0.02  # scanning this share of the rows takes about as long as an exact search of good cells
-_MAX_DELETED = 0.2  # beyond this share, passing over deleted rows slows a search of cells by half
-_MAX_ADDED = 0.125  # cells are built afresh once the added rows exceed this share of the others,
-_MAX_MISFIT = 0.0025  # or have raised the mean distance of all rows from their centres by this share
 
 
 class _Base(NamedTuple):
@@ -235,7 +234,7 @@ def cover_with_cells(change: Change, executor: Executor, segmenting: Segmenting)
     manifest = change.draft.manifest
     cells, base = manifest.cells, _lasting_base(change.draft)
     if _deserves_cells(manifest) and not (cells and base and cells.segments == _segments_to_cover(manifest)):
-        cells = _write_cells(executor, segmenting, change.writer, manifest, base)
+        cells = _write_cells(executor, segmenting, change, base)
 
     def with_best_cells(draft: Snapshot) -> Manifest:
         """Another compaction may have come first, and its cells may be the more recent."""
@@ -245,20 +244,18 @@ def cover_with_cells(change: Change, executor: Executor, segmenting: Segmenting)
     change.apply(with_best_cells)
 
 
-def _write_cells(
-    executor: Executor, segmenting: Segmenting, writer: GroupWriter, manifest: Manifest, base: _Base | None
-) -> Cells:
-    covered, whole = _segments_to_cover(manifest), Snapshot(writer.files, manifest, cache.Owner())
-    snapshot = whole.with_segments(manifest.segments[: len(covered)])
-    executor = Executor() if writer.files.in_memory else executor
-    log.lay_out_folder(writer.files, log.CELLS)
+def _write_cells(executor: Executor, segmenting: Segmenting, change: Change, base: _Base | None) -> Cells:
+    writer, files = change.writer, change.writer.files
+    draft = Snapshot(files, change.draft.manifest, cache.Owner())
+    executor = Executor() if files.in_memory else executor
+    log.lay_out_folder(files, log.CELLS)
     try:
-        cells = base and _extend(executor, segmenting, whole, writer, base)
-        return cells or _build(executor, segmenting, snapshot, writer, covered)
+        cells = base and _extend(executor, segmenting, draft, writer, base)
+        return cells or _build(executor, segmenting, draft, writer)
     except StoreError:
-        newest = log.latest(writer.files)
+        newest = log.latest(files)
         if newest and newest.fence > writer.began:
-            raise log.outlived(writer.files) from None
+            raise log.outlived(files) from None
         raise
 
 
@@ -272,35 +269,31 @@ def _extend(
     added = draft.with_segments(draft.manifest.segments[base.n_segments : len(covered)])
     if added.size:
         centres, n_before = Centres.around(arrays["centres"], arrays["hubs"]), sum(covered.values()) - added.size
-        with progress.hidden():
-            sample = _sample(executor, added, sample_size(added.size, centres.codes.shape[1]))
+        sample = _sample(executor, added, sample_size(added.size, centres.codes.shape[1]))
         (radius,) = arrays["mean_radius"]
         if (centres.mean_radius(sample) - radius) * added.size > _MAX_MISFIT * radius * n_before:
             return None
-        with progress.progress("Building cells", 2):
-            parts = write_pages(executor, segmenting, added, writer, centres, sample, n_before)
-    table = np.concatenate([arrays["table"][: base.n_pages], *(part.table for part in parts)])
-    groups = (*cells.parts[: base.n_parts], *(part.group for part in parts))
+        parts = write_pages(executor, segmenting, added, writer, centres, sample, n_before)
+    table = np.concatenate([arrays["table"][: base.n_pages], *(rows for _, rows in parts)])
+    groups = (*cells.parts[: base.n_parts], *(group for group, _ in parts))
     return Cells(writer.write(log.CELLS, arrays | {"table": table}), groups, covered)
 
 
-def _build(
-    executor: Executor, segmenting: Segmenting, snapshot: Snapshot, writer: GroupWriter, covered: dict[str, int]
-) -> Cells:
+def _build(executor: Executor, segmenting: Segmenting, whole: Snapshot, writer: GroupWriter) -> Cells:
     release_freed_memory()
+    covered = _segments_to_cover(whole.manifest)
+    snapshot = whole.with_segments(whole.manifest.segments[: len(covered)])
     n_queries = min(N_QUERIES, snapshot.size // 2)
     size = n_queries + sample_size(snapshot.size - n_queries, n_words(snapshot.manifest.n_bits))
-    with progress.hidden():
-        queries, sample = np.split(_sample(executor, snapshot, size), [n_queries])
+    queries, sample = np.split(_sample(executor, snapshot, size), [n_queries])
     centres = learn_centres(sample, snapshot.size)
     logger.info("Learned %d centres for %d rows from %d", len(centres.codes), snapshot.size, len(sample))
     release_freed_memory()
-    with progress.progress("Building cells", 2):
-        parts = write_pages(executor, segmenting, snapshot, writer, centres, sample, 0)
+    parts = write_pages(executor, segmenting, snapshot, writer, centres, sample, 0)
     release_freed_memory()
-    arrays = {"centres": centres.codes, "table": np.concatenate([part.table for part in parts])}
+    arrays = {"centres": centres.codes, "table": np.concatenate([rows for _, rows in parts])}
     # Calibration searches the cells, so they first get a directory without it.
-    draft = Cells(writer.write(log.CELLS, arrays), tuple(part.group for part in parts), covered)
+    draft = Cells(writer.write(log.CELLS, arrays), tuple(group for group, _ in parts), covered)
     searched = Snapshot(writer.files, replace(snapshot.manifest, segments=(), cells=draft), cache.Owner())
     with progress.hidden(), cache.hold_leftovers():
         calibration = calibrate(executor, searched, centres, queries)
@@ -317,5 +310,6 @@ def _sample(executor: Executor, snapshot: Snapshot, size: int) -> np.ndarray:
     picks = random.integers(edges[:-1], edges[1:])
     wanted = [(segments[number].group, positions) for number, positions in split_among(picks, offsets)]
     read = snapshot.with_segments(()).read_rows
-    codes = executor.map("sample", lambda one: read(one[0], "codes", one[1]), wanted, 2 * current_budget().block)
+    with progress.hidden():
+        codes = executor.map("sample", lambda one: read(one[0], "codes", one[1]), wanted, 2 * current_budget().block)
     return np.concatenate(codes).take(random.permutation(size), axis=0)

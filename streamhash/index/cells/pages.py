@@ -10,6 +10,7 @@ from streamhash.arrays.offsets import ceil_div, offsets_of, pack, rows_in, split
 from streamhash.index.rows import n_votes, read_votes
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.pages import CELL, CHECKSUM, HIGH, N_SUMS, N_TILES, Pages, views_of
+from streamhash.kernels.search import SERIAL_MASK
 from streamhash.kernels.tiles import LANES, empty_tiles, to_tiles
 from streamhash.kernels.visits import CellMap
 from streamhash.runtime import cache
@@ -40,7 +41,7 @@ class Directory:
         starts = offsets_of(np.bincount(owners, minlength=len(centres)))
         self.map = CellMap(frozen(to_tiles(centres)), reaches, starts, np.argsort(owners, kind="stable"), frozen(table))
         self.n_cells, self._n_words = centres.shape
-        self._cells, self._tile_bytes = cells, 8 * self._n_words * LANES
+        self._tile_bytes = 8 * self._n_words * LANES
         self._paths = [part.chunk_path("pages") for part in cells.parts]
         first_rows = offsets_of(list(cells.segments.values()))
         self._first_tiles = offsets_of(table[:, N_TILES])
@@ -50,8 +51,9 @@ class Directory:
         self._part_pages = np.searchsorted(self._first_tiles, part_tiles)
         # The first number of each covered segment's rows, then of each part's label sums, and then the end.
         self.offsets = np.concatenate([first_rows[:-1], self.first_sums[self._part_pages]])
-        self.pages_bytes = pages_bytes(cells)  # the size of all pages
+        self.pages_bytes = snapshot.stored_bytes("pages")
         self.nbytes = size_of([*self.map, self._first_tiles, self.first_sums]) + cells.directory.nbytes - table.nbytes
+        self.pages_key = (snapshot.owner.name, cells.directory.path, "pages")  # of all pages, if the cache has them
         # What the directory and all pages take in the cache.
         self.loaded_bytes = self.nbytes + self.pages_bytes + self._first_tiles.nbytes + 2 * cache.ENTRY_OVERHEAD
         self._asked, self._loading = 0, ProcessLock()
@@ -61,10 +63,6 @@ class Directory:
         """Return the directory, through the cache."""
         return cache.fetch((snapshot.owner.name, cells.directory.path), partial(cls, snapshot, cells))
 
-    def loaded(self, snapshot: Snapshot) -> Pages | None:
-        """Return all pages, if they are in the cache."""
-        return cache.peek((snapshot.owner.name, self._cells.directory.path, "pages"))
-
     def waves(self, snapshot: Snapshot, wanted: np.ndarray) -> Iterator[tuple[Pages, int]]:
         """Read some rising pages, as many at a time as the budget allows.
 
@@ -73,7 +71,9 @@ class Directory:
         budget, files = current_budget(), snapshot.files
         self._asked += int(self.map.table[wanted, N_TILES].sum()) * self._tile_bytes
         if self._asked * _WORTH_LOADING >= self.pages_bytes and self.loaded_bytes <= budget.cache:
-            yield self._load_all(snapshot), len(self.map.table)
+            with self._loading:  # tasks that start together would each load a copy
+                pages = cache.fetch(self.pages_key, partial(self._load_all, snapshot))
+            yield pages, len(self.map.table)
             return
         if files.max_gap and len(wanted):
             gaps = (self._first_tiles[wanted[1:]] - self._first_tiles[wanted[:-1] + 1]) * self._tile_bytes
@@ -85,14 +85,9 @@ class Directory:
             yield self._read(snapshot, wanted[wave], tiles), int(wanted[wave.stop - 1]) + 1
 
     def _load_all(self, snapshot: Snapshot) -> Pages:
-        def load() -> Pages:
-            cache.make_room(self.pages_bytes)
-            self._asked = 0
-            every_page = np.arange(len(self.map.table))
-            return self._read(snapshot, every_page, empty_tiles(self._first_tiles[-1], self._n_words))
-
-        with self._loading:  # tasks that start together would each load a copy
-            return cache.fetch((snapshot.owner.name, self._cells.directory.path, "pages"), load)
+        cache.make_room(self.pages_bytes)
+        self._asked = 0
+        return self._read(snapshot, np.arange(len(self.map.table)), empty_tiles(self._first_tiles[-1], self._n_words))
 
     def _read(self, snapshot: Snapshot, wanted: np.ndarray, tiles: np.ndarray) -> Pages:
         """Read pages into the start of `tiles`. Consecutive pages are read and checked together."""
@@ -126,11 +121,6 @@ def first_reads(snapshot: Snapshot) -> list[Callable[[], object]]:
     return reads[:_MAX_FIRST_READS] if files.remote else []
 
 
-def pages_bytes(cells: Cells) -> int:
-    """Return the size of all pages."""
-    return sum(part.arrays["pages"].nbytes for part in cells.parts)
-
-
 class Coverage:
     """The covered segments of one commit."""
 
@@ -141,11 +131,11 @@ class Coverage:
         # The number in the cells of each one's first row, and last the number of rows in the cells.
         self.offsets = offsets_of(list(cells.segments.values()))
         self.size, self.live = int(self.offsets[-1]), sum(segment.live for segment in self.segments if segment)
+        self.mask_bytes = ceil_div(self.size, 8)  # the size of a mask of hidden rows
         # A snapshot of the commit's other segments.
         self.uncovered = snapshot.with_segments(snapshot.manifest.uncovered())
         groups = [*(segment and segment.group for segment in self.segments), *cells.parts]
-        # The groups that have the votes, by their numbers: first those of the segments, and then the parts of the
-        # cells.
+        # The groups that have the votes, by their numbers: first the segments', and then the parts of the cells.
         self.holders = {number: group for number, group in enumerate(groups) if group}
         self._firsts = np.array([segment.first if segment else 0 for segment in self.segments])
         self._has_gaps = np.array([bool(one and "serials" in one.group.arrays) for one in self.segments])
@@ -157,11 +147,6 @@ class Coverage:
     def of(cls, snapshot: Snapshot, cells: Cells) -> "Coverage":
         """Return the coverage, which is worked out once for each commit."""
         return snapshot.for_commit("coverage", cls, snapshot, cells)
-
-    @property
-    def mask_bytes(self) -> int:
-        """The size of a mask of hidden rows."""
-        return ceil_div(self.size, 8)
 
     def hidden(self, snapshot: Snapshot, allowed: IdSet | None) -> np.ndarray:
         """Return a bit for each row of the cells that is deleted or not allowed, or no bits if all rows count."""
@@ -183,22 +168,22 @@ class Coverage:
             bits[start // 8 : ceil_div(stop, 8)] |= np.packbits(padded, bitorder="little")
         return frozen(bits)
 
-    def serials(self, snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
-        """Return the serial numbers of some live rows of the cells."""
+    def with_serials(self, snapshot: Snapshot, ranks: np.ndarray) -> np.ndarray:
+        """Put serial numbers in the place of the cells' own in the ranks of live rows. Both rise as rows are added."""
+        rows = ranks & SERIAL_MASK
         owners = self.offsets.searchsorted(rows, "right") - 1
         positions = rows - self.offsets[owners]
         if self._any_gaps and len(in_gapped := np.flatnonzero(self._has_gaps[owners])):
             in_gapped = in_gapped[np.argsort(rows[in_gapped])]
             wanted = [(self.holders[number], own) for number, own in split_among(rows[in_gapped], self.offsets)]
             positions[in_gapped] = snapshot.values_in("serials", wanted)
-        return self._firsts[owners] + positions
+        return ranks - rows + (self._firsts[owners] + positions)
 
 
 class JoinedVotes:
     """The votes of the covered rows and then the label sums of the groups, each at its number in the cells."""
 
     def __init__(self, snapshot: Snapshot, directory: Directory, coverage: Coverage) -> None:
-        assert snapshot.manifest.cells
         self._offsets, self._shape = directory.offsets, (int(directory.offsets[-1]), n_votes(snapshot.manifest))
         self._holders = [
             (number, group, "labels" if number < len(coverage.segments) else "label_sums")
@@ -210,14 +195,8 @@ class JoinedVotes:
         self._nbytes = 8 * self._shape[0] * self._shape[1]
         self._with_cells = self._nbytes + cache.ENTRY_OVERHEAD + directory.loaded_bytes
         # Within one set of cells, segments only ever go. So their number says which are there.
-        path = snapshot.manifest.cells.directory.path
-        self._key = snapshot.owner.name, path, "votes", len(self._holders), self._shape
+        self._key = *directory.pages_key, "votes", len(self._holders), self._shape
         self._asked, self._loading = 0, ProcessLock()
-
-    @classmethod
-    def of(cls, snapshot: Snapshot, directory: Directory, coverage: Coverage) -> "JoinedVotes":
-        """Return the one for this commit."""
-        return snapshot.for_commit("joined votes", cls, snapshot, directory, coverage)
 
     def if_worth_loading(self, snapshot: Snapshot, n_rows: int) -> np.ndarray | None:
         """Return the array to a query that wants about this many rows, or None if it had better read their pieces."""

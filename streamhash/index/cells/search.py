@@ -8,14 +8,14 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from operator import call
-from typing import NamedTuple, TypeVar
+from operator import call, methodcaller
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from streamhash.arrays.blocks import stack
 from streamhash.arrays.offsets import ceil_div, filled
-from streamhash.index.cells.pages import Coverage, Directory, JoinedVotes
+from streamhash.index.cells.pages import NONE_HIDDEN, Coverage, Directory, JoinedVotes
 from streamhash.index.rows import n_votes, read_votes
 from streamhash.kernels.centres import rank_centres
 from streamhash.kernels.hits import (
@@ -32,18 +32,24 @@ from streamhash.kernels.hits import (
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.pages import Pages
 from streamhash.kernels.rounds import N_ROUNDS, Rounds, plan_round, run_rounds
-from streamhash.kernels.search import LAST_RANK, SERIAL_BITS, SERIAL_MASK
+from streamhash.kernels.search import LAST_RANK, SERIAL_BITS
 from streamhash.kernels.visits import DISTANCE, PAGE, QUERY
+from streamhash.runtime import cache
 from streamhash.runtime.budget import batch_rows
 from streamhash.runtime.threads import in_threads, thread_count
 from streamhash.storage.ids import IdSet
 from streamhash.storage.snapshot import Snapshot
 
-_NO_VISITS = np.empty((0, 3), np.int32)
+_NO_VISITS, _NO_SUMS = np.empty((0, 3), np.int32), np.empty(0, np.int64)
 _EXACT_PROBES = 16  # with one more for every 8 neighbours, these cells leave the limits nearly final
 _VISITS = 1024  # the room for each query in an exact search. If they need more, fewer queries go at a time.
 _HITS = 256  # the same for its hits
+_LISTED = 256  # the room for each query's listed rows. When it is full, their labels are fetched.
+_TIES = 32  # a query has room for twice its k nearest rows, and for this many more
 _MIN_THREAD_QUERIES = 8  # fewer take less time than waking a thread
+
+AddVotes = Callable[[np.ndarray, np.ndarray], None]  # takes a list of (row, query, distance), and the rows of votes
+W = TypeVar("W", bound="Walk")
 
 
 class Effort(NamedTuple):
@@ -66,16 +72,85 @@ class Effort(NamedTuple):
         """The room for one query's visits."""
         return max(2 * self.n_probes, _VISITS if self.usual_limit < 0 else 0)
 
-    def row_bytes(self, n_bits: int) -> int:
-        """Return the memory that one query takes: its ranked cells, visits in two orders, hits and counts."""
-        return 8 * self.n_probes + 2 * 12 * self.visits + 4 * HIT_COLUMNS * _HITS + 2 * 4 * (n_bits + 1)
+    def row_bytes(self, n_bits: int, listed: bool = True) -> int:
+        """Return the memory of one query: its ranked cells, visits in two orders, hits, counts and `listed` rows."""
+        walk_bytes = 8 * self.n_probes + 2 * 12 * self.visits + 4 * HIT_COLUMNS * _HITS + 2 * 4 * (n_bits + 1)
+        return walk_bytes + 2 * 24 * _LISTED * listed
+
+
+class CellSearch:
+    """A question for the cells of a snapshot. With `every_row`, even the rows that the snapshot lacks count."""
+
+    def __init__(self, snapshot: Snapshot, effort: Effort, allowed: IdSet | None, every_row: bool = False) -> None:
+        cells = snapshot.manifest.cells
+        assert cells
+        self.snapshot, self.effort, self.coverage = snapshot, effort, Coverage.of(snapshot, cells)
+        self.hidden = NONE_HIDDEN if every_row else self.coverage.hidden(snapshot, allowed)
+        self.directory = Directory.of(snapshot, cells)
+
+    def nearest(self, codes: np.ndarray) -> np.ndarray:
+        """Return the rising ranks of each code's k nearest rows, with LAST_RANK for those that the cells lack."""
+        return stack([walk.ranks for walk in self.run(_NearestInCells, codes)])
+
+    def in_range(self, codes: np.ndarray) -> np.ndarray:
+        """Return pairs of a query and a rank, for the rows within the limit."""
+        return np.concatenate([walk.pairs() for walk in self.run(_Listing, codes)])
+
+    def votes(self, codes: np.ndarray, add: AddVotes | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return each query's number of rows at each distance, and its limit. The counts are complete up to that.
+
+        `add` is given the votes of those rows, and of some beyond the limits. Threads call it for different queries.
+        """
+        if add is None:
+            walks = self.run(Walk, codes)
+        else:
+            joined = self.snapshot.for_commit("joined votes", JoinedVotes, self.snapshot, self.directory, self.coverage)
+            votes = joined.if_worth_loading(self.snapshot, len(codes) * self.effort.k)
+            walks = self.run(_CellVoters, codes, add, votes)
+        return stack([walk.state.counts for walk in walks]), stack([walk.state.limits for walk in walks])
+
+    def run(self, kind: Callable[..., W], codes: np.ndarray, *args: Any) -> list[W]:
+        """Run a kind of walk, with its further arguments, for each of some consecutive slices of the queries."""
+        if len(codes) < 2 * _MIN_THREAD_QUERIES:
+            walks = [kind(self, codes, 0, *args)]
+        else:
+            step = ceil_div(len(codes), min(thread_count(), len(codes) // _MIN_THREAD_QUERIES))
+            walks = [kind(self, codes[first : first + step], first, *args) for first in range(0, len(codes), step)]
+        if pages := cache.peek(self.directory.pages_key):
+            in_threads(lambda walk: walk.run_in_memory(pages), walks)
+        else:
+            self._run_in_waves(walks)
+        return walks
+
+    def _run_in_waves(self, walks: Sequence["Walk"]) -> None:
+        """The walks keep in step, so that each page that is read serves all of them."""
+        cell_map = self.directory.map
+        rounds = in_threads(lambda walk: walk.rounds(at_once=self.snapshot.files.remote), walks)
+        plans = [partial(plan_round, cell_map, own, walk.state) for own, walk in zip(rounds, walks, strict=True)]
+        for number in range(N_ROUNDS):
+            firsts = [0] * len(walks)
+            while any(first < len(walk.state.queries) for first, walk in zip(firsts, walks, strict=True)):
+                calls = [partial(plan, number, first) for plan, first in zip(plans, firsts, strict=True)]
+                planned = in_threads(call, calls)
+                firsts = [first for _, first in planned]
+                self._visit_in_waves(walks, [visits for visits, _ in planned])
+        in_threads(lambda walk: walk.finish(), walks)
+
+    def _visit_in_waves(self, walks: Sequence["Walk"], planned: list[np.ndarray]) -> None:
+        wanted = np.zeros(len(self.directory.map.table), bool)
+        for walk, visits in zip(walks, planned, strict=True):
+            walk.waiting = visits
+            wanted[visits[:, PAGE]] = True
+        for pages, next_page in self.directory.waves(self.snapshot, np.flatnonzero(wanted)):
+            in_threads(methodcaller("visit", pages, next_page), walks)
 
 
 class Walk:
     """One thread's share of a batch. A subclass says in `take` what becomes of the hits."""
 
-    def __init__(self, directory: Directory, effort: Effort, hidden: np.ndarray, codes: np.ndarray) -> None:
-        self.directory, self._effort, n = directory, effort, len(codes)
+    def __init__(self, search: CellSearch, codes: np.ndarray, first_query: int) -> None:
+        self.search, self.directory, self._first_query = search, search.directory, first_query
+        effort, hidden, n = search.effort, search.hidden, len(codes)
         shape = (n, effort.limit + 1)
         self.state = Progress(
             queries=frozen(codes),
@@ -86,7 +161,7 @@ class Walk:
             hidden=hidden,
             hidden_counts=np.zeros(shape if len(hidden) else (0, 0), np.uint32),
         )
-        self._hits, self._n_hits = np.empty((_HITS * n + MIN_HITS, HIT_COLUMNS), np.int32), 0
+        self._hits, self.waiting = np.empty((_HITS * n + MIN_HITS, HIT_COLUMNS), np.int32), _NO_VISITS
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
         """Take in some hits while their pages are in memory. They are within the limits so far."""
@@ -96,7 +171,7 @@ class Walk:
 
     def rounds(self, at_once: bool = False) -> Rounds:
         """Rank the cells for each query, and return what the rounds are planned from. They may be read `at_once`."""
-        queries, effort = self.state.queries, self._effort
+        queries, effort = self.state.queries, self.search.effort
         ranked = rank_centres(self.directory.map.centres, queries, min(effort.n_probes, self.directory.n_cells))
         return Rounds(ranked, effort.n_probes if at_once else 1, effort.usual_limit, effort.visits * len(queries))
 
@@ -105,101 +180,31 @@ class Walk:
         fields = tuple(pages), tuple(self.directory.map), tuple(self.rounds()), tuple(self.state)
         place, waiting = (0, 0), _NO_VISITS
         while True:
-            place, waiting, self._n_hits = run_rounds(fields, place, waiting, self._hits)
-            self.release(pages)
+            place, waiting, n_hits = run_rounds(fields, place, waiting, self._hits)
+            if n_hits:
+                self.take(pages, self._hits[:n_hits])
             if not len(waiting):
                 break
         self.finish()
 
-    def visit(self, pages: Pages, visits: np.ndarray) -> None:
-        """Make visits to pages that are in memory."""
+    def visit(self, pages: Pages, next_page: int) -> None:
+        """Make the waiting visits to a wave of pages, which ends before `next_page`."""
+        count = bisect_left(self.waiting[:, PAGE], next_page)
+        visits, self.waiting = self.waiting[:count], self.waiting[count:]
         while len(visits):
-            table = self.directory.map.table
-            made, self._n_hits = visit_pages(pages, table, visits, self.state, self._hits, self._n_hits)
+            made, n_hits = visit_pages(pages, self.directory.map.table, visits, self.state, self._hits, 0)
+            if n_hits:
+                self.take(pages, self._hits[:n_hits])
             visits = visits[made:]
-            if len(visits):
-                self.release(pages)
-
-    def release(self, pages: Pages) -> None:
-        """Hand the hits on, as their list is full or their pages are about to go."""
-        if self._n_hits:
-            self.take(pages, self._hits[: self._n_hits])
-        self._n_hits = 0
-
-
-S = TypeVar("S", bound=Walk)
-
-
-def run(snapshot: Snapshot, directory: Directory, n_queries: int, new_search: Callable[[slice], S]) -> list[S]:
-    """Run a search for each of some consecutive slices of the queries, and return those."""
-    if n_queries < 2 * _MIN_THREAD_QUERIES:
-        searches = [new_search(slice(0, n_queries))]
-    else:
-        step = ceil_div(n_queries, min(thread_count(), n_queries // _MIN_THREAD_QUERIES))
-        searches = [new_search(slice(start, start + step)) for start in range(0, n_queries, step)]
-    if pages := directory.loaded(snapshot):
-        in_threads(lambda search: search.run_in_memory(pages), searches)
-    else:
-        _run_in_waves(snapshot, directory, searches)
-    return searches
-
-
-def _run_in_waves(snapshot: Snapshot, directory: Directory, searches: Sequence[Walk]) -> None:
-    """The searches keep in step, so that each page that is read serves all of them."""
-    rounds = in_threads(lambda search: search.rounds(at_once=snapshot.files.remote), searches)
-    planners = [partial(plan_round, directory.map, own, one.state) for own, one in zip(rounds, searches, strict=True)]
-    for number in range(N_ROUNDS):
-        firsts = [0] * len(searches)
-        while any(first < len(search.state.queries) for first, search in zip(firsts, searches, strict=True)):
-            calls = [partial(plan, number, first) for plan, first in zip(planners, firsts, strict=True)]
-            planned = in_threads(call, calls)
-            firsts = [first for _, first in planned]
-            _visit_in_waves(snapshot, directory, searches, [visits for visits, _ in planned])
-    in_threads(lambda search: search.finish(), searches)
-
-
-def _visit_in_waves(
-    snapshot: Snapshot, directory: Directory, searches: Sequence[Walk], waiting: list[np.ndarray]
-) -> None:
-    wanted = np.zeros(len(directory.map.table), bool)
-    for visits in waiting:
-        wanted[visits[:, PAGE]] = True
-
-    def visit(pages: Pages, next_page: int, number: int) -> None:
-        count = bisect_left(waiting[number][:, PAGE], next_page)
-        searches[number].visit(pages, waiting[number][:count])
-        searches[number].release(pages)
-        waiting[number] = waiting[number][count:]
-
-    for pages, next_page in directory.waves(snapshot, np.flatnonzero(wanted)):
-        in_threads(partial(visit, pages, next_page), range(len(searches)))
-
-
-_NO_SUMS = np.empty(0, np.int64)
-_TIES = 32  # a query has room for twice its k nearest rows, and for this many more
-_LISTED = 256  # the room for each query's listed rows. When it is full, their labels are fetched.
-
-AddVotes = Callable[[np.ndarray, np.ndarray], None]  # takes a list of (row, query, distance), and the rows of votes
-
-
-class _Opened(NamedTuple):
-    """What the threads of one search share."""
-
-    snapshot: Snapshot
-    directory: Directory
-    coverage: Coverage
-    effort: Effort
-    hidden: np.ndarray
 
 
 class _NearestInCells(Walk):
     """Keeps the best ranks for each query. Ties at its limit mostly fit beside them, so one sort picks the best."""
 
-    def __init__(self, opened: _Opened, codes: np.ndarray, queries: slice) -> None:
-        super().__init__(opened.directory, opened.effort, opened.hidden, codes[queries])
-        self._opened, n = opened, len(self.state.queries)
-        keys = filled((n, 2 * opened.effort.k + _TIES), LAST_RANK)
-        self._kept = Candidates(keys, np.zeros(n, np.int64), filled(n, LAST_RANK))
+    def __init__(self, search: CellSearch, codes: np.ndarray, first_query: int) -> None:
+        super().__init__(search, codes, first_query)
+        keys = filled((len(codes), 2 * search.effort.k + _TIES), LAST_RANK)
+        self._kept = Candidates(keys, np.zeros(len(codes), np.int64), filled(len(codes), LAST_RANK))
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
         keep_nearest(pages, self.directory.map.table, hits, self.state, self._kept)
@@ -208,22 +213,15 @@ class _NearestInCells(Walk):
         self._kept.keys.sort()
         self.ranks = self._kept.keys[:, : self.state.k]
         found = self.ranks != LAST_RANK
-        self.ranks[found] = _with_serials(self._opened, self.ranks[found])
-
-
-def _with_serials(opened: _Opened, ranks: np.ndarray) -> np.ndarray:
-    """Put serial numbers in the place of the cells' own numbers. Both rise in the order of addition."""
-    rows = ranks & SERIAL_MASK
-    return ranks - rows + opened.coverage.serials(opened.snapshot, rows)
+        self.ranks[found] = self.search.coverage.with_serials(self.search.snapshot, self.ranks[found])
 
 
 class _Listing(Walk):
     """Lists (row, query, distance) for the rows that are hit."""
 
-    def __init__(self, opened: _Opened, codes: np.ndarray, queries: slice) -> None:
-        super().__init__(opened.directory, opened.effort, opened.hidden, codes[queries])
-        self._opened, self._first_query, self._room = opened, queries.start, _LISTED * len(self.state.queries)
-        self._first_sums = _NO_SUMS
+    def __init__(self, search: CellSearch, codes: np.ndarray, first_query: int) -> None:
+        super().__init__(search, codes, first_query)
+        self._first_sums, self._room = _NO_SUMS, _LISTED * len(codes)
         self._lists: list[np.ndarray] = []
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
@@ -239,7 +237,7 @@ class _Listing(Walk):
     def pairs(self) -> np.ndarray:
         """Return the number in the batch of the query, and the rank, of each listed row."""
         rows, queries, distances = np.concatenate([np.empty((0, 3), np.int64), *self._lists]).T
-        ranks = _with_serials(self._opened, (distances << SERIAL_BITS) + rows)
+        ranks = self.search.coverage.with_serials(self.search.snapshot, (distances << SERIAL_BITS) + rows)
         return np.column_stack([self._first_query + queries, ranks])
 
 
@@ -247,10 +245,10 @@ class _CellVoters(_Listing):
     """Fetches the labels of the listed rows as late as it can, since many are outside the limits by then."""
 
     def __init__(
-        self, opened: _Opened, codes: np.ndarray, add: AddVotes, joined: np.ndarray | None, queries: slice
+        self, search: CellSearch, codes: np.ndarray, first: int, add: AddVotes, joined: np.ndarray | None
     ) -> None:
-        super().__init__(opened, codes, queries)
-        self._first_sums, self._add_votes, self._joined, self._n_listed = opened.directory.first_sums, add, joined, 0
+        super().__init__(search, codes, first)
+        self._first_sums, self._add_votes, self._joined, self._n_listed = search.directory.first_sums, add, joined, 0
 
     def _add(self, listed: np.ndarray) -> None:
         self._lists.append(listed)
@@ -276,9 +274,9 @@ class _CellVoters(_Listing):
 
     def _read_and_add(self, near: np.ndarray, starts: list[int]) -> None:
         """Read the votes of a list that is sorted by holder, a batch at a time."""
-        coverage, positions = self._opened.coverage, near[:, ROW] - self.directory.offsets[:-1].repeat(np.diff(starts))
+        coverage, positions = self.search.coverage, near[:, ROW] - self.directory.offsets[:-1].repeat(np.diff(starts))
         spans = [(coverage.holders[number], *span) for number, span in enumerate(pairwise(starts)) if span[0] < span[1]]
-        snapshot = self._opened.snapshot
+        snapshot = self.search.snapshot
         n_rows, step = starts[len(coverage.segments)], batch_rows(n_votes(snapshot.manifest))
         for low, high, are_sums in ((0, n_rows, False), (n_rows, len(near), True)):
             for start in range(low, high, step):
@@ -288,50 +286,3 @@ class _CellVoters(_Listing):
                 near[start:stop, ROW] = np.arange(stop - start)
                 votes = read("label_sums") if are_sums else read_votes(snapshot.manifest, read)
                 self._add_votes(near[start:stop], frozen(votes))
-
-
-class CellSearch(NamedTuple):
-    """A question for the cells of a snapshot. It is small, so it can travel with a task."""
-
-    snapshot: Snapshot
-    effort: Effort
-    allowed: IdSet | None
-
-    @property
-    def row_bytes(self) -> int:
-        """The memory that one query takes."""
-        return self.effort.row_bytes(self.snapshot.manifest.n_bits) + 2 * 24 * _LISTED
-
-    def _open(self) -> _Opened:
-        snapshot, cells = self.snapshot, self.snapshot.manifest.cells
-        assert cells
-        coverage = Coverage.of(snapshot, cells)
-        hidden = coverage.hidden(snapshot, self.allowed)
-        return _Opened(snapshot, Directory.of(snapshot, cells), coverage, self.effort, hidden)
-
-    def nearest(self, codes: np.ndarray) -> np.ndarray:
-        """Return the rising ranks of each code's k nearest rows, with LAST_RANK for those that the cells lack."""
-        opened = self._open()
-        searches = run(self.snapshot, opened.directory, len(codes), partial(_NearestInCells, opened, codes))
-        return stack([search.ranks for search in searches])
-
-    def in_range(self, codes: np.ndarray) -> np.ndarray:
-        """Return pairs of a query and a rank, for the rows within the limit."""
-        opened = self._open()
-        searches = run(self.snapshot, opened.directory, len(codes), partial(_Listing, opened, codes))
-        return np.concatenate([search.pairs() for search in searches])
-
-    def votes(self, codes: np.ndarray, add: AddVotes | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return each query's number of rows at each distance, and its limit. The counts are complete up to that.
-
-        `add` is given the votes of those rows, and of some beyond the limits. Threads call it for different queries.
-        """
-        opened = self._open()
-        snapshot, directory, coverage, effort, hidden = opened
-        if add is None:
-            searches = run(snapshot, directory, len(codes), lambda own: Walk(directory, effort, hidden, codes[own]))
-        else:
-            joined = JoinedVotes.of(snapshot, directory, coverage).if_worth_loading(snapshot, len(codes) * effort.k)
-            searches = run(snapshot, directory, len(codes), partial(_CellVoters, opened, codes, add, joined))
-        states = [search.state for search in searches]
-        return stack([state.counts for state in states]), stack([state.limits for state in states])

@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +18,15 @@ import numpy as np
 from streamhash.arrays.offsets import ceil_div, offsets_of, pack, rows_in, sorted_by
 from streamhash.index.cells.centres import Centres
 from streamhash.index.rows import MAX_BITS, n_votes, read_votes
+from streamhash.index.tree import running_total
 from streamhash.kernels import pages as layout
 from streamhash.kernels import tree
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.tiles import empty_tiles
+from streamhash.runtime import progress
 from streamhash.runtime.executors import Executor
 from streamhash.storage.groups import Group, GroupWriter, checksum, read_checked
 from streamhash.storage.log import CELLS
-from streamhash.storage.manifest import Segment
 from streamhash.storage.segments import Segmenting
 from streamhash.storage.snapshot import Snapshot
 
@@ -35,6 +36,8 @@ _MAX_PARCELS = 1 << 18  # bounds the lists that the client holds, and the number
 _MIN_FAN_OUT = 16
 _OUTER_GROUPS = 512  # on 100 million codes, a query then reads a quarter of what whole cells would take
 _SLACK = 1.25  # a bucket's size is estimated from a sample, so it may turn out this much larger before it is split
+
+Part = tuple[Group, np.ndarray]  # a group of pages that has been written, with its rows of the table of pages
 
 
 def min_summed(snapshot: Snapshot) -> int:
@@ -81,40 +84,10 @@ class _Sorting(NamedTuple):
 class _Range(NamedTuple):
     """Some rows of a segment. The cells number the segment's rows from `offset`."""
 
-    segment: Segment
+    group: Group
     offset: int
     start: int
     stop: int
-
-    def read(self, job: _Sorting) -> _Groups:
-        """Group the rows, and find each group's cell."""
-        codes = frozen(job.snapshot.read_range(self.segment.group, "codes", self.start, self.stop))
-        owners, firsts = tree.find_groups(codes)
-        counts = np.bincount(owners)
-        positions = self.start + tree.list_members(owners, frozen(offsets_of(counts).astype(np.int32)))
-        distinct = codes.take(firsts, axis=0)
-        cells = job.centres.cells_of(distinct)
-        radii = job.centres.radii_of(distinct, cells)
-        # A code with more rows than a group can have gets full groups, and then one with the rest.
-        repeats = (counts + layout.MAX_GROUP_ROWS - 1) // layout.MAX_GROUP_ROWS
-        sizes = np.full(repeats.sum(), layout.MAX_GROUP_ROWS, np.uint8)
-        sizes[np.cumsum(repeats) - 1] = counts - layout.MAX_GROUP_ROWS * (repeats - 1)
-        summed = sizes >= min_summed(job.snapshot)
-        return _Groups(
-            codes=np.repeat(distinct, repeats, axis=0),
-            sums=self._sums(job.snapshot, positions[np.repeat(summed, sizes)], sizes[summed]),
-            rows=positions.astype(np.uint32) + np.uint32(self.offset),
-            cells=np.repeat(cells.astype(np.uint32), repeats),
-            radii=np.repeat(radii, repeats),
-            sizes=sizes,
-        )
-
-    def _sums(self, snapshot: Snapshot, positions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        if not (n_votes(snapshot.manifest) and len(sizes)):
-            return np.empty((len(sizes), n_votes(snapshot.manifest)))
-        votes = read_votes(snapshot.manifest, partial(snapshot.read_rows, self.segment.group, positions=positions))
-        members, starts = np.arange(len(positions), dtype=np.int32), offsets_of(sizes).astype(np.int32)
-        return tree.sum_groups(frozen(votes), frozen(members), frozen(starts))
 
 
 class _Parcel(NamedTuple):
@@ -128,41 +101,56 @@ class _Parcel(NamedTuple):
     n_rows: int
 
 
-class _Parcels(NamedTuple):
-    """What one task takes up from the round before."""
-
-    parcels: list[_Parcel]
-
-    def read(self, job: _Sorting) -> _Groups:
-        """Read the parcels, and join them."""
-        return _Groups(*map(np.concatenate, zip(*map(partial(self._unpack, job), self.parcels), strict=True)))
-
-    def _unpack(self, job: _Sorting, parcel: _Parcel) -> list[np.ndarray]:
-        n_groups, n_words = parcel.n_groups, job.centres.codes.shape[1]
-        kinds = [
-            (np.uint64, (n_groups, n_words)),
-            (np.float64, (parcel.n_sums, n_votes(job.snapshot.manifest))),
-            (np.uint32, (parcel.n_rows,)),
-            (np.uint32, (n_groups,)),
-            (np.uint16, (n_groups,)),
-            (np.uint8, (n_groups,)),
-        ]
-        ends = [0]
-        for dtype, shape in kinds:
-            ends.append(ends[-1] + math.prod(shape) * np.dtype(dtype).itemsize)
-        content = np.empty(ends[-1], np.uint8)
-        read_checked(job.writer.files, parcel.path, parcel.start, content, 0, parcel.checksum)
-        return [
-            content[start:stop].view(dtype).reshape(shape)
-            for (dtype, shape), (start, stop) in zip(kinds, pairwise(ends), strict=True)
-        ]
+_Source = _Range | list[_Parcel]  # what one task takes up: rows in the first round, and then parcels
 
 
-class Part(NamedTuple):
-    """A group of pages that has been written, with its rows of the table of pages."""
+def _unpack(job: _Sorting, parcel: _Parcel) -> Iterator[np.ndarray]:
+    kinds = [
+        (np.uint64, (parcel.n_groups, job.centres.codes.shape[1])),
+        (np.float64, (parcel.n_sums, n_votes(job.snapshot.manifest))),
+        (np.uint32, (parcel.n_rows,)),
+        (np.uint32, (parcel.n_groups,)),
+        (np.uint16, (parcel.n_groups,)),
+        (np.uint8, (parcel.n_groups,)),
+    ]
+    ends = [0, *accumulate(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in kinds)]
+    content = np.empty(ends[-1], np.uint8)
+    read_checked(job.writer.files, parcel.path, parcel.start, content, 0, parcel.checksum)
+    for (dtype, shape), (start, stop) in zip(kinds, pairwise(ends), strict=True):
+        yield content[start:stop].view(dtype).reshape(shape)
 
-    group: Group
-    table: np.ndarray
+
+def _read(job: _Sorting, source: _Source) -> _Groups:
+    """Join some parcels, or else group some rows and find each group's cell."""
+    if isinstance(source, list):
+        return _Groups(*map(np.concatenate, zip(*(_unpack(job, parcel) for parcel in source), strict=True)))
+    codes = frozen(job.snapshot.read_range(source.group, "codes", source.start, source.stop))
+    owners, firsts = tree.find_groups(codes)
+    counts = np.bincount(owners)
+    positions = source.start + tree.list_members(owners, running_total(counts))
+    distinct = codes.take(firsts, axis=0)
+    cells = job.centres.cells_of(distinct)
+    radii = job.centres.radii_of(distinct, cells)
+    # A code with more rows than a group can have gets full groups, and then one with the rest.
+    repeats = (counts + layout.MAX_GROUP_ROWS - 1) // layout.MAX_GROUP_ROWS
+    sizes = np.full(repeats.sum(), layout.MAX_GROUP_ROWS, np.uint8)
+    sizes[np.cumsum(repeats) - 1] = counts - layout.MAX_GROUP_ROWS * (repeats - 1)
+    summed = sizes >= min_summed(job.snapshot)
+    return _Groups(
+        codes=np.repeat(distinct, repeats, axis=0),
+        sums=_sums(job.snapshot, source.group, positions[np.repeat(summed, sizes)], sizes[summed]),
+        rows=positions.astype(np.uint32) + np.uint32(source.offset),
+        cells=np.repeat(cells.astype(np.uint32), repeats),
+        radii=np.repeat(radii, repeats),
+        sizes=sizes,
+    )
+
+
+def _sums(snapshot: Snapshot, group: Group, positions: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    if not (n_votes(snapshot.manifest) and len(sizes)):
+        return np.empty((len(sizes), n_votes(snapshot.manifest)))
+    votes = read_votes(snapshot.manifest, partial(snapshot.read_rows, group, positions=positions))
+    return tree.sum_groups(frozen(votes), frozen(np.arange(len(positions), dtype=np.int32)), running_total(sizes))
 
 
 def write_pages(
@@ -179,20 +167,21 @@ def write_pages(
     rows_before = offsets_of(np.bincount(centres.cells_of(sample), minlength=len(centres.codes)))[:-1]
     n_buckets = ceil_div(snapshot.size, min(max_rows, ceil_div(snapshot.size, executor.slots)))
     job = _Sorting(snapshot.with_segments(()), writer, centres, rows_before * n_buckets // (len(sample) + 1))
-    sources: Sequence[_Range | _Parcels] = [
-        _Range(segment, first_row + offset, start, min(start + max_rows, segment.size))
+    sources: Sequence[_Source] = [
+        _Range(segment.group, first_row + offset, start, min(start + max_rows, segment.size))
         for segment, offset in zip(segments, offsets_of([one.size for one in segments]).tolist(), strict=False)
         for start in range(0, segment.size, max_rows)
     ]
     task_bytes = segmenting.task_bytes(min(max_rows, snapshot.size))
     temporary: list[Group] = []
-    for stride in _strides(n_buckets, max(_MIN_FAN_OUT, _MAX_PARCELS // len(sources))):
-        logger.info("Dealing the rows of %d tasks to %d buckets, %d to a range", len(sources), n_buckets, stride)
-        dealt = executor.map("deal", partial(_deal, job, stride), sources, task_bytes)
-        writer.discard(temporary)
-        temporary = [group for group, _ in dealt]
-        sources = _regrouped([parcels for _, parcels in dealt], int(_SLACK * max_rows))
-    parts = executor.map("pages", partial(_write_part, job), sources, task_bytes)
+    with progress.progress("Building cells", 2):
+        for stride in _strides(n_buckets, max(_MIN_FAN_OUT, _MAX_PARCELS // len(sources))):
+            logger.info("Dealing the rows of %d tasks to %d buckets, %d to a range", len(sources), n_buckets, stride)
+            dealt = executor.map("deal", partial(_deal, job, stride), sources, task_bytes)
+            writer.discard(temporary)
+            temporary = [group for group, _ in dealt]
+            sources = _regrouped([parcels for _, parcels in dealt], int(_SLACK * max_rows))
+        parts = executor.map("pages", partial(_write_part, job), sources, task_bytes)
     writer.discard(temporary)
     return parts
 
@@ -205,8 +194,8 @@ def _strides(n_buckets: int, fan_out: int) -> list[int]:
     return strides
 
 
-def _deal(job: _Sorting, stride: int, source: _Range | _Parcels) -> tuple[Group, dict[int, _Parcel]]:
-    groups = source.read(job)
+def _deal(job: _Sorting, stride: int, source: _Source) -> tuple[Group, dict[int, _Parcel]]:
+    groups = _read(job, source)
     targets = job.buckets // stride
     order, firsts = sorted_by(targets[groups.cells], int(targets[-1]) + 1)
     groups = groups.reordered(order)
@@ -226,16 +215,13 @@ def _deal(job: _Sorting, stride: int, source: _Range | _Parcels) -> tuple[Group,
     return group, {target: parcel._replace(path=path) for target, parcel in parcels.items()}
 
 
-def _regrouped(dealt: list[dict[int, _Parcel]], max_rows: int) -> list[_Parcels]:
+def _regrouped(dealt: list[dict[int, _Parcel]], max_rows: int) -> list[list[_Parcel]]:
     by_target = defaultdict(list)
     for parcels in dealt:
         for target, parcel in parcels.items():
             by_target[target].append(parcel)
-    return [
-        _Parcels(own[some])
-        for _, own in sorted(by_target.items())
-        for some in pack([parcel.n_rows for parcel in own], max_rows)
-    ]
+    in_order = (by_target[target] for target in sorted(by_target))
+    return [own[some] for own in in_order for some in pack([parcel.n_rows for parcel in own], max_rows)]
 
 
 def _page_starts(start: int, stop: int) -> Iterator[int]:
@@ -246,8 +232,8 @@ def _page_starts(start: int, stop: int) -> Iterator[int]:
         start, size = start + size, min(4 * size, layout.MAX_PAGE_GROUPS)
 
 
-def _write_part(job: _Sorting, source: _Parcels) -> Part:
-    groups = source.read(job)
+def _write_part(job: _Sorting, source: _Source) -> Part:
+    groups = _read(job, source)
     keys = (groups.cells.astype(np.int64) * (MAX_BITS + 1) + (MAX_BITS - groups.radii)) << 32
     keys |= np.arange(len(keys))
     keys.sort()  # several times as fast as an argsort
@@ -273,4 +259,4 @@ def _write_part(job: _Sorting, source: _Parcels) -> Part:
     for page, (start, stop) in enumerate(pairwise(first_tiles.tolist())):
         table[page, layout.CHECKSUM] = running = checksum(tiles[start:stop], running)
     arrays = {"pages": tiles, "label_sums": groups.sums} if groups.sums.size else {"pages": tiles}
-    return Part(job.writer.checked().write(CELLS, arrays, in_pieces=bool(groups.sums.size)), table)
+    return job.writer.checked().write(CELLS, arrays, in_pieces=bool(groups.sums.size)), table

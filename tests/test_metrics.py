@@ -139,7 +139,7 @@ def test_the_ranking_loss_of_one_label_counts_a_weight_as_so_many_copies():
     )
     copies = np.repeat(true, weights), np.repeat(scores, weights)
     wrong = copies[1][copies[0] == 0] >= copies[1][copies[0] == 1][:, None]
-    assert means(["ranking_loss"], true, scores, sample_weight=weights)[0] == pytest.approx(wrong.mean())
+    assert means(["ranking_loss"], true, scores, weights=weights)[0] == pytest.approx(wrong.mean())
 
 
 def test_only_the_measures_are_listed():

@@ -10,14 +10,13 @@ With `per_row=True` they give an array with a value for each row, which is lazy 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from inspect import cleandoc
-from textwrap import indent
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.linalg import norm
 
 from streamhash.arrays.blocks import ArrayLike, Block, Result, as_dense, as_weights, require_finite
-from streamhash.arrays.inputs import as_matrix, as_reader, in_order, require_same_order, require_same_rows
+from streamhash.arrays.inputs import as_matrix, in_order, require_same_order, require_same_rows, weight_reader
 from streamhash.arrays.labels import as_distributions, as_label_sets, best_labels
 from streamhash.arrays.readers import Converted, Reader
 from streamhash.errors import warn, whole_number
@@ -46,37 +45,60 @@ HIGHER_IS_BETTER = ("cosine", "intersection", "accuracy", "average_precision", "
 _Value: TypeAlias = "float | Result"  # the mean, or with `per_row` an array
 
 
-# The parameters that measures share, as their help describes them.
-_OF_DISTRIBUTIONS = """y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true distributions d and the predicted ones p, as shares, percentages or counts."""
-_OF_SETS = """y_true, y_pred : arrays of shape (n_rows, n_labels)
-        The true and the predicted label sets, as 0/1 or −1/+1."""
-_OF_SCORES = """y_true, y_score : arrays of shape (n_rows, n_labels)
-        The true label sets, as 0/1 or −1/+1, and the scores. Rows with no true label are left out."""
-_OF_RANKS = f"{_OF_SCORES}\n        Tied scores all take the worst of their ranks."
-_OF_BEST = f"""{_OF_SCORES}
-    k : int, default=5
-        How many of the best labels count. Of tied ones, the earlier label comes first."""
-_SECTIONS = """Parameters
-    ----------
-    {}
-    per_row : bool, default=False
-        Whether to return a value for each row in place of the mean. That array is lazy if an input is.
+class _Help(NamedTuple):
+    """What the help of several measures shares: their parameters, and a call with a gap for the measure's name."""
 
-    Returns
-    -------
-    float or array of shape (n_rows,)
-        The mean over the rows, or with `per_row` the value of each, which is NaN for a row that is left out.
-
-    Examples"""
+    parameters: str
+    example: str
 
 
-def _documented(parameters: str) -> Callable[[Measure], Measure]:
-    """Put the sections that measures share into a docstring, before its example."""
+_OF_DISTRIBUTIONS = _Help(
+    """y_true, y_pred : arrays of shape (n_rows, n_labels)
+    The true distributions d and the predicted ones p, as shares, percentages or counts.""",
+    "round(sh.metrics.{}([[0.5, 0.5]], [[0.75, 0.25]]), 3)",
+)
+_OF_SETS = _Help(
+    """y_true, y_pred : arrays of shape (n_rows, n_labels)
+    The true and the predicted label sets, as 0/1 or −1/+1.""",
+    "sh.metrics.{}([[1, 0], [1, 1]], [[1, 0], [0, 1]])",
+)
+_SCORES = """y_true, y_score : arrays of shape (n_rows, n_labels)
+    The true label sets, as 0/1 or −1/+1, and the scores. Rows with no true label are left out."""
+_OF_RANKS = _Help(
+    f"{_SCORES}\n    Tied scores all take the worst of their ranks.", "sh.metrics.{}([[0, 1, 0]], [[0.9, 0.5, 0.1]])"
+)
+_OF_BEST = _Help(
+    f"""{_SCORES}
+k : int, default=5
+    How many of the best labels count. Of tied ones, the earlier label comes first.""",
+    "round(sh.metrics.{}([[0, 1, 0]], [[0.9, 0.5, 0.1]], k=2), 3)",
+)
+_DOCSTRING = """{}
+
+Parameters
+----------
+{}
+per_row : bool, default=False
+    Whether to return a value for each row in place of the mean. That array is lazy if an input is.
+
+Returns
+-------
+float or array of shape (n_rows,)
+    The mean over the rows, or with `per_row` the value of each, which is NaN for a row that is left out.
+
+Examples
+--------
+>>> import streamhash as sh
+>>> {}
+{}"""
+
+
+def _documented(shared: _Help, gives: float) -> Callable[[Measure], Measure]:
+    """Complete a measure's docstring with the shared sections, and with the value that it `gives` for their example."""
 
     def document(measure: Measure) -> Measure:
-        own = indent(cleandoc(measure.__doc__ or ""), "    ")  # Python 3.13 has taken the indentation off
-        measure.__doc__ = cleandoc(own.replace("Examples", _SECTIONS.format(parameters)))
+        call = shared.example.format(measure.__name__)
+        measure.__doc__ = _DOCSTRING.format(measure.__doc__, shared.parameters, call, gives)
         return measure
 
     return document
@@ -86,185 +108,87 @@ def __dir__() -> list[str]:
     return __all__
 
 
-@_documented(_OF_DISTRIBUTIONS)
+@_documented(_OF_DISTRIBUTIONS, gives=0.25)
 def chebyshev(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean Chebyshev distance, max |d − p|. Lower is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> round(sh.metrics.chebyshev([[0.5, 0.5]], [[0.75, 0.25]]), 3)
-    0.25
-    """
+    """Return the mean Chebyshev distance, max |d − p|. Lower is better."""
     return _measure("chebyshev", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS)
+@_documented(_OF_DISTRIBUTIONS, gives=0.389)
 def clark(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean Clark distance, √Σ (d − p)² / (d + p)². Lower is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> round(sh.metrics.clark([[0.5, 0.5]], [[0.75, 0.25]]), 3)
-    0.389
-    """
+    """Return the mean Clark distance, √Σ (d − p)² / (d + p)². Lower is better."""
     return _measure("clark", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS)
+@_documented(_OF_DISTRIBUTIONS, gives=0.533)
 def canberra(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean Canberra distance, Σ |d − p| / (d + p). Lower is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> round(sh.metrics.canberra([[0.5, 0.5]], [[0.75, 0.25]]), 3)
-    0.533
-    """
+    """Return the mean Canberra distance, Σ |d − p| / (d + p). Lower is better."""
     return _measure("canberra", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS)
+@_documented(_OF_DISTRIBUTIONS, gives=0.144)
 def kl_divergence(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean Kullback–Leibler divergence, Σ d ln(d / p). Lower is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> round(sh.metrics.kl_divergence([[0.5, 0.5]], [[0.75, 0.25]]), 3)
-    0.144
-    """
+    """Return the mean Kullback–Leibler divergence, Σ d ln(d / p). Lower is better."""
     return _measure("kl_divergence", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS)
+@_documented(_OF_DISTRIBUTIONS, gives=0.894)
 def cosine(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean cosine of the angle between d and p. Higher is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> round(sh.metrics.cosine([[0.5, 0.5]], [[0.75, 0.25]]), 3)
-    0.894
-    """
+    """Return the mean cosine of the angle between d and p. Higher is better."""
     return _measure("cosine", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS)
+@_documented(_OF_DISTRIBUTIONS, gives=0.75)
 def intersection(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean intersection, Σ min(d, p). Higher is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> round(sh.metrics.intersection([[0.5, 0.5]], [[0.75, 0.25]]), 3)
-    0.75
-    """
+    """Return the mean intersection, Σ min(d, p). Higher is better."""
     return _measure("intersection", y_true, y_pred, per_row)
 
 
-@_documented(_OF_SETS)
+@_documented(_OF_SETS, gives=0.25)
 def hamming_loss(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the share of labels that are predicted wrongly. Lower is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> sh.metrics.hamming_loss([[1, 0], [1, 1]], [[1, 0], [0, 1]])
-    0.25
-    """
+    """Return the share of labels that are predicted wrongly. Lower is better."""
     return _measure("hamming_loss", y_true, y_pred, per_row)
 
 
-@_documented(_OF_SETS)
+@_documented(_OF_SETS, gives=0.5)
 def accuracy(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the share of rows whose labels are all predicted rightly. Higher is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> sh.metrics.accuracy([[1, 0], [1, 1]], [[1, 0], [0, 1]])
-    0.5
-    """
+    """Return the share of rows whose labels are all predicted rightly. Higher is better."""
     return _measure("accuracy", y_true, y_pred, per_row)
 
 
-@_documented(_OF_RANKS)
+@_documented(_OF_RANKS, gives=1.0)
 def one_error(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return how often the top label, the first on a tie, is not a true one. Lower is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> sh.metrics.one_error([[0, 1, 0]], [[0.9, 0.5, 0.1]])
-    1.0
-    """
+    """Return how often the top label, the first on a tie, is not a true one. Lower is better."""
     return _within_rows("one_error", y_true, y_score, per_row)
 
 
-@_documented(_OF_RANKS)
+@_documented(_OF_RANKS, gives=1.0)
 def coverage(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean of the worst rank of a true label, minus 1. Lower is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> sh.metrics.coverage([[0, 1, 0]], [[0.9, 0.5, 0.1]])
-    1.0
-    """
+    """Return the mean of the worst rank of a true label, minus 1. Lower is better."""
     return _within_rows("coverage", y_true, y_score, per_row)
 
 
-@_documented(_OF_RANKS)
+@_documented(_OF_RANKS, gives=0.5)
 def ranking_loss(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the share of (true, false) pairs in which the true one does not score higher. Lower is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> sh.metrics.ranking_loss([[0, 1, 0]], [[0.9, 0.5, 0.1]])
-    0.5
-    """
+    """Return the share of (true, false) pairs in which the true one does not score higher. Lower is better."""
     return _measure("ranking_loss", y_true, y_score, per_row)
 
 
-@_documented(_OF_RANKS)
+@_documented(_OF_RANKS, gives=0.5)
 def average_precision(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
-    """Return the mean share of true labels among those ranked at or above a true one. Higher is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> sh.metrics.average_precision([[0, 1, 0]], [[0.9, 0.5, 0.1]])
-    0.5
-    """
+    """Return the mean share of true labels among those ranked at or above a true one. Higher is better."""
     return _measure("average_precision", y_true, y_score, per_row)
 
 
-@_documented(_OF_BEST)
+@_documented(_OF_BEST, gives=0.5)
 def precision_at_k(y_true: ArrayLike, y_score: ArrayLike, k: int = 5, *, per_row: bool = False) -> _Value:
-    """Return the share of true labels among the k best. Higher is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> round(sh.metrics.precision_at_k([[0, 1, 0]], [[0.9, 0.5, 0.1]], k=2), 3)
-    0.5
-    """
+    """Return the share of true labels among the k best. Higher is better."""
     return _measure(f"precision_at_{whole_number('k', k, 1)}", y_true, y_score, per_row)
 
 
-@_documented(_OF_BEST)
+@_documented(_OF_BEST, gives=0.631)
 def ndcg(y_true: ArrayLike, y_score: ArrayLike, k: int = 5, *, per_row: bool = False) -> _Value:
-    """Return the normalised discounted cumulative gain of the k best labels. Higher is better.
-
-    Examples
-    --------
-    >>> import streamhash as sh
-    >>> round(sh.metrics.ndcg([[0, 1, 0]], [[0.9, 0.5, 0.1]], k=2), 3)
-    0.631
-    """
+    """Return the normalised discounted cumulative gain of the k best labels. Higher is better."""
     return _measure(f"ndcg_at_{whole_number('k', k, 1)}", y_true, y_score, per_row)
 
 
@@ -297,14 +221,9 @@ def roc_auc(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> 
     return _measure("roc_auc", y_true, y_score, per_row)
 
 
-def _measure(name: str, y_true: ArrayLike, other: ArrayLike, per_row: bool) -> _Value:
-    return _row_values(name, y_true, other) if per_row else mean_of(name, y_true, other)
-
-
 def _within_rows(name: str, y_true: ArrayLike, y_score: ArrayLike, per_row: bool) -> _Value:
     """These two measures have no meaning across rows, and are 0 for any scores of one label."""
-    true = as_matrix(y_true, "y_true")
-    if per_row or true.shape[1] > 1:
+    if as_matrix(y_true, "y_true").shape[1] > 1 or per_row:
         return _measure(name, y_true, y_score, per_row)
     mean_of("average_precision", y_true, y_score)  # checks both arrays
     warn(f"With one label, {name} is 0 whatever the scores. Use roc_auc or average_precision.")
@@ -326,10 +245,6 @@ def _kl_divergence(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     return (true * np.log(true / _clipped(predicted))).sum(axis=1)
 
 
-def _cosine(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    return (true * predicted).sum(axis=1) / (np.linalg.norm(true, axis=1) * np.linalg.norm(predicted, axis=1))
-
-
 def _ranks(scores: np.ndarray) -> np.ndarray:
     """Rank the labels of each row from 1, best score first. Tied scores all take the worst of their ranks."""
     from scipy.stats import rankdata
@@ -345,10 +260,6 @@ def _one_error(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return np.where(true.any(axis=1), ~true[np.arange(len(true)), scores.argmax(axis=1)], np.nan)
 
 
-def _coverage(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    return np.where(true.any(axis=1), (_ranks(scores) * true).max(axis=1) - 1, np.nan)
-
-
 def _ranking_loss(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
     false_above = _ranks(scores) - _ranks(np.where(true, scores, -np.inf))
     return _ratio((false_above * true).sum(axis=1), true.sum(axis=1) * (~true).sum(axis=1))
@@ -361,15 +272,15 @@ def _average_precision(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 PER_ROW: dict[str, PerRow] = {
     "chebyshev": lambda true, predicted: np.abs(true - predicted).max(axis=1),
-    "clark": lambda true, predicted: np.linalg.norm(_relative_differences(true, predicted), axis=1),
+    "clark": lambda true, predicted: norm(_relative_differences(true, predicted), axis=1),
     "canberra": lambda true, predicted: _relative_differences(true, predicted).sum(axis=1),
     "kl_divergence": _kl_divergence,
-    "cosine": _cosine,
+    "cosine": lambda true, predicted: (true * predicted).sum(axis=1) / (norm(true, axis=1) * norm(predicted, axis=1)),
     "intersection": lambda true, predicted: np.minimum(true, predicted).sum(axis=1),
     "hamming_loss": lambda true, predicted: (true != predicted).mean(axis=1),
     "accuracy": lambda true, predicted: (true == predicted).all(axis=1),
     "one_error": _one_error,
-    "coverage": _coverage,
+    "coverage": lambda true, scores: np.where(true.any(axis=1), (_ranks(scores) * true).max(axis=1) - 1, np.nan),
     "ranking_loss": _ranking_loss,
     "average_precision": _average_precision,
 }
@@ -403,13 +314,9 @@ def _across_rows(name: str, true: np.ndarray, scores: np.ndarray, weights: np.nd
         return float(average_precision_score(true, scores, sample_weight=weights))
     if name == "roc_auc" and true.any() and not true.all():
         return float(roc_auc_score(true, scores, sample_weight=weights))
-    if name == "ranking_loss":
-        return _share_of_wrong_pairs(true, scores, weights)
-    return np.nan
-
-
-def _share_of_wrong_pairs(true: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
-    """Return the weighted share of the pairs of a true and a false row in which the false one scores no lower."""
+    if name != "ranking_loss":
+        return np.nan
+    # That is the weighted share of the pairs of a true and a false row in which the false one scores no lower.
     order = np.argsort(scores[~true])
     weight_below = np.concatenate([[0.0], np.cumsum(weights[~true][order])])
     at_or_above = weight_below[-1] - weight_below[np.searchsorted(scores[~true][order], scores[true])]
@@ -421,26 +328,6 @@ def _as_scores(block: Block, name: str) -> np.ndarray:
     scores = np.ascontiguousarray(as_dense(block), np.float64)
     require_finite(scores, name)
     return scores
-
-
-class _Measuring(NamedTuple):
-    """The measures of one pass. Those `across_rows` need every row's score, and the others only totals."""
-
-    per_row: Sequence[str]
-    across_rows: bool
-    decide: Decide | None
-
-    def of_block(
-        self, true: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None = None
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        weights = np.ones(len(true)) if weights is None else weights
-        totals = np.empty((len(self.per_row), 2))
-        for number, name in enumerate(self.per_row):
-            decide = self.decide if name in _SET_MEASURES else None
-            values = _per_row(name, true, decide(predicted) if decide else predicted)
-            counted = ~np.isnan(values)
-            totals[number] = (values[counted] * weights[counted]).sum(), weights[counted].sum()
-        return totals, [np.column_stack([true, predicted, weights])] if self.across_rows else []
 
 
 def _aligned(y_true: ArrayLike, other: ArrayLike, other_name: str) -> tuple[Reader, Reader]:
@@ -489,16 +376,23 @@ def means(
     columns = _columns(names, y_true, other)
     other_name, _ = columns
     if weights is not None:
-        columns["sample_weight"] = Column(as_reader(weights, "sample_weight"), as_weights)
-        if len(shape := columns["sample_weight"].reader.shape) != 1:
-            raise ValueError(f"sample_weight must be a 1-D array, but has shape {shape}.")
+        columns["sample_weight"] = Column(weight_reader(weights), as_weights)
     across_rows = _ranks_rows(columns)
     per_row = [name for name in names if not (across_rows and name in _RANKING_MEASURES)]
+
+    def of_block(true: np.ndarray, predicted: np.ndarray, weights: ArrayLike = None) -> tuple[np.ndarray, list[Block]]:
+        weights = np.ones(len(true)) if weights is None else weights
+        totals = np.empty((len(per_row), 2))
+        for number, name in enumerate(per_row):
+            values = _per_row(name, true, decide(predicted) if decide and name in _SET_MEASURES else predicted)
+            counted = ~np.isnan(values)
+            totals[number] = (values[counted] * weights[counted]).sum(), weights[counted].sum()
+        return totals, [np.column_stack([true, predicted, weights])] if across_rows else []
+
     with Rows(columns) as rows:
         if not rows.n:
             raise ValueError("y_true has no rows to measure.")
-        order = ["y_true", other_name, *list(columns)[2:]]
-        totals, blocks = rows.reduce(_Measuring(per_row, across_rows, decide).of_block, order)
+        totals, blocks = rows.reduce(of_block, ["y_true", other_name, *list(columns)[2:]])
     found = {name: total / count if count else np.nan for name, (total, count) in zip(per_row, totals, strict=True)}
     if across_rows:
         labels, scores, weights = np.concatenate(blocks).T
@@ -525,8 +419,10 @@ def mean_of(name: str, y_true: ArrayLike, other: ArrayLike, sample_weight: Array
     return mean
 
 
-def _row_values(name: str, y_true: ArrayLike, other: ArrayLike) -> Result:
-    """Return one measure for each row. That is lazy if either array is."""
+def _measure(name: str, y_true: ArrayLike, other: ArrayLike, per_row: bool) -> _Value:
+    """Return the mean of one measure, or its value for each row. Those are lazy if either array is."""
+    if not per_row:
+        return mean_of(name, y_true, other)
     columns = _columns([name], y_true, other)
     if _ranks_rows(columns):
         raise ValueError(f"With one label, {name} ranks the rows against each other, so no row has a value of its own.")

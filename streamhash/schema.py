@@ -20,6 +20,7 @@ MAX_DENSE_LABELS = 10_000  # the most that anything keeps a column for in every 
 FEW_LABELS = 32  # more classes or tags than these are kept as sparse rows
 
 Class = str | int | float | bool
+Order = list[int] | None  # where some columns are among others, or None if they stay as they are
 
 
 def folded(name: str) -> str:
@@ -65,7 +66,7 @@ def unused_name(name: str, taken: Collection[str], prefix: str) -> str:
     return unused_name(prefix + name, taken, prefix) if name in taken else name
 
 
-def order_of(names: Sequence[str] | None, wanted: Sequence[str] | None, where: str) -> list[int] | None:
+def order_of(names: Sequence[str] | None, wanted: Sequence[str] | None, where: str) -> Order:
     """Return the `positions`, or None if the columns are in order already or can only go by position."""
     return positions(names, wanted, where) if names and wanted and tuple(names) != tuple(wanted) else None
 
@@ -223,13 +224,6 @@ class Field:
     kind: str | None = None
 
 
-class ColumnOrder(NamedTuple):
-    """Where a schema's numbers and labels are among those of other rows. None means that they stay as they are."""
-
-    numbers: list[int] | None
-    labels: list[int] | None
-
-
 @dataclass(frozen=True)
 class Schema:
     """The columns of a file, a data set, a model or an index. Whatever the rows lack is None.
@@ -292,31 +286,31 @@ class Schema:
         ids, groups = (column and Field(column.name) for column in (self.ids, self.groups))
         return replace(self, ids=ids, groups=groups)
 
-    def match(self, found: "Schema", where: str, owner: str | None = None) -> ColumnOrder:
-        """Find these columns among those of other rows, or say how the two differ.
+    def match(self, found: "Schema", where: str, owner: str | None = None) -> tuple[Order, Order]:
+        """Find these numbers and these labels among the columns of other rows, or say how the two differ.
 
         Columns go by name where both sides have names, and else by position. Messages call the rows' file or store
         `where`. If the rows are to go in, give the `owner` of this schema, and their widths are checked too.
         """
         self.refuse_new_labels(found.label_names, where)
         numbers = self._match_features(found.features, where) if found.features else None
-        order = ColumnOrder(numbers, order_of(found.label_names, self.label_names, where))
+        labels = order_of(found.label_names, self.label_names, where)
         if owner is None:
-            return order
+            return numbers, labels
         if found.features and self.features and (numbers or not self.features.are_plain):
             found = replace(found, features=self.features)
-        if order.labels:
+        if labels:
             found = replace(found, labels=self.labels)
         if not self.is_fitted:
             self.require_alike(found, where, owner)
-            return order
+            return numbers, labels
         if self.weights and self.weights.name and found.labels and not found.weights:  # 1 would be on another scale
             raise ValueError(f"{where} has no weights, but the model has. Name them with {option('weights')}.")
         if self.features and found.features:
             self.features.require_fit(found.features.width, "the new rows", owner)
         if self.labels and found.labels:
             self.labels.require_fit(found.labels.count, "the new rows")
-        return order
+        return numbers, labels
 
     def refuse_new_labels(self, names: Sequence[str] | None, where: str) -> None:
         """Refuse a label that is new, since leaving it out would change each row's distribution."""
@@ -338,7 +332,7 @@ class Schema:
                 f"left out of a table, list the earlier features in {option('features')}."
             )
 
-    def _match_features(self, found: Features, where: str) -> list[int] | None:
+    def _match_features(self, found: Features, where: str) -> Order:
         """Plain numbers can still be filled. Features that have been hashed or filled can only be reordered."""
         own = self.features
         if own is None or found == own:

@@ -24,7 +24,8 @@ def _dask_config() -> dict[str, Any]:
 
 def size(name: str, minimum: str = "0") -> int | None:
     """Return a setting such as "2GB" in bytes, or None if it is not set."""
-    setting = _setting(name)
+    own = of_task.get({})  # every query asks, so it is spared the merging that `current` does
+    setting = own[name] if name in own else (_dask_config().get("streamhash") or {}).get(name)
     if setting is None:
         return None
     try:
@@ -34,12 +35,6 @@ def size(name: str, minimum: str = "0") -> int | None:
     if parsed < _parse_bytes(minimum):
         raise ValueError(f"{_title(name)} must be at least {minimum}, but is {setting!r}.")
     return parsed
-
-
-def _setting(name: str) -> Any:
-    """Return what `current` has for one name. Every query asks, so this spares it the merging."""
-    own = of_task.get(None)
-    return own[name] if own and name in own else (_dask_config().get("streamhash") or {}).get(name)
 
 
 def _title(name: str) -> str:

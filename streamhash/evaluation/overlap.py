@@ -63,7 +63,7 @@ class Prints(NamedTuple):
             reader.append(block)
         return cls(reader)
 
-    def before(self, tested: "Prints") -> tuple["Prints", np.ndarray]:
+    def _before(self, tested: "Prints") -> tuple["Prints", np.ndarray]:
         """Join these to those of a test set. Also returns the mask of these rows among all."""
         sizes = [self.reader.shape[0], tested.reader.shape[0]]
         current_budget().require({"the side of each row": 4 * sum(sizes)}, "Use fewer rows")
@@ -86,6 +86,11 @@ class Prints(NamedTuple):
             learned[equal.where(equal.n_marked(train) > 0).rows] = True
         return learned
 
+    def learned_among(self, tested: "Prints") -> np.ndarray:
+        """Mark the rows of a test set that are one example with any of these."""
+        both, is_own = self._before(tested)
+        return both.learned(is_own)[~is_own]
+
     def learned_by_code(self, tested: "Prints") -> np.ndarray:
         """Mark the copies of stored rows among tested ones, where codes have to stand for the features.
 
@@ -95,7 +100,7 @@ class Prints(NamedTuple):
         """
         from scipy.special import bdtrc
 
-        (both, is_stored), n_single = self.before(tested), self.reader.shape[0]
+        (both, is_stored), n_single = self._before(tested), self.reader.shape[0]
         is_met, n_singles_met, n_pairs = np.zeros(len(is_stored), bool), 0, 0
         for equal in both._equal_in(_FEATURES, _LABELS, 0):
             counts = equal.n_marked(is_stored)

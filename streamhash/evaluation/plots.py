@@ -18,7 +18,6 @@ from streamhash.data.write import whole_file
 from streamhash.display import shortened
 from streamhash.errors import one_of
 from streamhash.evaluation.validation import BASELINE
-from streamhash.metrics import HIGHER_IS_BETTER
 from streamhash.model.model import Model
 from streamhash.storage.paths import Location
 from streamhash.storage.store import store_of
@@ -96,7 +95,7 @@ def plot(results: pd.DataFrame, path: Location | None = None, *, measures: Seque
     figure, panels = _panels(len(chosen))
     for measure, axes in zip(chosen, panels, strict=True):
         one_of("A measure", measure, *results.columns[len(parameters) :])
-        axes.set_title(f"{measure} ({'higher' if measure in HIGHER_IS_BETTER else 'lower'} is better)", size=10)
+        axes.set_title(f"{measure} ({'higher' if measure in metrics.HIGHER_IS_BETTER else 'lower'} is better)", size=10)
         if parameters:
             _curves(axes, results, parameters, measure)
         else:

@@ -4,9 +4,8 @@ Random folds keep together the rows that are one example. In any other fold, a t
 training row is left out.
 """
 
-import copy
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
@@ -57,42 +56,35 @@ class Split(NamedTuple):
         return folds
 
 
-class Members:
+class Members(NamedTuple):
     """Some of the rows, such as the training rows of a fold. They are known a stretch of rows at a time."""
 
-    offsets: np.ndarray  # where the members from each stretch start among all members
-
-    def _in_stretch(self, stretch: int) -> np.ndarray:
-        """Return the row numbers of the members from one stretch."""
-        raise NotImplementedError
+    stretches: Sequence[Callable[[], np.ndarray]]  # each gives the row numbers of the members from one stretch
+    offsets: np.ndarray  # where those start among all members
 
     @property
     def size(self) -> int:
-        """The number of members."""
         return int(self.offsets[-1])
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         """Return the row numbers of some consecutive members."""
         parts = overlaps(self.offsets, start, stop)
-        return np.concatenate([self._in_stretch(one)[low:high] for one, low, high in parts])
+        return np.concatenate([self.stretches[one]()[low:high] for one, low, high in parts])
 
     def only(self, start: int, stop: int) -> "Members":
-        """Return an object that knows at least these members, and is small enough to send with a task."""
-        return self
+        """Return the stretches that have these members, which are small enough to send with a task."""
+        needed = [stretch for stretch, _, _ in overlaps(self.offsets, start, stop)]
+        return Members(self.stretches[needed[0] : needed[-1] + 1], self.offsets[needed[0] : needed[-1] + 2])
 
 
-class SeededFold(Members):
-    """The training rows or the test rows of one fold of a split. A task works them out from the seed."""
-
-    def __init__(self, split: Split, number: int, training: bool) -> None:
-        self._fold, sizes = (split, number, training), []
-        for length in split.stretches():
-            held_out = len(range(number, length, split.n_folds))
-            sizes.append(length - held_out if training else held_out)
-        self.offsets = offsets_of(sizes)
-
-    def _in_stretch(self, stretch: int) -> np.ndarray:
-        return _seeded_rows(*self._fold, stretch)
+def seeded_fold(split: Split, number: int, training: bool) -> Members:
+    """Return the training rows or the test rows of one fold of a split. A task works them out from the seed."""
+    stretches, sizes = [], []
+    for stretch, length in enumerate(split.stretches()):
+        held_out = len(range(number, length, split.n_folds))
+        sizes.append(length - held_out if training else held_out)
+        stretches.append(partial(_seeded_rows, split, number, training, stretch))
+    return Members(stretches, offsets_of(sizes))
 
 
 @lru_cache(maxsize=2)
@@ -101,29 +93,19 @@ def _seeded_rows(split: Split, number: int, training: bool, stretch: int) -> np.
     return np.flatnonzero(held_out != training) + stretch * _SHUFFLED_ROWS
 
 
-class MarkedFold(Members):
-    """The training rows or the test rows of one fold, from the fold of each row. They are held as a bit for each.
+def marked_fold(folds: np.ndarray, number: int = True, training: bool = False) -> Members:
+    """Return one side of a fold, from the fold of each row. Its members are held as a bit for each row.
 
     A mask of the members is such a list of folds, in which the fold True is the wanted one.
     """
+    starts = range(0, len(folds), _MARKED_ROWS)
+    marks = {start: np.packbits((folds[start : start + _MARKED_ROWS] == number) != training) for start in starts}
+    sizes = [int(np.bitwise_count(bits).sum()) for bits in marks.values()]
+    return Members([partial(_marked_rows, start, bits) for start, bits in marks.items()], offsets_of(sizes))
 
-    def __init__(self, folds: np.ndarray, number: int = True, training: bool = False) -> None:
-        starts = range(0, len(folds), _MARKED_ROWS)
-        marks = (np.packbits((folds[start : start + _MARKED_ROWS] == number) != training) for start in starts)
-        self._marks = dict(enumerate(marks))
-        self.offsets = offsets_of([int(np.bitwise_count(bits).sum()) for bits in self._marks.values()])
-        self._first = 0
 
-    def _in_stretch(self, stretch: int) -> np.ndarray:
-        stretch += self._first
-        return np.flatnonzero(np.unpackbits(self._marks[stretch])) + stretch * _MARKED_ROWS
-
-    def only(self, start: int, stop: int) -> Members:
-        needed = [stretch for stretch, _, _ in overlaps(self.offsets, start, stop)]
-        some = copy.copy(self)
-        some._first, some.offsets = self._first + needed[0], self.offsets[needed[0] : needed[-1] + 2]
-        some._marks = {self._first + stretch: self._marks[self._first + stretch] for stretch in needed}
-        return some
+def _marked_rows(start: int, bits: np.ndarray) -> np.ndarray:
+    return start + np.flatnonzero(np.unpackbits(bits))
 
 
 class FoldReader(View):
@@ -169,7 +151,7 @@ class Division(NamedTuple):
     def of(cls, prints: Prints, train: np.ndarray, test: np.ndarray) -> "Division":
         """Take a mask of each side."""
         learned = test & prints.learned(train)
-        return cls(MarkedFold(train), MarkedFold(test & ~learned), int(learned.sum()))
+        return cls(marked_fold(train), marked_fold(test & ~learned), int(learned.sum()))
 
 
 def random_folds(prints: Prints, n_folds: int, seed: int) -> tuple[int, Iterator[Division]]:
@@ -187,9 +169,9 @@ def random_folds(prints: Prints, n_folds: int, seed: int) -> tuple[int, Iterator
 
     def division(number: int) -> Division:
         if folds is None:
-            return Division(SeededFold(split, number, True), SeededFold(split, number, False))
+            return Division(seeded_fold(split, number, True), seeded_fold(split, number, False))
         if of_copies is None or of_ids is None:
-            return Division(MarkedFold(folds, number, True), MarkedFold(folds, number, False))
+            return Division(marked_fold(folds, number, True), marked_fold(folds, number, False))
         return Division.of(prints, folds != number, folds == number)  # copies with several ids may have been parted
 
     return len(numbers), map(division, numbers)
@@ -209,15 +191,16 @@ def given_folds(
     """
     n_rows = labels.shape[0]
     current_budget().require({"the splitter's row numbers": n_rows * _SPLITTER_BYTES}, "Use random folds or a test set")
+    of_labels = Column(labels, dense_if_few)
     if groups is not None:
-        groups = _loaded_groups(groups, labels)
+        groups = _loaded_groups(groups, of_labels)
     if is_number(folds):
         n_folds, n_groups = whole_number("folds", folds, 2), len(pd.unique(groups))
         if n_folds > n_groups:
             raise ValueError(f"There are {n_groups} group(s), which is too few for {n_folds} folds.")
         folds = GroupKFold(n_folds)
     if hasattr(folds, "split"):
-        arguments = np.empty((n_rows, 0)) if X is None else X, _top_labels(labels), groups
+        arguments = np.empty((n_rows, 0)) if X is None else X, load_column(_top_label, labels=of_labels), groups
         n_folds, pairs = folds.get_n_splits(*arguments), folds.split(*arguments)
     elif groups is not None:
         raise ValueError("groups has no use beside a list of folds. Leave it out, or give a number or a splitter.")
@@ -226,14 +209,14 @@ def given_folds(
         n_folds = len(pairs)
     if not n_folds:
         raise ValueError("folds has no fold.")
-    return n_folds, (Division.of(prints, *_masks(pair, number, n_rows)) for number, pair in enumerate(pairs))
 
+    def division(number: int, pair: ArrayLike) -> Division:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"Fold {number} must be a pair of training rows and test rows, but is {pair!r:.80}.")
+        train = _mask(pair[0], f"The training rows of fold {number}", n_rows)
+        return Division.of(prints, train, _mask(pair[1], f"The test rows of fold {number}", n_rows))
 
-def _masks(pair: ArrayLike, number: int, n_rows: int) -> list[np.ndarray]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise TypeError(f"Fold {number} must be a pair of training rows and test rows, but is {pair!r:.80}.")
-    sides = zip(pair, ("training", "test"), strict=True)
-    return [_mask(rows, f"The {side} rows of fold {number}", n_rows) for rows, side in sides]
+    return n_folds, (division(number, pair) for number, pair in enumerate(pairs))
 
 
 def _mask(rows: ArrayLike, name: str, n_rows: int) -> np.ndarray:
@@ -250,20 +233,20 @@ def _mask(rows: ArrayLike, name: str, n_rows: int) -> np.ndarray:
     return mask
 
 
-def _loaded_groups(groups: ArrayLike, labels: Reader) -> np.ndarray:
+def _loaded_groups(groups: ArrayLike, labels: Column) -> np.ndarray:
     reader = as_reader(groups, "groups")
     if len(reader.shape) != 1:
         raise ValueError(f"groups must be a 1-D array, but has shape {reader.shape}.")
-    with Rows({"labels": Column(labels, dense_if_few), "groups": Column(reader, np.asarray)}) as rows:
-        values = np.concatenate(list(rows.stream(np.array, ["groups"])))
+    values = load_column(np.array, labels=labels, groups=Column(reader, np.asarray))
     if (missing := pd.isna(values)).any():
         raise ValueError(f"groups row {missing.argmax()} is missing. Give every row a group.")
     return values
 
 
-def _top_labels(labels: Reader) -> np.ndarray:
-    with Rows({"labels": Column(labels, dense_if_few)}) as rows:
-        return np.concatenate(list(rows.stream(_top_label, ["labels"])))
+def load_column(convert: Callable[[Block], np.ndarray], **columns: Column) -> np.ndarray:
+    """Convert the last column a block at a time, and join the results. Any others must have as many rows."""
+    with Rows(columns) as rows:
+        return np.concatenate(list(rows.stream(convert, list(columns)[-1:])))
 
 
 def _top_label(labels: Block) -> np.ndarray:

@@ -28,7 +28,7 @@ from streamhash.arrays.blocks import (
 from streamhash.arrays.ids import ID_CHECKS, id_reader
 from streamhash.arrays.inputs import as_matrix, as_pandas, is_frame, require_same_rows, weight_reader
 from streamhash.arrays.labels import as_distributions, as_label_sets, as_sparse_sets, best_labels
-from streamhash.arrays.readers import ArrayReader, Ones, Reader
+from streamhash.arrays.readers import ArrayReader, Converted, Ones, Reader
 from streamhash.data.bags import Bags, as_bag_reader, holds_bags
 from streamhash.data.inputs import examples_to_fit, features_for, labels_for, rows_to_fit
 from streamhash.encoders.diagnostics import survey_picks
@@ -36,7 +36,7 @@ from streamhash.encoders.mimlh.stages import Stages, decide
 from streamhash.estimators.base import StoredEstimator
 from streamhash.estimators.neural import NeuralEstimator, NeuralHashClassifier
 from streamhash.evaluation.overlap import Prints, prints_of, prints_of_codes, repeat_by_chance, report_learned
-from streamhash.evaluation.splits import FoldReader, MarkedFold, Members
+from streamhash.evaluation.splits import FoldReader, Members, marked_fold
 from streamhash.learning.sampling import instances_of, joined, picked
 from streamhash.metrics import DISTRIBUTION_MEASURES, TOP_MEASURES, means, of_hits, padded
 from streamhash.model.heads import Head
@@ -85,33 +85,29 @@ class ScoringTask:
         y = labels_for(self.schema, y, None)[1] if known else as_matrix(y, "labels", self.labels.names)
         if self.schema.features and (not self.schema.features.are_plain or (self.schema.bag and is_frame(X))):
             X = features_for(self.schema, X, "the rows", "The model").reader
-        other = _new_task(self.kind, X, y, self.raw is not None, self.features.names)
-        other = replace(other, schema=self.schema)
+        other = replace(_new_task(self.kind, X, y, self.raw is not None, self.features.names), schema=self.schema)
         for role in ("features", "labels"):
             found, wanted = getattr(other, role).shape[1], getattr(self, role).shape[1]
             if found != wanted and not (role == "labels" and known and known.can_grow and found > wanted):
                 raise ValueError(f"there are {found} {role}, but the training rows have {wanted}.")
         return other
 
-    def weighted(self, sample_weight: ArrayLike) -> "ScoringTask":
-        """Check all weights now, since a fold would not know the place of a bad one in the data."""
-        if sample_weight is None:
-            return self
-        column = Column(weight_reader(sample_weight), as_weights)
-        with Rows({"labels": Column(self.labels, np.asarray), "sample_weight": column}) as rows:
-            rows.reduce(len, ["sample_weight"])
-        return replace(self, weights=column.reader.with_sizes())
+    def with_arrays(self, sample_weight: ArrayLike, ids: ArrayLike) -> "ScoringTask":
+        """Take any weights and ids. The weights are checked now, since a fold would not know the place of a bad one."""
+        task = self
+        if sample_weight is not None:
+            column = Column(weight_reader(sample_weight), as_weights)
+            with Rows({"labels": Column(self.labels, np.asarray), "sample_weight": column}) as rows:
+                rows.reduce(len, ["sample_weight"])
+            task = replace(task, weights=column.reader.with_sizes())
+        if ids is not None:
+            reader, kind = id_reader(ids)
+            task = replace(task, ids=Column(reader, ID_CHECKS[kind]))
+        return task
 
-    def with_ids(self, ids: ArrayLike) -> "ScoringTask":
-        """Take the ids that a user passes, if there are any."""
-        if ids is None:
-            return self
-        reader, kind = id_reader(ids)
-        return replace(self, ids=Column(reader, ID_CHECKS[kind]))
-
-    def to_fit(self) -> Examples:
-        """Return the features as one of our estimators takes them, with how they were made."""
-        return Examples(replace(self.schema, labels=None), self.features)
+    def to_fit(self) -> tuple[Examples, Reader]:
+        """Return the features, with how they were made, and the labels, for one of our estimators."""
+        return Examples(replace(self.schema, labels=None), self.features), self.labels
 
     @property
     def _allows_gaps(self) -> bool:
@@ -173,8 +169,7 @@ class ScoringTask:
     def _among_sample(self, seen: np.ndarray, n_unseen: int) -> np.ndarray:
         """Mark the bags that MIMLH has learned. It knows only a sample of them, so if there were more, it refuses."""
         tested = self.checked_prints()
-        both, is_seen = Prints(ArrayReader(np.pad(seen, [(0, 0), (0, 1)])), tested.are_categories).before(tested)
-        learned = both.learned(is_seen)[~is_seen]
+        learned = Prints(ArrayReader(np.pad(seen, [(0, 0), (0, 1)])), tested.are_categories).learned_among(tested)
         if n_unseen and learned.any():
             raise ValueError(
                 f"Bag {learned.argmax()} is one that the model has learned, and others may be. They would flatter it. "
@@ -233,9 +228,9 @@ class ScoringTask:
         fitted, mean = time.perf_counter(), sums[:-1] / sums[-1]
         mean = np.pad(mean, (0, test.labels.shape[1] - len(mean)))
         if names == TOP_MEASURES:
-            found = test._top_means(_Repeated(best_labels(mean[None], _N_BEST)[0], test.labels))
+            found = test._top_means(_repeated(best_labels(mean[None], _N_BEST)[0], test.labels))
         else:
-            scores = _Repeated(2 * mean - 1 if self.kind == SETS else mean, test.labels)
+            scores = _repeated(2 * mean - 1 if self.kind == SETS else mean, test.labels)
             head = Head(Labels(len(mean)), always_labelled=mean.sum() > 1 - 1e-9)
             found = means(names, test.labels, scores, decide if self.kind == SETS else head.sets, test.weights)
         return [*found, fitted - start, time.perf_counter() - fitted]
@@ -276,14 +271,9 @@ def _column_sums(labels: np.ndarray, weights: np.ndarray | None = None) -> np.nd
     return np.append(weights @ labels, weights.sum())
 
 
-class _Repeated(Reader):
-    """One row, as many times as `like` has rows."""
-
-    def __init__(self, row: np.ndarray, like: Reader) -> None:
-        self._row, self.shape, self.dtype = row, (like.shape[0], len(row)), row.dtype
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return np.tile(self._row, (stop - start, 1))
+def _repeated(row: np.ndarray, like: Reader) -> Reader:
+    """Return one row, as many times as `like` has rows."""
+    return Converted(Ones(like), lambda ones: np.tile(row, (len(ones), 1)), len(row), row.dtype)
 
 
 def task_for(estimator: Estimator, X: ArrayLike, y: ArrayLike) -> ScoringTask:
@@ -400,14 +390,14 @@ def measure(
     stored = Model(store_of(model))
     labels = labels_for(stored.schema, y, "the rows")[1].with_sizes()
     task = ScoringTask(_kind_of(model, model.takes_bags), stored.features(X).reader.with_sizes(), labels)
-    task = replace(task, schema=stored.schema).weighted(sample_weight).with_ids(ids)
+    task = replace(task, schema=stored.schema).with_arrays(sample_weight, ids)
     learned = task.learned_by(stored)
     names = measure_names(task.kind, stored.schema.n_labels)
     is_own = learned.all() and len(learned) == stored.snapshot.size and not stored.schema.ids
     if is_own and isinstance(model, NeuralEstimator) and not stored.manifest.has_sparse_labels:
         return dict(zip(names, _held_out_measures(stored, model.n_neighbors, names), strict=True))
     report_learned(int(learned.sum()), len(learned), _NEW_ROWS)
-    found = task.part(MarkedFold(~learned)).measures(model, names)
+    found = task.part(marked_fold(~learned)).measures(model, names)
     return dict(zip(names, found, strict=True))
 
 

@@ -1,10 +1,10 @@
 """Cross-validate an estimator, or a grid of its settings, beside the baseline of predicting the mean."""
 
 import logging
-import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,16 @@ from sklearn.model_selection import ParameterGrid
 
 from streamhash.arrays.blocks import ArrayLike, as_weights
 from streamhash.arrays.inputs import require_same_rows
-from streamhash.arrays.readers import Reader
 from streamhash.estimators.base import IndexedEstimator, StoredEstimator, check_params
 from streamhash.estimators.distributions import RidgeHashLDL, share_regression
 from streamhash.estimators.neural import NeuralEstimator
 from streamhash.evaluation.overlap import Prints, report_learned
-from streamhash.evaluation.splits import Division, Folds, MarkedFold, given_folds, is_number, random_folds
+from streamhash.evaluation.splits import Division, Folds, given_folds, is_number, load_column, marked_fold, random_folds
 from streamhash.evaluation.tasks import Estimator, ScoringTask, measure_names, task_for
 from streamhash.learning.sampling import ExtremeRowError
 from streamhash.model.model import weights_refused
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.passes import Rows
 from streamhash.runtime.scratch import scratch_folder
 from streamhash.schema import SETS
 from streamhash.storage.paths import Location
@@ -156,7 +154,7 @@ def sweep(
     takes_weights = isinstance(estimator, NeuralEstimator) or not isinstance(estimator, StoredEstimator)
     if sample_weight is not None and not takes_weights:
         raise weights_refused(type(estimator).__name__)
-    task = task.weighted(sample_weight).with_ids(ids)
+    task = task.with_arrays(sample_weight, ids)
     if test is not None and (groups is not None or not is_number(folds)):
         raise ValueError("A test set takes the place of folds, so it goes with neither groups nor a splitter.")
     prints = task.checked_prints()
@@ -169,7 +167,7 @@ def sweep(
         shown = X if task.features.in_memory and task.kind != SETS else None
         tested, (n_folds, divisions) = task, given_folds(folds, shown, task.labels, groups, prints)
 
-    results, n_learned, n_kept, names = [], 0, 0, measure_names(task.kind, task.labels.shape[1])
+    results, n_learned, n_kept = [], 0, 0
     with progress.progress("Cross-validating", n_folds):
         for number, division in enumerate(divisions):
             n_learned, n_kept = n_learned + division.n_learned, n_kept + division.test.size
@@ -177,15 +175,14 @@ def sweep(
                 train, held_out = task.part(division.train), tested.part(division.test)
                 try:
                     with progress.hidden():
-                        tried = _try_settings(estimator, settings, train, held_out, scratch)
-                        results.append([*tried, train.baseline(held_out, names)])
+                        results.append(_try_settings(estimator, settings, train, held_out, scratch))
                 except ExtremeRowError as error:
                     raise error.at(int(division.train.rows(error.row, error.row + 1)[0])) from None
             logger.info("Fold %d of %d is done", number + 1, n_folds)
             progress.advance(1)
     report_learned(n_learned, n_learned + n_kept, _NEW_ROWS)
     models = [type(estimator).__name__] * len(settings) + [BASELINE]
-    frame = _summary(results, models, names)
+    frame = _summary(results, models, measure_names(task.kind, task.labels.shape[1]))
     for name in reversed(list(grid)):
         frame.insert(0, name, np.array([*(setting[name] for setting in settings), None], object))
     return frame
@@ -198,12 +195,12 @@ def _test_side(task: ScoringTask, prints: Prints, test: Sequence[ArrayLike]) -> 
     X, y, sample_weight, ids = (*test, None, None)[:4]
     try:
         require_same_rows(X=X, y=y, sample_weight=sample_weight, ids=ids)
-        tested = task.for_test_set(X, y).with_ids(ids).weighted(sample_weight)
-        both, is_training = prints.before(tested.checked_prints())
+        tested = task.for_test_set(X, y).with_arrays(sample_weight, ids)
+        learned = prints.learned_among(tested.checked_prints())
     except ValueError as error:
         raise ValueError(f"In the test set: {error}") from None
-    learned = both.learned(is_training)[~is_training]
-    return tested, [Division(MarkedFold(is_training), MarkedFold(~learned), int(learned.sum()))]
+    all_rows = marked_fold(np.ones(task.labels.shape[0], bool))
+    return tested, [Division(all_rows, marked_fold(~learned), int(learned.sum()))]
 
 
 def _summary(results: list[list[list[float]]], models: list[str], measures: Sequence[str]) -> pd.DataFrame:
@@ -214,24 +211,16 @@ def _summary(results: list[list[list[float]]], models: list[str], measures: Sequ
     return frame.set_axis(pd.Index(models, name="model"))
 
 
-@contextmanager
-def _store_option(estimator: Estimator, features: Reader, scratch: Location | None) -> Iterator[dict[str, str]]:
-    """Give the arguments of `fit` that keep an index of rows on disk out of memory."""
-    if isinstance(estimator, IndexedEstimator) and not features.in_memory:
-        with tempfile.TemporaryDirectory(dir=scratch or scratch_folder()) as folder:
-            yield {"store": folder}
-    else:
-        yield {}
-
-
 def _try_settings(
     estimator: Estimator, settings: list[_Setting], train: ScoringTask, test: ScoringTask, scratch: Location | None
 ) -> list[list[float]]:
-    """Return the measures and then the two times of each setting on one fold."""
-    training = (train.to_fit(), train.labels) if isinstance(estimator, StoredEstimator) else train.loaded()
-    weighting: dict[str, ArrayLike] = {"sample_weight": train.weights} if train.weights else {}
-    if not isinstance(estimator, StoredEstimator):
-        weighting = {name: _loaded(weights) for name, weights in weighting.items()}
+    """Return the measures and then the two times of each setting on one fold, and last those of the baseline."""
+    is_ours, names = isinstance(estimator, StoredEstimator), measure_names(train.kind, train.labels.shape[1])
+    training = train.to_fit() if is_ours else train.loaded()
+    options: dict[str, Any] = {}
+    if weights := train.weights:
+        options["sample_weight"] = weights if is_ours else load_column(np.asarray, weights=Column(weights, as_weights))
+    needs_store = isinstance(estimator, IndexedEstimator) and not train.features.in_memory  # to keep rows on disk
     shares_fits = isinstance(estimator, IndexedEstimator) and not isinstance(estimator, NeuralEstimator)
     needs_no_fit = {"n_neighbors"} if shares_fits else set()
     results: dict[int, list[float]] = {}
@@ -241,21 +230,15 @@ def _try_settings(
             model = clone(estimator).set_params(**settings[same_fit[0]])
             if isinstance(model, RidgeHashLDL):
                 share_regression(model, regressions)
-            with _store_option(model, train.features, scratch) as store_option:
+            with TemporaryDirectory(dir=scratch or scratch_folder()) if needs_store else nullcontext() as folder:
                 start = time.perf_counter()
-                model.fit(*training, **store_option, **weighting)
+                model.fit(*training, **options, **({"store": folder} if folder else {}))
                 fit_time = time.perf_counter() - start
                 for index in same_fit:
                     start = time.perf_counter()
-                    names = measure_names(train.kind, train.labels.shape[1])
                     measures = test.measures(model.set_params(**settings[index]), names)
                     results[index] = [*measures, fit_time, time.perf_counter() - start]
-    return [results[index] for index in range(len(settings))]
-
-
-def _loaded(weights: Reader) -> np.ndarray:
-    with Rows({"weights": Column(weights, as_weights)}) as rows:
-        return np.concatenate(list(rows.stream(np.asarray, ["weights"])))
+    return [*(results[index] for index in range(len(settings))), train.baseline(test, names)]
 
 
 def _grouped(settings: list[_Setting], indices: Sequence[int], free: set[str]) -> list[list[int]]:

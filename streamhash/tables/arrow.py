@@ -28,6 +28,7 @@ from streamhash.tables.roles import MAX_ARRAY_COLUMNS, Layout, advice_for_text
 ArrowColumn: TypeAlias = pa.Array | pa.ChunkedArray
 _STRING = pa.large_string()
 _TEXT_TYPES = _STRING, pa.string(), pa.string_view()
+_NUMBER_TESTS = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null
 _PLAIN_TYPES = {pa.string_view().id: _STRING, pa.binary_view().id: pa.large_binary()}
 _FEW_CELLS = 32  # Python is through with so many before one of Arrow's functions has started
 
@@ -46,8 +47,15 @@ def is_gap(cell: str) -> bool:
 
 def to_number(cell: str, decimal_mark: str, thousands: str | None) -> float | None:
     """Return the number that a cell shows, or None. Any of the characters in `thousands` may group its digits."""
-    number = _to_float(cell, decimal_mark)
-    return _to_float(_unformatted(cell, thousands), decimal_mark) if number is None else number
+    if (number := _to_float(cell, decimal_mark)) is not None:
+        return number
+    # Undo a spreadsheet's formats: an accountant's minus, a currency sign, groups of digits and a percent sign.
+    cell = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell.translate(_PLAIN_SIGNS))
+    cell = re.sub(rf"^([-+]?){CURRENCY} ?| ?{CURRENCY}$", r"\1", cell, count=1)
+    grouped = thousands and re.match(rf"[-+]?[1-9]\d?\d?([{thousands}])(\d\d\d?\1)*\d\d\d(?!\d|\1)", cell)
+    if grouped:
+        cell = grouped[0].replace(grouped[1], "") + cell[grouped.end() :]
+    return _to_float(re.sub(" ?%$", "e-2", cell), decimal_mark)
 
 
 def _to_float(cell: str, decimal_mark: str) -> float | None:
@@ -60,28 +68,12 @@ def _to_float(cell: str, decimal_mark: str) -> float | None:
         return TRUTH_VALUES.get(cell.lower())
 
 
-def _unformatted(cell: str, thousands: str | None) -> str:
-    """Undo a spreadsheet's formats: an accountant's minus, a currency sign, a percent sign and groups of digits."""
-    cell = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell.translate(_PLAIN_SIGNS))
-    cell = re.sub(rf"^([-+]?){CURRENCY} ?| ?{CURRENCY}$", r"\1", cell, count=1)
-    grouped = thousands and re.match(rf"[-+]?[1-9]\d?\d?([{thousands}])(\d\d\d?\1)*\d\d\d(?!\d|\1)", cell)
-    if grouped:
-        cell = grouped[0].replace(grouped[1], "") + cell[grouped.end() :]
-    return re.sub(" ?%$", "e-2", cell)
-
-
 def parse_number(cell: str, decimal_mark: str, thousands: str | None, name: str, layout: Layout) -> float:
     """Return the number in a cell of the named column, or raise a `ValueError` that says which option might read it."""
-    if (number := to_number(cell, decimal_mark, thousands)) is None:
-        raise ValueError(_explain(cell, decimal_mark, name, layout))
-    return number
-
-
-def _explain(cell: str, decimal_mark: str, name: str, layout: Layout) -> str:
-    if not cell:
-        return "the cell is empty."
+    if (number := to_number(cell, decimal_mark, thousands)) is not None:
+        return number
     if is_gap(cell):
-        return f"{cell!r} marks a missing value."
+        raise ValueError(f"{cell!r} marks a missing value." if cell else "the cell is empty.")
     if re.match(r"\[\s*[-+.\d]", cell):
         advice = "Save columns of lists as Parquet, or give each item a column of its own."
     elif _SPACED_NUMBERS.fullmatch(cell):
@@ -90,7 +82,7 @@ def _explain(cell: str, decimal_mark: str, name: str, layout: Layout) -> str:
         advice = f"The decimal mark is taken to be {decimal_mark!r}. Mend the cell, or pass {option('decimal')}."
     else:
         advice = advice_for_text(name, layout)
-    return f"{cell[:60]!r} is not a number. {advice}"
+    raise ValueError(f"{cell[:60]!r} is not a number. {advice}")
 
 
 def spelled(value: object) -> str:
@@ -265,9 +257,17 @@ class RawCells:
         """Return the strings of "text", "categories" or "classes", or the "dates" or "marks" as the file has them."""
         return {name: self._columns[name] for name in getattr(self.layout, role)}
 
-    def bad_dates(self, rules: RowRules) -> Problems:
-        """Return the problems of the rows that have something else in a column of dates."""
-        problems = {}
+    def problems(self, rules: RowRules) -> Problems:
+        """Find the rows that lack a class or a category, or that have something else in a column of dates."""
+        problems: Problems = {}
+        if_empty: dict[str, str] = {}  # the problem of an empty cell in each column
+        if not (rules.schema.labels and rules.schema.labels.are_tags):
+            if_empty |= dict.fromkeys(self.layout.classes, "the class is missing.")
+        if not rules.allows_gaps:
+            if_empty |= dict.fromkeys(self.layout.categories, f"the category is missing.{rules.advice_for_gaps}")
+        for name, problem in if_empty.items():
+            for row in np.flatnonzero(pc.binary_length(self._columns[name]).to_numpy() == 0).tolist():
+                problems[row] = f", column {name!r}: {problem}"
         for name, seconds in self.dates.items():
             earliest = np.minimum(seconds[:, 0], seconds[:, 1])
             for row in (np.isinf(earliest) if rules.allows_gaps else ~np.isfinite(earliest)).nonzero()[0].tolist():
@@ -275,11 +275,6 @@ class RawCells:
                 missing = f"the date is missing.{rules.advice_for_gaps}"
                 problems[row] = f", column {name!r}: {wrong if np.isinf(earliest[row]) else missing}"
         return problems
-
-    def empty_rows(self, role: str) -> dict[int, str]:
-        """Return the rows that have an empty cell in a role's columns, each with the name of the column."""
-        sizes = {name: pc.binary_length(cells).to_numpy() for name, cells in self.of_role(role).items()}
-        return {row: name for name, own in sizes.items() for row in np.flatnonzero(own == 0).tolist()}
 
 
 _VALUES_IN_CACHE = 1 << 16  # a batch of so many stays in the processor's cache while it is transposed
@@ -393,12 +388,6 @@ def partition_values(partitions: Mapping[str, str], layout: Layout, where: str) 
     return values
 
 
-def is_number_type(kind: pa.DataType) -> bool:
-    """Say whether each value of a type is one number."""
-    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null
-    return any(test(kind) for test in tests)
-
-
 class ArrowRows:
     """Checks that the columns' `types` suit their roles, and then converts tables that have those columns.
 
@@ -449,7 +438,7 @@ class ArrowRows:
         """Return float32 if that holds every value exactly, and otherwise float64."""
         kinds = {name: item_type(self._types[name]) for name in getattr(self.layout, role)}
         for name, kind in kinds.items():
-            if not is_number_type(kind):
+            if not any(test(kind) for test in _NUMBER_TESTS):
                 advice = advice_for_text(name, self.layout)
                 raise ValueError(f"{self._where} column {name!r} holds {kind}, not numbers. {advice}")
             if not 0 <= (width := self._widths.get(name, 1)) <= MAX_ARRAY_COLUMNS:

@@ -54,19 +54,15 @@ def find_problems(batch: Batch, rules: RowRules) -> Problems:
     if is_sparse(batch.labels):  # then all that it has are ones
         problems |= _bad_distributions(batch.labels.sum(axis=1)[:, None], None, rules.labels_are != "distributions")
     elif batch.labels is not None:
+        labels, names = batch.labels, schema.label_names
         if rules.labels_are == "sets":
-            problems |= _bad_label_sets(batch.labels, schema.label_names)
+            for row, column in np.argwhere(~np.isin(labels, (-1, 0, 1))).tolist():
+                problems[row] = f"{_column(names, 'labels', column)}: {labels[row, column]:g} is not 0/1 or −1/+1."
         else:
-            problems |= _bad_distributions(batch.labels, schema.label_names, rules.labels_are == "votes")
-        problems |= _not_finite(batch.labels, schema.label_names, "labels")
+            problems |= _bad_distributions(labels, names, rules.labels_are == "votes")
+        problems |= _not_finite(labels, names, "labels")
     if batch.cells is not None:
-        if not (schema.labels and schema.labels.are_tags):
-            for row, name in batch.cells.empty_rows("classes").items():
-                problems[row] = f", column {name!r}: the class is missing."
-        if not rules.allows_gaps:
-            for row, name in batch.cells.empty_rows("categories").items():
-                problems[row] = f", column {name!r}: the category is missing.{rules.advice_for_gaps}"
-        problems |= batch.cells.bad_dates(rules)
+        problems |= batch.cells.problems(rules)
     numbers = schema.features.numbers if schema.features else None
     return problems | _not_finite(batch.features, numbers, "features", rules.allows_gaps, rules.advice_for_gaps)
 
@@ -104,13 +100,6 @@ def _bad_distributions(labels: np.ndarray, names: Sequence[str] | None, may_be_z
     for row, column in np.argwhere(labels < 0).tolist():
         problems[row] = f"{_column(names, 'labels', column)}: {labels[row, column]:g} is negative."
     return problems
-
-
-def _bad_label_sets(labels: np.ndarray, names: Sequence[str] | None) -> Problems:
-    return {
-        row: f"{_column(names, 'labels', column)}: {labels[row, column]:g} is not 0/1 or −1/+1."
-        for row, column in np.argwhere(~np.isin(labels, (-1, 0, 1))).tolist()
-    }
 
 
 def _not_finite(

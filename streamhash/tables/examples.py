@@ -16,20 +16,7 @@ from streamhash.arrays.inputs import as_matrix, lineage_of, weight_reader
 from streamhash.arrays.labels import LABEL_CHECKS, SPARSE_CHECKS, as_float_sets, dense_if_few, extended, moved_labels
 from streamhash.arrays.readers import ArrayReader, Reader, select_columns, with_gaps_filled
 from streamhash.runtime.blocks import Column, cut
-from streamhash.schema import (
-    NO_COLUMNS,
-    NO_ORIGIN,
-    SETS,
-    Class,
-    ColumnOrder,
-    Features,
-    Field,
-    Labels,
-    Origin,
-    Schema,
-    folded,
-    order_of,
-)
+from streamhash.schema import NO_COLUMNS, SETS, Class, Features, Field, Labels, Order, Origin, Schema, folded, order_of
 
 ROLES = ("features", "labels", "ids", "weights", "groups")  # each is a field of `Schema`, `Examples` and `Batch`
 
@@ -86,12 +73,12 @@ class Stream(NamedTuple):
         if features == schema.features and labels is None:
             is_spelled_alike = not features or not schema.features or features.spelling == schema.features.spelling
             return self if is_spelled_alike else self._replace(schema=replace(found, features=schema.features))
-        order = _numbers_alone(schema).match(_numbers_alone(found), self.where)
-        if features and schema.features and (order.numbers or not schema.features.are_plain):
+        of_numbers, of_labels = _numbers_alone(schema).match(_numbers_alone(found), self.where)
+        if features and schema.features and (of_numbers or not schema.features.are_plain):
             features = schema.features
-        if labels and order.labels:
-            labels = replace(labels, count=len(order.labels), names=tuple(schema.label_names or ()))
-        picked = [(role, own) for role, own in zip(("features", "labels"), order, strict=True) if own]
+        if labels and of_labels:
+            labels = replace(labels, count=len(of_labels), names=tuple(schema.label_names or ()))
+        picked = [(role, order) for role, order in (("features", of_numbers), ("labels", of_labels)) if order]
         batches = (one._replace(**{role: getattr(one, role)[:, own] for role, own in picked}) for one in self.batches)
         return self._replace(schema=replace(found, features=features, labels=labels), batches=batches)
 
@@ -120,7 +107,7 @@ class Examples:
     weights: Reader | None = None
     groups: Reader | None = None
     votes: Reader | None = field(default=None, kw_only=True)
-    origin: Origin = field(default=NO_ORIGIN, kw_only=True)
+    origin: Origin = field(default_factory=Origin, kw_only=True)
 
     def __post_init__(self) -> None:
         schema = self.schema
@@ -187,9 +174,8 @@ class Examples:
 
     def select(self, features: Sequence[str] | None, labels: Sequence[str] | None, where: str) -> "Examples":
         """Return the features and the labels of these names. For None, or where they have no names, all stay."""
-        names = self.features.names, self.schema.label_names
-        numbers = order_of(names[0], features, where)
-        return self._picked(ColumnOrder(numbers, order_of(names[1], labels, where)))
+        numbers = order_of(self.features.names, features, where)
+        return self._picked(numbers, order_of(self.schema.label_names, labels, where))
 
     def conform(self, schema: Schema, where: str, owner: str | None = None) -> "Examples":
         """Return the rows with the columns of a schema, in its order and filled as it says. See `Schema.match`.
@@ -199,7 +185,7 @@ class Examples:
         examples = self.with_labels_after(schema.labels, where)
         if examples is not self:
             schema = replace(schema, labels=examples.schema.labels)
-        examples = examples._picked(schema.match(examples.schema, where, owner))
+        examples = examples._picked(*schema.match(examples.schema, where, owner))
         if schema.features and self.schema.features and not schema.features.are_plain:
             examples = examples.made_as(schema.features)
         return examples.with_kind(schema.labels.kind, schema.labels.classes) if schema.labels else examples
@@ -238,16 +224,20 @@ class Examples:
         """Settle what kind the labels are of, if there are any."""
         return self.with_schema(labels=self.schema.labels and replace(self.schema.labels, kind=kind, classes=classes))
 
-    def _picked(self, order: ColumnOrder) -> "Examples":
+    def _picked(self, numbers: Order, of_labels: Order) -> "Examples":
+        """Return the rows with some of their numbers and labels. The marks of those numbers, and all hashes, stay."""
         schema, features, labels = self.schema, self.features, self.labels
-        if order.numbers:
-            assert schema.features
-            picked, columns = _pick_numbers(schema.features, order.numbers)
+        if numbers:
+            own = schema.features
+            assert own and own.numbers  # noqa: PT018
+            picked = replace(own, n_numbers=len(numbers), numbers=tuple(own.numbers[number] for number in numbers))
+            columns = [*numbers, *(own.n_numbers + number for number in numbers if own.fills)]
+            columns += range(own.width - picked.width + len(columns), own.width)
             features = _of_instances(features, lambda rows: select_columns(rows, columns))
             schema = replace(schema, features=picked)
-        if order.labels:
+        if of_labels:
             assert schema.labels and labels  # noqa: PT018
-            labels = select_columns(labels, order.labels)
+            labels = select_columns(labels, of_labels)
             schema = replace(schema, labels=replace(schema.labels, count=labels.shape[1], names=_names(labels)))
         return replace(self, schema=schema, features=features, labels=labels)
 
@@ -304,14 +294,6 @@ def labels_in(reader: Reader, carried: Schema = NO_COLUMNS) -> Labels:
 def with_text_classes(labels: Labels | None) -> Labels | None:
     """Note that a column of classes is declared as text, so that a fit does not take "1" for a number."""
     return labels and replace(labels, classes=labels.names)
-
-
-def _pick_numbers(features: Features, order: list[int]) -> tuple[Features, list[int]]:
-    """Return the features with only some of their numbers, and their columns, marks and hashes included."""
-    assert features.numbers
-    picked = replace(features, n_numbers=len(order), numbers=tuple(features.numbers[number] for number in order))
-    columns = [*order, *(features.n_numbers + number for number in order if features.fills)]
-    return picked, [*columns, *range(features.width - picked.width + len(columns), features.width)]
 
 
 def _names(reader: Reader) -> tuple[str, ...] | None:

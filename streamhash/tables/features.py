@@ -55,8 +55,16 @@ def treat(raw: Stream, reopen: Callable[[], Stream]) -> Stream:
             found.append(find_day_first(reopen().batches))
         return schema.features.day_first if found[0] is None and schema.features else found[0]
 
-    batches = (_treat(part, schema, raw.where, day_first) for batch in raw.batches for part in _split(batch, schema))
-    return raw._replace(batches=batches)
+    def treated(batch: Batch) -> Batch:
+        if not schema.features or schema.features.are_plain:
+            return batch._replace(cells=None)
+        if (width := batch.features.shape[1]) != (needed := schema.features.n_numbers):
+            raise ValueError(f"{raw.where} has {width} numbers in each row, but {needed} are needed.")
+        names = sorted(batch.cells.dates, key=folded) if batch.cells else []
+        seconds = [_seconds(batch, name, raw.where, day_first) for name in names]
+        return batch._replace(features=_features(batch, schema.features, seconds), cells=None)
+
+    return raw._replace(batches=(treated(part) for batch in raw.batches for part in _split(batch, schema)))
 
 
 def find_day_first(batches: Iterable[Batch]) -> bool | None:
@@ -83,16 +91,6 @@ def _split(batch: Batch, schema: Schema) -> Iterator[Batch]:
     numbers = np.cumsum(sizes) // current_budget().block
     for start, stop in pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), batch.n_rows]):
         yield batch.take(slice(start, stop))
-
-
-def _treat(batch: Batch, schema: Schema, where: str, day_first: Callable[[], bool | None]) -> Batch:
-    features = batch.features
-    if schema.features and not schema.features.are_plain:
-        if (found := features.shape[1]) != (needed := schema.features.n_numbers):
-            raise ValueError(f"{where} has {found} numbers in each row, but {needed} are needed.")
-        names = sorted(batch.cells.dates, key=folded) if batch.cells else []
-        features = _features(batch, schema.features, [_seconds(batch, name, where, day_first) for name in names])
-    return batch._replace(features=features, cells=None)
 
 
 def _seconds(batch: Batch, name: str, where: str, day_first: Callable[[], bool | None]) -> np.ndarray:
@@ -240,23 +238,19 @@ def _kind_of(character: str) -> int:
 
 def _category_features(columns: Mapping[str, pa.Array], width: int, spelling: int) -> _Entries:
     """Return one feature of ±1 for each column of each row. An empty cell is a category too."""
-    parts = [_of_categories(cells, name, width, spelling) for name, cells in columns.items()]
+    parts = []
+    for name, cells in columns.items():
+        categories, which = distinct(cells)
+        hashed = _remembered_categories if len(categories) <= _FEW_CATEGORIES else _hashed_categories
+        signs, places = hashed(tuple(categories), name, width, spelling)
+        parts.append((signs.take(which), places.take(which)))
     signs, places = parts[0] if len(parts) == 1 else (np.stack(some, 1).ravel() for some in zip(*parts, strict=True))
     entries = _Entries(signs, places, np.arange(0, len(signs) + 1, len(parts)), width)
     return entries if len(parts) == 1 else _Entries.of(canonical(csr_of(*entries)))
 
 
-def _of_categories(cells: pa.Array, name: str, width: int, spelling: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sign and the column of each cell's feature."""
-    categories, which = distinct(cells)
-    hashed = _remembered_categories if len(categories) <= _FEW_CATEGORIES else _hashed_categories
-    signs, places = hashed(tuple(categories), name, width, spelling)
-    return signs.take(which), places.take(which)
-
-
-def _hashed_categories(
-    categories: tuple[str, ...], name: str, width: int, spelling: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _hashed_categories(categories: tuple[str, ...], name: str, width: int, spelling: int) -> tuple[np.ndarray, ...]:
+    """Return the sign and the column of each category's feature."""
     start, spell = f"{folded(name)}=", usual_spelling if spelling > 1 else _first_spelling
     hashes = np.array([_hash(start + spell(category)) for category in categories], np.uint64)
     return np.where(hashes >> 63, np.float32(-1), np.float32(1)), (hashes % width).astype(np.int32)

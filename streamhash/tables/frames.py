@@ -11,20 +11,11 @@ from streamhash.arrays.blocks import ArrayLike, is_instance
 from streamhash.arrays.inputs import as_pandas, is_frame, names_of
 from streamhash.runtime.budget import current_budget
 from streamhash.schema import Labels, Schema, not_among, positions
-from streamhash.tables.arrow import (
-    ArrowColumn,
-    ArrowRows,
-    as_cells,
-    distinct,
-    is_vector,
-    spelled,
-    usual_length,
-    without_views,
-)
+from streamhash.tables.arrow import ArrowRows, as_cells, distinct, is_vector, spelled, usual_length, without_views
 from streamhash.tables.bad_rows import CheckedBatch
 from streamhash.tables.classes import KnownClasses
 from streamhash.tables.examples import Stream
-from streamhash.tables.options import NO_OPTIONS, ReadState
+from streamhash.tables.options import ReadState, Roles
 from streamhash.tables.roles import Layout, advice_for_text, choose_columns
 
 if TYPE_CHECKING:
@@ -45,7 +36,7 @@ def frame_stream(frame: ArrayLike, reading: ReadState, where: str) -> Stream:
             columns[name] = pa.nulls(len(columns[name]))
     table = pa.Table.from_arrays(list(columns.values()), list(columns))
     if reading.is_of_queries:
-        rows = _rows_of_queries(where, layout, reading.schema, reading.roles, tuple(table.schema.types))
+        rows = _rows_of_queries(where, layout, reading.schema, reading.roles, *table.schema.types)
     else:
         rows = ArrowRows(where, layout, reading, dict(zip(columns, table.schema.types, strict=True)), {})
     stream = rows.stream(_batches(table, rows), "row", reading.bad_rows)
@@ -53,11 +44,9 @@ def frame_stream(frame: ArrayLike, reading: ReadState, where: str) -> Stream:
 
 
 @lru_cache(maxsize=16)
-def _rows_of_queries(
-    where: str, layout: Layout, schema: Schema, roles: tuple[str, ...], types: tuple[pa.DataType, ...]
-) -> ArrowRows:
+def _rows_of_queries(where: str, layout: Layout, schema: Schema, roles: Roles, *types: pa.DataType) -> ArrowRows:
     """A service sends the same types again and again."""
-    reading = ReadState.start(NO_OPTIONS, schema, roles)
+    reading = ReadState.start(schema=schema, roles=roles)
     return ArrowRows(where, layout, reading, dict(zip(layout.columns, types, strict=True)), {})
 
 
@@ -105,7 +94,7 @@ def _batches(table: pa.Table, rows: ArrowRows) -> Iterator[CheckedBatch]:
         yield rows.to_batch(some, np.arange(start, start + len(some)))
 
 
-_Converted = tuple[Layout, dict[str, ArrowColumn], bool]  # the last says whether the columns have names
+_Converted = tuple[Layout, dict[str, pa.Array | pa.ChunkedArray], bool]  # the last says whether the columns have names
 
 
 def _from_arrow(table: pa.Table, reading: ReadState, where: str) -> _Converted:
@@ -152,7 +141,7 @@ def _width(values: ArrayLike) -> int | None:
     return len(first) if isinstance(first, list | tuple | set | np.ndarray) else None
 
 
-def _to_arrow(values: ArrayLike, name: str, layout: Layout, where: str) -> ArrowColumn:
+def _to_arrow(values: ArrayLike, name: str, layout: Layout, where: str) -> pa.Array | pa.ChunkedArray:
     if is_instance(values.dtype, "pandas", "SparseDtype"):
         import pandas as pd
 

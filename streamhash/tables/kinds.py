@@ -18,17 +18,7 @@ from streamhash.schema import not_among
 from streamhash.settings import option
 from streamhash.tables.arrow import GAPS, as_marks, is_date_type, seconds_of
 from streamhash.tables.examples import Batch
-from streamhash.tables.options import (
-    ASIDE,
-    CATEGORY,
-    DATE,
-    NUMBER,
-    ROW_NUMBER,
-    TEXT,
-    ReadOptions,
-    Survey,
-    literal_names,
-)
+from streamhash.tables.options import ASIDE, CATEGORY, DATE, NUMBER, ROW_NUMBER, TEXT, ReadOptions, Survey
 
 _MIN_VALUES, _MAX_VALUES, _MAX_CELLS = 100, 10_000, 250_000  # of each column, and of all
 _ROWS_PER_VALUE = 10  # how far a column with gaps is followed
@@ -130,8 +120,15 @@ class ColumnSample:
         return columns
 
     def _kind_of(self, name: str, options: ReadOptions) -> str:
-        if self.roles[name] == "weights":
-            return _kind_of_weights(name)
+        if self.roles[name] == "weights":  # a feature too if the queries can have them, which only their name can tell
+            if _WEIGHT_NAME.search(name):
+                return ASIDE
+            if _VOTES_NAME.search(name):
+                return NUMBER
+            raise _UnclearKindError(
+                f"holds the weights. If queries will have it too, list it with the others in {option('features')}, "
+                f"and if not, pass {option('exclude', name)}."
+            )
         kind = self._types.get(name, pa.null())
         if self.roles[name] == "dates" or is_date_type(kind):
             return DATE
@@ -213,22 +210,10 @@ def _count_rows(values: np.ndarray) -> bool:
     return len(np.unique(values)) == len(values) and len(values) ** 2 / 2 > _MIN_REPEATS * (np.ptp(values) + 1)
 
 
-def _kind_of_weights(name: str) -> str:
-    """Weights are a feature too if the queries can have them, which only their name can tell."""
-    if _WEIGHT_NAME.search(name):
-        return ASIDE
-    if _VOTES_NAME.search(name):
-        return NUMBER
-    raise _UnclearKindError(
-        f"holds the weights. If queries will have it too, list it with the others in {option('features')}, and if "
-        f"not, pass {option('exclude', name)}."
-    )
-
-
 def _totals_among(names: list[str], labels: np.ndarray, options: ReadOptions) -> list[str]:
     """List the labels that only a glob or a default name has caught, and that sum up the others."""
     totals = [name for name in names if _TOTAL_NAME.search(name)]
     totals = totals if len(totals) < len(names) / 2 else []
     if len(np.unique(labels, axis=0)) >= _MIN_SUMS and labels.any(axis=0).sum() > 2 and not are_label_sets(labels):
         totals += compress(names, np.isclose(2 * labels, labels.sum(axis=1, keepdims=True), rtol=1e-4).all(axis=0))
-    return not_among(totals, list(literal_names(options.labels)))
+    return not_among(totals, list(options.spelt_out("labels")))

@@ -13,6 +13,7 @@ from streamhash.tables.bad_rows import BadRowLog, RowRules
 from streamhash.tables.examples import ROLES
 
 Names = str | Sequence[str] | None  # a name, a glob or a list of them
+Roles = tuple[str, ...]
 
 ALL_ROLES = (*ROLES, "bag")  # that can be read
 VOTES, ITEMS = "votes", "items"  # the sides of a join
@@ -24,14 +25,13 @@ ROLE_OF_OPTION = {role: role for role in ("features", "labels", "ids", "bag", "w
 ROLE_OF_OPTION |= dict.fromkeys(CELL_KINDS, "features") | {"classes": "labels", "groups": "groups"}
 
 
-def literal_names(wanted: Names) -> set[str]:
-    """Return the folded names in an argument, with any globs taken literally."""
+def _literal_names(wanted: Names) -> set[str]:
     patterns = wanted if isinstance(wanted, list | tuple) else [wanted]
     texts = [pattern for pattern in patterns if isinstance(pattern, str)]
     return {folded(name) for pattern in texts for name in (pattern, *pattern.split(","))}
 
 
-def with_companions(roles: Collection[str]) -> tuple[str, ...]:
+def with_companions(roles: Collection[str]) -> Roles:
     """Complete some of "features", "labels" and "ids". Bags go with the features, and weights with the labels."""
     companions = {"groups": "groups", "bag": "features", "weights": "labels"}
     return tuple(role for role in ALL_ROLES if role in roles or companions.get(role) in (*roles, "groups"))
@@ -91,6 +91,10 @@ class ReadOptions:
         """Return one of the options in `ROLE_OF_OPTION`. A column of tags is read as one of classes is."""
         return self.tags if name == "classes" and self.tags is not None else getattr(self, name)
 
+    def spelt_out(self, name: str) -> set[str]:
+        """Return the folded names in an option, with any globs taken literally."""
+        return _literal_names(self.names_for(name))
+
     @property
     def decimal_mark(self) -> str:
         return self.decimal or ("," if self.thousands == "." else ".")
@@ -121,7 +125,7 @@ class ReadState:
     options: ReadOptions
     bad_rows: BadRowLog  # decides what happens to bad rows, and counts them
     schema: Schema | None = None  # the columns that a model or earlier files have settled, and that the file must match
-    roles: tuple[str, ...] = ALL_ROLES  # The roles that are read. The columns of the others are only set aside.
+    roles: Roles = ALL_ROLES  # The roles that are read. The columns of the others are only set aside.
     # Whether a file may lack the features, and then corrects the labels of a data set with that schema.
     corrects: bool = False
     found_classes: list[str] | None = None  # the sorted classes of all files, once a pass has looked for them
@@ -132,7 +136,7 @@ class ReadState:
     is_surveying: bool = False
 
     @classmethod
-    def start(cls, options: ReadOptions, schema: Schema | None = None, roles: tuple[str, ...] = ALL_ROLES) -> Self:
+    def start(cls, options: ReadOptions = NO_OPTIONS, schema: Schema | None = None, roles: Roles = ALL_ROLES) -> Self:
         """Begin to read with these options."""
         return cls(options, BadRowLog(options.skip_bad_rows), schema, roles)
 
@@ -185,7 +189,7 @@ class ReadState:
     def spelt_out(self) -> set[str]:
         """The folded names of the columns that the user, a model or an earlier file asks for. Globs match none."""
         wanted = (names for name in ROLE_OF_OPTION for names in (self.options.names_for(name), self.known(name)))
-        return {name for names in wanted for name in literal_names(names)}
+        return {name for names in wanted for name in _literal_names(names)}
 
     @property
     def treated(self) -> Features | None:

@@ -13,18 +13,7 @@ from typing import NamedTuple
 from streamhash.display import join_names
 from streamhash.schema import CELL_KINDS, INT64, STRING, Features, Field, Labels, Schema, folded, not_among
 from streamhash.settings import option
-from streamhash.tables.options import (
-    ASIDE,
-    NO_OPTIONS,
-    NUMBER,
-    ONLY_FEATURES,
-    ROLE_OF_OPTION,
-    ROW_NUMBER,
-    VOTES,
-    Names,
-    ReadState,
-    literal_names,
-)
+from streamhash.tables.options import ASIDE, NUMBER, ONLY_FEATURES, ROLE_OF_OPTION, ROW_NUMBER, VOTES, Names, ReadState
 
 # What a file may declare before it is refused. The limits lie far beyond real data, and stop damaged files.
 MAX_COLUMNS = 200_000  # of a table
@@ -228,7 +217,7 @@ class _TableColumns(NamedTuple):
 @lru_cache(maxsize=16)
 def _layout_of_queries(table: _TableColumns, schema: Schema, roles: tuple[str, ...]) -> Layout:
     """A service sends the same columns again and again."""
-    return _layout_of(table, ReadState.start(NO_OPTIONS, schema, roles))
+    return _layout_of(table, ReadState.start(schema=schema, roles=roles))
 
 
 def _layout_of(table: _TableColumns, reading: ReadState) -> Layout:
@@ -295,7 +284,7 @@ class _Chooser:
         wanted = self._options.exclude
         if wanted is not None and not self._reading.schema and "features" in self._roles:
             return set(match_names(wanted, self._names, "exclude", self._where))
-        patterns = literal_names(wanted)
+        patterns = self._options.spelt_out("exclude")
         matches = {name for name in self._names for pattern in patterns if fnmatchcase(folded(name), pattern)}
         return matches | {name for name in self._names if folded(name) in patterns}
 
@@ -320,7 +309,7 @@ class _Chooser:
             )
         for role in ROLE_OF_OPTION:
             if (wanted := self._options.names_for(role)) is not None:
-                found, spelt_out = match_names(wanted, self._names, role, self._where), literal_names(wanted)
+                found, spelt_out = match_names(wanted, self._names, role, self._where), self._options.spelt_out(role)
                 self.chosen[role] = [name for name in found if name not in self._excluded or folded(name) in spelt_out]
         self.groups = self._one("groups", self.chosen.pop("groups", []))
         for role in CELL_KINDS:
@@ -340,7 +329,7 @@ class _Chooser:
         """
         if role not in self.chosen:
             return
-        spelt_out = literal_names(getattr(self._options, role))
+        spelt_out = self._options.spelt_out(role)
         kept = []
         for name in self.chosen[role]:
             others = {other for other, names in self.chosen.items() if other != role and name in names}
@@ -354,7 +343,7 @@ class _Chooser:
         self.chosen[role] = kept
 
     def _has_default_role(self, name: str) -> bool:
-        if name in self._set_aside or folded(name) in literal_names(self._options.groups):
+        if name in self._set_aside or folded(name) in self._options.spelt_out("groups"):
             return True
         if is_label_column(name):
             return self._options.labels is None
@@ -380,12 +369,12 @@ class _Chooser:
                 self.chosen["features"] = fitting
             elif known("features"):
                 self.chosen["features"] = self._match_known("features")
-        if known("classes") and self._lacks_labels():
-            self.chosen["classes"] = self._match_known("classes")
         if known("labels") and self.chosen.keys().isdisjoint(["labels", "classes"]):
             if "labels" not in self._roles:
                 labels = set(map(folded, known("labels")))
                 self.chosen["labels"] = [name for name in self.free() if folded(name) in labels]
+            elif known("classes") and not_among(known("labels"), self._names):  # nor is there a column for each class
+                self.chosen["classes"] = self._match_known("classes")
             elif not self._label_lists(self._names):
                 self.chosen["labels"] = self._match_known("labels")
         self._take_same("ids")
@@ -412,12 +401,6 @@ class _Chooser:
         same = [name for name in candidates if folded(name) in known]
         if same and role not in self.chosen:
             self.chosen[role] = same
-
-    def _lacks_labels(self) -> bool:
-        """Say whether labels are wanted, and there is neither a column of classes nor one for each class."""
-        if "labels" not in self._roles or "labels" in self.chosen or "classes" in self.chosen:
-            return False
-        return bool(not_among(self._reading.known("labels"), self._names))
 
     def _match_known(self, role: str) -> list[str]:
         """Find the columns of known names, among which `name[3]` stands for an item of a column of lists."""

@@ -48,7 +48,7 @@ def test_folds_of_many_runs_cover_every_row_once(monkeypatch):
     rows = ArrayReader(np.arange(1003))
     for number in range(4):
         train, test = (
-            splits.FoldReader(rows, splits.SeededFold(splits.Split(1003, 4, 77), number, side))
+            splits.FoldReader(rows, splits.seeded_fold(splits.Split(1003, 4, 77), number, side))
             for side in (True, False)
         )
         both = [

@@ -53,16 +53,8 @@ CSR_PARTS = ("data", "indices", "indptr")
 class BadRow(ValueError):
     """A fault in one row of a block. Whoever knows where the block lies turns it into an error with `placed`.
 
-    Parameters
-    ----------
-    array
-        What the user calls the array, such as "features", or "bag" for a bag.
-    row
-        The row's number within the block.
-    problem
-        The rest of the sentence. It holds "{column}" if a column is at fault.
-    column
-        The number of that column.
+    `array` is what the user calls the array, such as "features", or "bag" for a bag. `row` counts within the block.
+    `problem` is the rest of the sentence, and holds "{column}" if the `column` of that number is at fault.
     """
 
     def __init__(self, array: str, row: int, problem: str, column: int | None = None) -> None:
@@ -122,6 +114,15 @@ def _empty_csr(n_rows: int, width: int) -> "sparse.csr_array":
     empty = sparse.csr_array((n_rows, width))
     del empty.indptr  # each copy gets its own, and the cache should hold nothing that grows with the rows
     return empty
+
+
+def checked_csr(matrix: "sparse.sparray") -> "sparse.csr_array":
+    """Check a matrix in any of SciPy's layouts, and convert it. Wrong indices crash SciPy's loops and the kernels."""
+    if hasattr(matrix, "indptr"):  # the other layouts are checked as they are made
+        if (matrix.indptr[1:] < matrix.indptr[:-1]).any():  # SciPy skips this if the matrix claims to have no values
+            raise ValueError("the row offsets of its sparse matrix do not ascend")
+        matrix.check_format(full_check=True)
+    return matrix.tocsr()
 
 
 def canonical(block: Block) -> Block:
@@ -288,7 +289,5 @@ def fingerprints(block: Block) -> np.ndarray:
     if not is_sparse(block):
         return dense_fingerprints(as_features(block))
     block = canonical(block)
-    words = entry_fingerprints(
-        frozen(block.data.astype(np.float64, copy=False)), frozen(block.indices.astype(np.int64))
-    )
-    return _sums(words, block.indptr)
+    values, columns = frozen(block.data.astype(np.float64, copy=False)), frozen(block.indices.astype(np.int64))
+    return _sums(entry_fingerprints(values, columns), block.indptr)

@@ -9,6 +9,7 @@ import os
 import re
 import struct
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -88,10 +89,7 @@ class HDF5Reader(ChunkedReader):
             self.dtype = np.dtype(object)
 
     def _chunks_at_once(self, array: "h5py.Dataset") -> int:
-        """Return how many chunks a read holds in memory together.
-
-        HDF5 decodes one chunk at a time, and reads straight out of a chunk that has no filter.
-        """
+        """HDF5 decodes one chunk at a time, and reads straight out of a chunk that has no filter."""
         return 1 if array.id.get_create_plist().get_nfilters() else 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,9 +120,7 @@ class Packing(NamedTuple):
     unsigned: bool = False  # netCDF 3 has only signed integers, and marks those that stand for unsigned ones
 
     def unpacked_dtype(self, stored: np.dtype) -> np.dtype:
-        if (self.scale, self.offset) == (1, 0):
-            return np.result_type(stored, np.float32)
-        return np.dtype(np.float64)
+        return np.result_type(stored, np.float32) if (self.scale, self.offset) == (1, 0) else np.dtype(np.float64)
 
     def unpack(self, stored: np.ndarray) -> np.ndarray:
         """Return the values as floats, with NaN for those that are missing."""
@@ -150,13 +146,9 @@ def packing_of(array: ArrayLike, where: str) -> Packing | None:
     if by_xarray and "_ARRAY_DIMENSIONS" in attributes and (array.fill_value != 0 or (scale, offset) != (1, 0)):
         markers += _numbers(array.fill_value)
     missing = tuple(marker for marker in markers if not np.isnan(marker))
-    unsigned = array.dtype.kind == "i" and _texts(attributes.get("_Unsigned")) == ["true"]
+    unsigned = array.dtype.kind == "i" and np.ravel(attributes.get("_Unsigned")).astype(str).tolist() == ["true"]
     packing = Packing(scale, offset, missing, unsigned)
     return None if packing == Packing() else packing
-
-
-def _texts(attribute: Any) -> list[str]:
-    return np.ravel(attribute).astype(str).tolist()
 
 
 def _numbers(attribute: Any) -> list[float]:
@@ -193,6 +185,19 @@ class Unpacked(View):
 
     def take(self, index: Any) -> np.ndarray:
         return self._packing.unpack(self.inner.take(index))
+
+
+def stored_reader(array: ArrayLike, name: str) -> Reader:
+    """Return a reader of a user's Zarr array or h5py dataset, which is checked and unpacked as `read` would do it."""
+    is_zarr = is_instance(array, "zarr", "Array")
+    if is_zarr:
+        absent = absent_from_zarr(array, f"The Zarr array of the {name}")
+    else:
+        absent = absent_from_hdf5(array, f"{array.name} in {array.file.filename}")
+    refuse_absent(absent, ", or pass dask.array.from_array(array), which takes the array as it reads")
+    reader = ChunkedReader(array) if is_zarr else HDF5Reader(array)
+    packing = None if name in ("codes", "ids") else packing_of(array, f"the {name}")
+    return reader if packing is None else Unpacked(reader, packing)
 
 
 _LOOK_UPS_AT_ONCE = 64  # of chunks, each with a request
@@ -319,8 +324,6 @@ def _check_external_files(dataset: "h5py.Dataset", where: str) -> None:
 
 
 def _absent_from_sources(dataset: "h5py.Dataset", where: str, depth: int) -> str | None:
-    import h5py
-
     if depth > _MAX_VIRTUAL_DEPTH:
         raise ValueError(f"{where} is a virtual dataset that takes its values from itself.")
     mappings, absent = dataset.virtual_sources(), None
@@ -328,14 +331,7 @@ def _absent_from_sources(dataset: "h5py.Dataset", where: str, depth: int) -> str
         if "%b" in (mapping.file_name + mapping.dset_name).replace("%%", ""):
             continue  # a pattern, which stands for as many numbered sources as exist
         file_name, name = (text.replace("%%", "%") for text in (mapping.file_name, mapping.dset_name))
-        if file_name == ".":
-            absent = _absent_from_source(dataset.file, name, mapping.src_space, where, depth) or absent
-            continue
-        _require_on_disk(dataset, file_name, where)
-        path = _find_source_file(dataset, file_name)
-        if path is None:
-            raise ValueError(f"{where} takes its values from {file_name}, which is absent. Put that file beside it.")
-        with h5py.File(path, "r") as file:
+        with nullcontext(dataset.file) if file_name == "." else _open_source_file(dataset, file_name, where) as file:
             absent = _absent_from_source(file, name, mapping.src_space, where, depth) or absent
     if any(_is_unlimited(mapping.vspace) for mapping in mappings):  # the shape follows from the sources
         return absent
@@ -352,12 +348,11 @@ def _is_unlimited(selection: "h5py.h5s.SpaceID") -> bool:
     return h5s.UNLIMITED in (*count, *block)
 
 
-def _find_source_file(dataset: "h5py.Dataset", name: str) -> str | None:
+def _open_source_file(dataset: "h5py.Dataset", name: str, where: str) -> "h5py.File":
     """Look where HDF5 does: at an absolute path, under the set prefixes, beside the dataset's file, and here."""
-    places = []
-    if os.path.isabs(name):
-        places.append(name)
-        name = os.path.basename(name)
+    import h5py
+
+    _require_on_disk(dataset, name, where)
     own_path = dataset.file.filename
     folders = [
         *filter(None, os.environ.get("HDF5_VDS_PREFIX", "").split(os.pathsep)),
@@ -366,8 +361,12 @@ def _find_source_file(dataset: "h5py.Dataset", name: str) -> str | None:
         "",
         os.path.dirname(os.path.realpath(own_path)),
     ]
-    places += [os.path.join(folder, name) for folder in folders]
-    return next(filter(os.path.isfile, places), None)
+    places = [os.path.join(folder, name) for folder in folders]
+    if os.path.isabs(name):
+        places = [name, *(os.path.join(folder, os.path.basename(name)) for folder in folders)]
+    if path := next(filter(os.path.isfile, places), None):
+        return h5py.File(path, "r")
+    raise ValueError(f"{where} takes its values from {name}, which is absent. Put that file beside it.")
 
 
 def _absent_from_source(

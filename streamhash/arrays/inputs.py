@@ -7,16 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from streamhash.arrays.blocks import ArrayLike, Block, is_instance, is_sparse
-from streamhash.arrays.disk import (
-    ChunkedReader,
-    HDF5Reader,
-    Unpacked,
-    absent_from_hdf5,
-    absent_from_zarr,
-    map_by_path,
-    packing_of,
-    refuse_absent,
-)
+from streamhash.arrays.disk import map_by_path, stored_reader
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import ArrayReader, FrameReader, Reader, select_columns
 from streamhash.schema import NO_COLUMNS, NO_ORIGIN, Origin, Schema, folded, positions
@@ -188,9 +179,6 @@ def _common_dtype(frame: "pd.DataFrame", name: str) -> np.dtype:
     return np.dtype(np.float64)
 
 
-_AS_DASK_ARRAY = ", or pass dask.array.from_array(array), which takes the array as it reads"
-
-
 def as_reader(array: ArrayLike, name: str) -> Reader:
     """Return a reader of any kind of array. `name` is what errors call it."""
     if isinstance(array, Reader):
@@ -203,12 +191,8 @@ def as_reader(array: ArrayLike, name: str) -> Reader:
         raise ValueError(f"{name} row {np.argwhere(array.mask)[0][0]} is masked. Fill it in or drop it.")
     if is_sparse(array):
         return ArrayReader(array.tocsr())
-    if is_instance(array, "h5py", "Dataset"):
-        refuse_absent(absent_from_hdf5(array, f"{array.name} in {array.file.filename}"), _AS_DASK_ARRAY)
-        return _unpacked(HDF5Reader(array), array, name)
-    if is_instance(array, "zarr", "Array"):
-        refuse_absent(absent_from_zarr(array, f"The Zarr array of the {name}"), _AS_DASK_ARRAY)
-        return _unpacked(ChunkedReader(array), array, name)
+    if is_instance(array, "h5py", "Dataset") or is_instance(array, "zarr", "Array"):
+        return stored_reader(array, name)
     if is_instance(array, "dask.array", "Array"):
         return _dask_reader(array)
     if is_instance(array, "dask.dataframe", "Series"):
@@ -224,12 +208,6 @@ def as_reader(array: ArrayLike, name: str) -> Reader:
     if not values.ndim:
         raise TypeError(f"{name} must be an array, not {type(array).__name__}.")
     return ArrayReader(values)
-
-
-def _unpacked(reader: Reader, array: ArrayLike, name: str) -> Reader:
-    """Honour the attributes that say what an array's stored numbers mean, as `read` does."""
-    packing = None if name in ("codes", "ids") else packing_of(array, f"the {name}")
-    return reader if packing is None else Unpacked(reader, packing)
 
 
 def _dask_reader(array: ArrayLike) -> Reader:
@@ -265,14 +243,23 @@ def column_names(array: ArrayLike) -> list[str] | None:
 
 
 def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> Reader:
-    """Return a reader of a 2-D array of real numbers. If its columns have names, it gives those `wanted`."""
+    """Return a reader of a 2-D array of real numbers.
+
+    The `wanted` columns are matched by name, or by position if there are none, or refused if neither can be trusted.
+    """
     reader = _frame_reader(array, name, wanted) if is_frame(array) else as_reader(array, name)
-    if wanted:
-        reader = _matched(array, reader, wanted, name)
+    if wanted and reader.names:
+        if len(reader.names) == len(wanted) and has_lineage(array) and array.lineage.changed:
+            _require_order(reader.names, wanted, name)
+        reader = in_order(reader, wanted, f"the {name}")
+    elif wanted:
+        require_same_order(reader, wanted, name)
     elif isinstance(reader, DaskReader) and not reader.names:
         _require_one_order(source_names(reader.array), name)
-    if isinstance(reader, ArrayReader) and reader.dtype == object and all(map(_is_real, reader.array.flat)):
-        reader = ArrayReader(reader.array.astype(np.float64), reader.names)  # as from a frame of several dtypes
+    if isinstance(reader, ArrayReader) and reader.dtype == object:  # as from a frame of several dtypes
+        are_real = all(isinstance(value, Real | np.bool_) for value in reader.array.flat)
+        if are_real:
+            reader = ArrayReader(reader.array.astype(np.float64), reader.names)
     if reader.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, but have dtype {reader.dtype}.")
     if len(reader.shape) != 2:
@@ -281,10 +268,6 @@ def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> R
     if not reader.shape[1]:
         raise ValueError(f"{name} have no columns.")
     return reader
-
-
-def _is_real(value: object) -> bool:
-    return isinstance(value, Real | np.bool_)
 
 
 def _advice_for_1d(name: str) -> str:
@@ -298,16 +281,6 @@ def in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:
     if not wanted or not reader.names or reader.names == wanted or len(reader.shape) != 2:
         return reader
     return select_columns(reader, positions(reader.names, wanted, where))
-
-
-def _matched(array: ArrayLike, reader: Reader, wanted: list[str], name: str) -> Reader:
-    """Match columns by name, by position if there are no names, or refuse where neither can be trusted."""
-    if not reader.names:
-        require_same_order(reader, wanted, name)
-        return reader
-    if len(reader.names) == len(wanted) and has_lineage(array) and array.lineage.changed:
-        _require_order(reader.names, wanted, name)
-    return in_order(reader, wanted, f"the {name}")
 
 
 def require_same_order(reader: Reader, wanted: list[str], name: str) -> None:

@@ -116,9 +116,8 @@ def best_labels(scores: np.ndarray, k: int) -> np.ndarray:
 
 def dense_if_few(labels: Block) -> Matrix:
     """Return labels as a data set shows them: sparse only if they are many classes or tags."""
-    return (
-        labels if is_sparse(labels) and labels.shape[1] > FEW_LABELS and (labels.data == 1).all() else as_dense(labels)
-    )
+    are_many = is_sparse(labels) and labels.shape[1] > FEW_LABELS and (labels.data == 1).all()
+    return labels if are_many else as_dense(labels)
 
 
 def as_float_sets(block: Block) -> np.ndarray:
@@ -223,9 +222,7 @@ def _problem_with(value: object) -> str | None:
     if not isinstance(value, Real) or not np.isfinite(float(value)):
         shown = "NaN" if str(value) == "nan" else str(value)[:40]
         return f"is {shown}, which is no class. Give it one or drop the row."
-    if value % 1:
-        return f"is {value}, a continuous value and no class. Classes are integers or text."
-    return None
+    return f"is {value}, a continuous value and no class. Classes are integers or text." if value % 1 else None
 
 
 def typed_classes(names: tuple[str, ...]) -> tuple[Class, ...]:
@@ -260,9 +257,8 @@ def extended(labels: Labels, new: Sequence[str], where: str) -> Labels:
     if classes and not isinstance(classes[0], str) and (classes := typed_classes(names)) is names:
         odd = next((name for name in new if isinstance(typed_classes((names[0], name))[0], str)), new[0])
         raise ValueError(f"The new class {odd[:60]!r} in {where} is not of the type of the others, such as {names[0]}.")
-    return replace(
-        labels, count=len(names), names=names, classes=names if classes and isinstance(classes[0], str) else classes
-    )
+    are_text = classes and isinstance(classes[0], str)
+    return replace(labels, count=len(names), names=names, classes=names if are_text else classes)
 
 
 def as_labels(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamhash.arrays.blocks import ArrayLike, Block, fill_gaps, float_type, is_sparse, stack
+from streamhash.arrays.blocks import ArrayLike, Block, checked_csr, fill_gaps, float_type, is_sparse, stack
 from streamhash.arrays.offsets import offsets_of, overlaps
 
 if TYPE_CHECKING:
@@ -350,9 +350,7 @@ class CSRReader(Reader):
         indptr = self._indptr.read(start, stop + 1).astype(np.int64)
         first, last = int(indptr[0]), int(indptr[-1])
         data, indices = self._data.read(first, last), self._indices.read(first, last)
-        block = sparse.csr_array((data, indices, indptr - first), shape=(len(indptr) - 1, self.shape[1]))
-        block.check_format()  # the kernels trust the indices
-        return block
+        return checked_csr(sparse.csr_array((data, indices, indptr - first), shape=(len(indptr) - 1, self.shape[1])))
 
 
 class WithoutRows(View):

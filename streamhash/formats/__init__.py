@@ -9,11 +9,10 @@ from typing import NamedTuple
 from streamhash.arrays.blocks import ArrayLike
 from streamhash.arrays.inputs import is_frame
 from streamhash.formats.array_files import StoredArrays, open_arrays
-from streamhash.formats.hdf5_files import hdf5_arrays
+from streamhash.formats.hierarchies import hdf5_arrays, zarr_arrays
 from streamhash.formats.matlab import mat_arrays
 from streamhash.formats.numpy_files import npy_arrays, npz_arrays
 from streamhash.formats.sources import Paths, Source, find_sources
-from streamhash.formats.zarr_files import zarr_arrays
 from streamhash.schema import folded
 from streamhash.storage.paths import Options
 from streamhash.tables.examples import Examples, Stream

@@ -180,9 +180,8 @@ class _LineSplitter:
         if line.endswith("}") and (weight := _WEIGHT.search(line)):
             line = line[: weight.start()].rstrip()
             self.has_weights |= not re.fullmatch(r"1(\.0*)?", weight[1])
-        return self._split_sparse(line) if line.startswith("{") else self._split_dense(line)
-
-    def _split_dense(self, line: str) -> Values:
+        if line.startswith("{"):
+            return self._split_sparse(line)
         cells = _split_cells(line)
         if len(cells) == self._width + 1 and not cells[-1].strip():
             cells.pop()
@@ -249,15 +248,14 @@ class _ARFFParser:
                     nominal.add(one.name)
                 elif n_words:
                     doubtful[position] = one.name
-        nominal |= self._using_words(doubtful)
+        if doubtful:
+            nominal |= self._using_words(doubtful)
         categories = layout.categories + [name for name in layout.features if name in nominal]
         return replace(layout, features=[one for one in layout.features if one not in nominal], categories=categories)
 
     def _using_words(self, doubtful: dict[int, str]) -> set[str]:
         """Read the rows to see which of some attributes, such as {0, 1, unknown}, ever hold what is not a number."""
         found: set[str] = set()
-        if not doubtful:
-            return found
         lines = _arff_lines(self._source, self._reading.options.encoding)
         _read_header(lines, self._source)
         for _, line in lines:
@@ -286,19 +284,16 @@ class _ARFFParser:
                 n_values += len(line)
             else:
                 n_values += self._n_values(row, is_sparse)
-            self._require_no_weight(number)
+            # Only queries have no use for a weight at the end of a line.
+            if (self._rows.has_weights or self._instances.has_weights) and "weights" in self._reading.roles:
+                raise ValueError(
+                    f"{self._source} line {number} has a weight in braces, which would be lost. Make the weights an "
+                    f"attribute and name it with {option('weights')}, or remove them."
+                )
             if n_values > max_values:
                 yield self._to_batch(rows, problems, is_sparse)
                 rows, problems, n_values = [], {}, 0
         yield self._to_batch(rows, problems, is_sparse)
-
-    def _require_no_weight(self, number: int) -> None:
-        """Refuse the line that was parsed last if it ends in a weight, which only queries have no use for."""
-        if (self._rows.has_weights or self._instances.has_weights) and "weights" in self._reading.roles:
-            raise ValueError(
-                f"{self._source} line {number} has a weight in braces, which would be lost. Make the weights an "
-                f"attribute and name it with {option('weights')}, or remove them."
-            )
 
     def _n_values(self, row: _ARFFRow, is_sparse: bool) -> int:
         """Return the memory that a parsed row takes, counted in values. A long text counts as several."""
@@ -327,15 +322,15 @@ class _ARFFParser:
 
     def _parse_features(self, cells: Values) -> dict[int, float]:
         wanted = ((at, cell) for at, cell in cells.items() if cell != "0" and at in self._feature_columns)
-        return {self._feature_columns[at]: self._parse_feature(self._of_instance[at], cell) for at, cell in wanted}
+        return {self._feature_columns[at]: self._parse_feature(self._of_instance[at].name, cell) for at, cell in wanted}
 
-    def _parse_feature(self, attribute: Attribute, cell: str) -> float:
+    def _parse_feature(self, name: str, cell: str) -> float:
         if (value := _number(cell)) is not None:
             return value
-        if cell.strip() != "?":
-            raise _not_a_number(attribute, cell, "value", advice_for_text(attribute.name, self.layout))
+        if (cell := cell.strip()) != "?":
+            raise ValueError(f", column {name!r}: {cell[:60]!r} is not a number. {advice_for_text(name, self.layout)}")
         if not self._reading.allows_gaps:
-            raise ValueError(f", column {attribute.name!r}: '?' is a missing value.{self._reading.advice_for_gaps}")
+            raise ValueError(f", column {name!r}: '?' is a missing value.{self._reading.advice_for_gaps}")
         return math.nan
 
     def _parse_cell(self, name: str, instance: Values, row: Values) -> str:
@@ -366,7 +361,8 @@ class _ARFFParser:
             value = _number(cell)
             advice = f"A label is a number or one of two classes. For more, pass {option('classes', attribute.name)}."
         if value is None:
-            raise _not_a_number(attribute, cell, "label", advice)
+            problem = "is a missing label." if cell.strip() == "?" else f"is not a number. {advice}"
+            raise ValueError(f", column {attribute.name!r}: {cell.strip()[:60]!r} {problem}")
         if self.has_bags and value not in (-1, 0, 1):
             raise ValueError(f", column {attribute.name!r}: {value:g} is not 0/1 or −1/+1.")
         return value
@@ -416,10 +412,3 @@ def _number(cell: str) -> float | None:
     except ValueError:
         return None
     return value if math.isfinite(value) and "_" not in cell else None
-
-
-def _not_a_number(attribute: Attribute, cell: str, what: str, advice: str) -> ValueError:
-    cell = cell.strip()
-    if cell == "?":
-        return ValueError(f", column {attribute.name!r}: '?' is a missing {what}.")
-    return ValueError(f", column {attribute.name!r}: {cell[:60]!r} is not a number. {advice}")

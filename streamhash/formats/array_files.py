@@ -1,20 +1,17 @@
 """What all files of arrays share: listing their arrays before any is read, and opening those that get a role.
 
-The roles are the features, the labels, the ids and so on. Each array is guarded against damage. SciPy's loops trust the
-indices of a sparse matrix, and crash the interpreter on wrong ones, so those are checked too.
+The roles are the features, the labels, the ids and so on. Each array is guarded against damage.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
 from streamhash.arrays.bags import BagReader, checked_offsets
-from streamhash.arrays.blocks import CSR_PARTS, BadRow, Block
-from streamhash.arrays.disk import Packing, Unpacked, packing_of, refuse_absent
+from streamhash.arrays.blocks import BadRow, Block
+from streamhash.arrays.disk import Packing, Unpacked, refuse_absent
 from streamhash.arrays.ids import id_kind_of, integers_from
 from streamhash.arrays.labels import as_label_sets
 from streamhash.arrays.readers import CSRReader, Flattened, Reader, View, transposed
@@ -26,16 +23,9 @@ from streamhash.tables.examples import ROLES, Examples, no_features, with_text_c
 from streamhash.tables.options import ROLE_OF_OPTION, Names, ReadState
 from streamhash.tables.roles import DEFAULT_NAMES, MAX_ARRAY_COLUMNS, MAX_ROWS, SINGULAR_NAMES, match_names
 
-if TYPE_CHECKING:
-    from scipy import sparse
-
-
-MAX_DEPTH = 32  # of groups or structs
 # The arrays that may hold the names of each role's columns.
 _NAME_ARRAYS = {"features": ("feature_names",), "labels": ("label_names", "class_name", "class_names")}
 _TEXT_KINDS = "OSUT"
-
-Node = Any  # a group or an array, of h5py or of Zarr
 
 
 class StoredArray(NamedTuple):
@@ -62,11 +52,6 @@ class StoredArray(NamedTuple):
 StoredArrays = dict[str, StoredArray]
 
 
-def already_read(reader: Reader) -> StoredArray:
-    """List an array that had to be read along with its file."""
-    return StoredArray(reader.shape, reader.dtype, lambda: reader)
-
-
 def unreadable(shape: tuple[int, ...], reason: str) -> StoredArray:
     """List an array that is an error to open."""
 
@@ -86,12 +71,6 @@ def require_fits(n_bytes: float, where: str) -> None:
         )
 
 
-def require_depth(name: str, where: str) -> None:
-    """Refuse an array's name that has too many levels, as links that form a loop would give it."""
-    if name.count("/") + name.count(".") > MAX_DEPTH:
-        raise ValueError(f"{where} nests its arrays more than {MAX_DEPTH} deep.")
-
-
 class Guarded(View):
     """A reader of a file in which damage may show only once the rows are read."""
 
@@ -109,91 +88,15 @@ class Guarded(View):
             return self.inner.take(index)
 
 
-def checked_csr(matrix: "sparse.sparray") -> "sparse.csr_array":
-    """Check a matrix in any of SciPy's layouts, and then convert it."""
-    if hasattr(matrix, "indptr"):  # the other layouts are checked as they are made
-        _require_ascending(matrix.indptr)
-        matrix.check_format(full_check=True)
-    return matrix.tocsr()
-
-
-def _require_ascending(indptr: np.ndarray) -> None:
-    """Do the part of the check that SciPy leaves out for a matrix that claims to have no values."""
-    if (indptr[1:] < indptr[:-1]).any():
-        raise ValueError("the row offsets of its sparse matrix do not ascend")
-
-
-class StoredCSRReader(CSRReader):
-    """A sparse matrix that is read in place from three arrays, which must agree with each other."""
-
-    def __init__(self, data: Reader, indices: Reader, indptr: Reader, shape: Sequence[int]) -> None:
-        super().__init__(data, indices, indptr, shape)
-        if len(self.shape) != 2 or min(self.shape) < 0 or indptr.shape != (self.shape[0] + 1,):
-            raise ValueError(f"its sparse matrix has the shape {self.shape}, but an indptr of shape {indptr.shape}")
-        if len(data.shape) != 1 or indices.shape != data.shape or {indices.dtype.kind, indptr.dtype.kind} - set("iu"):
-            raise ValueError("its sparse matrix does not have an integer index for each value")
-        if indptr.read(0, 1)[0] != 0 or indptr.read(self.shape[0], self.shape[0] + 1)[0] > data.shape[0]:
-            raise ValueError(f"the row offsets of its sparse matrix do not run from 0 to its {data.shape[0]} values")
-
-    def read(self, start: int, stop: int) -> "sparse.csr_array":
-        block = super().read(start, stop)
-        _require_ascending(block.indptr)
-        return block
-
-
-class Hierarchy(ABC):
-    """Walks the groups of one source. A subclass supplies what differs between the libraries."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-    @abstractmethod
-    def members(self, group: Node) -> Mapping[str, Node]:
-        """Return the groups and arrays in a group."""
-
-    @abstractmethod
-    def reader(self, array: Node, where: str) -> Reader:
-        """Return an array's reader."""
-
-    @abstractmethod
-    def absent(self, array: Node, where: str, axis: int) -> str | None:
-        """Describe the first rows of an array that were never stored."""
-
-    def arrays(self, node: Node, path: str = "") -> StoredArrays:
-        """List every array under a node. A group of `data`, `indices` and `indptr` with a shape is a sparse one."""
-        require_depth(path, str(self.source))
-        name = path or self.source.stem
-        if hasattr(node, "dtype"):
-            return {name: self.dense(node, name)} if getattr(node, "shape", None) else {}
-        members = self.members(node)
-        if set(CSR_PARTS) <= set(members) and "shape" in node.attrs:
-            shape = tuple(map(int, node.attrs["shape"]))
-            open_sparse, absent = partial(self._open_sparse, node, name, shape), partial(self._absent_parts, node, name)
-            return {name: StoredArray(shape, members["data"].dtype, open_sparse, absent=absent)}
-        arrays: StoredArrays = {}
-        for key in sorted(members):
-            arrays |= self.arrays(members[key], f"{path}/{key}".lstrip("/"))
-        return arrays
-
-    def dense(self, array: Node, name: str) -> StoredArray:
-        """List one array of the library's own."""
-        where = f"{name} in {self.source}"
-        packing, absent = partial(packing_of, array, where), partial(self.absent, array, where)
-        stored = array.shape, np.dtype(array.dtype), lambda: Guarded(self.reader(array, where), self.source)
-        return StoredArray(*stored, packing, absent=absent)
-
-    def _absent_parts(self, group: Node, name: str, axis: int) -> str | None:
-        found = (self.absent(group[part], f"{name}/{part} in {self.source}", 0) for part in CSR_PARTS)
-        return next(filter(None, found), None)
-
-    def _open_sparse(self, group: Node, name: str, shape: tuple[int, ...]) -> Reader:
-        data, indices, indptr = (self.reader(group[part], f"{name}/{part} in {self.source}") for part in CSR_PARTS)
-        if packing_of(group["data"], f"{name}/data in {self.source}"):
-            raise ValueError(f"{name} in {self.source} is sparse and also packed. Save its values unpacked.")
-        if "csc" in str(group.attrs.get("encoding-type", group.attrs.get("format"))):
-            require_fits(32 * data.shape[0] + 8 * sum(shape), f"{name} in {self.source}")
-            return transposed(StoredCSRReader(data, indices, indptr, shape[::-1]))
-        return Guarded(StoredCSRReader(data, indices, indptr, shape), self.source)
+def open_csr(data: Reader, indices: Reader, indptr: Reader, shape: tuple[int, ...], source: Source) -> Reader:
+    """Read a sparse matrix in place from three arrays, which must agree with each other."""
+    if len(shape) != 2 or min(shape) < 0 or indptr.shape != (shape[0] + 1,):
+        raise ValueError(f"its sparse matrix has the shape {shape}, but an indptr of shape {indptr.shape}")
+    if len(data.shape) != 1 or indices.shape != data.shape or {indices.dtype.kind, indptr.dtype.kind} - set("iu"):
+        raise ValueError("its sparse matrix does not have an integer index for each value")
+    if indptr.read(0, 1)[0] != 0 or indptr.read(shape[0], shape[0] + 1)[0] > data.shape[0]:
+        raise ValueError(f"the row offsets of its sparse matrix do not run from 0 to its {data.shape[0]} values")
+    return Guarded(CSRReader(data, indices, indptr, shape), source)
 
 
 def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict[str, str]:
@@ -202,7 +105,10 @@ def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict
 
     def settle(role: str, candidates: list[str]) -> None:
         if len(candidates) != 1:
-            raise _unclear(role, arrays, where)
+            shapes = [f"{name} ({' × '.join(map(str, array.shape))})" for name, array in arrays.items()]
+            caveat = next((f" {array.caveat}" for array in arrays.values() if array.caveat), "")
+            advice = f"It holds {join_names(shapes)}. Name one with {option(role)}.{caveat}"
+            raise ValueError(f"Cannot tell which array of {where} is the {role}. {advice}")
         chosen[role] = candidates[0]
 
     def free() -> StoredArrays:
@@ -220,11 +126,10 @@ def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict
     for role in DEFAULT_NAMES:
         if role not in settled and (found := _with_default_name(role, free())):
             settle(role, found)
-    if len(arrays) > 1:
-        for role, singular in SINGULAR_NAMES.items():
-            found = [name for name, array in free().items() if folded(name) == singular and array.is_matrix]
-            if role not in settled and role not in chosen and found:
-                settle(role, found)
+    for role, singular in SINGULAR_NAMES.items():
+        found = [name for name, array in free().items() if folded(name) == singular and array.is_matrix]
+        if len(arrays) > 1 and role not in settled and role not in chosen and found:
+            settle(role, found)
     if "features" not in chosen and "features" in reading.roles:
         if reading.corrects and not any(array.is_matrix for array in free().values()):
             if others := [name for name in free() if not folded(name).endswith("names")]:
@@ -251,13 +156,6 @@ def _with_default_name(role: str, arrays: StoredArrays) -> list[str]:
     found = [name for name in arrays if folded(name) in DEFAULT_NAMES[role]]
     words = [name for name in found if folded(name) not in ("x", "y")]
     return words if any(arrays[name].is_matrix for name in words) else found
-
-
-def _unclear(role: str, arrays: StoredArrays, where: str) -> ValueError:
-    holdings = join_names([f"{name} ({' × '.join(map(str, array.shape))})" for name, array in arrays.items()])
-    message = f"Cannot tell which array of {where} is the {role}. It holds {holdings}. Name one with {option(role)}."
-    caveats = [array.caveat for array in arrays.values() if array.caveat]
-    return ValueError(" ".join([message, *caveats[:1]]))
 
 
 def open_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> Examples:

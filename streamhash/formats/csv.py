@@ -5,7 +5,7 @@ Arrow parses a block at a time. What it refuses is read cell by cell, which give
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from streamhash.arrays.ids import WHOLE_FLOAT, is_integer_id, without_point
-from streamhash.formats import csv_quotes
+from streamhash.formats import csv_dialect
 from streamhash.formats.csv_dialect import NULL, SUMMARY, Dialect, Notation, from_text_cell, is_note, records_of, sniff
 from streamhash.formats.sources import Source, partition_columns
 from streamhash.formats.text import TextBlock, parse_in_halves, record_end, text_block
@@ -92,20 +92,15 @@ class _CSVParser:
         named, nulls = {str(at): kind for at, kind in types.items()}, list(gaps) if self._rules.allows_gaps else []
         return reading, pyarrow.csv.ConvertOptions(column_types=named, include_columns=list(named), null_values=nulls)
 
-    def parse(self, text: TextBlock) -> Iterable[CheckedBatch]:
-        """Return the rows of some lines, in one batch or in several."""
-        return parse_in_halves(text, self._parse_with_arrow, self._parse_by_cell)
-
-    def _parse_with_arrow(self, text: TextBlock) -> CheckedBatch | None:
+    def with_arrow(self, text: TextBlock) -> CheckedBatch | None:
         """Return the rows, if all of them are plain and good."""
         try:
             table = self._read_with_arrow(text)
             if table is None or self._may_have_header(table):
                 return None
             keys = {role: self._keys_with_arrow(table, role) for role in self._keys}
-            if any(pc.any(pc.not_equal(_trimmed(table, column), "")).as_py() for column in self._unnamed):
-                return None
-            if any(values is None for values in keys.values()):
+            has_unnamed = any(pc.any(pc.not_equal(_trimmed(table, column), "")).as_py() for column in self._unnamed)
+            if has_unnamed or any(values is None for values in keys.values()):
                 return None
             numbers = [to_matrix(table.select(list(map(str, some))), np.dtype(float)) for some in self._by_role]
         except pa.ArrowInvalid:
@@ -124,15 +119,15 @@ class _CSVParser:
         """Return the cells, unless the quotes are such that Arrow might misread them."""
         separator, has_quotes = self._dialect.separator, b'"' in text.data
         self._convert_options.decimal_point = mark = self._notation.decimal or _NO_MARK
-        is_strict = has_quotes and bool(self._cells) and csv_quotes.has_strict_quotes(text.data, separator)
+        is_strict = has_quotes and bool(self._cells) and csv_dialect.has_strict_quotes(text.data, separator)
         if has_quotes and not is_strict and f'{separator} "'.encode() in text.data:  # Arrow takes these for text
             return None
         options = pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=is_strict)
         table = pyarrow.csv.read_csv(text.for_arrow(), self._read_options, options, self._convert_options)
-        if has_quotes and not is_strict and len(table) != text.n_lines:  # perhaps a quote was never closed
-            return None
-        if is_strict and len(table) != text.n_lines:
-            for line, record in csv_quotes.records_of_several_lines(text, separator, self._n_named):
+        if has_quotes and len(table) != text.n_lines:
+            if not is_strict:  # perhaps a quote was never closed
+                return None
+            for line, record in csv_dialect.records_of_several_lines(text, separator, self._n_named):
                 self._require_one_row(record, line)
         for column, value in enumerate(self._partitions, self._width):
             table = table.append_column(str(column), pa.repeat(value, len(table)))
@@ -191,7 +186,7 @@ class _CSVParser:
         is_doubtful = pc.match_substring_regex(cells, rf"^(|{re.escape(NULL)}|{_ROUNDED_ID}|{SUMMARY})$")
         return None if pc.any(is_doubtful).as_py() else cells.to_numpy()
 
-    def _parse_by_cell(self, text: TextBlock) -> CheckedBatch:
+    def by_cell(self, text: TextBlock) -> CheckedBatch:
         numbers: list[list[float]] = []
         rows: list[list[str]] = []
         lines: list[int] = []
@@ -200,7 +195,7 @@ class _CSVParser:
             for record in records:
                 line = text.first_line + record.first_line
                 place = f"{self._source} line {line}"
-                csv_quotes.require_closed_quotes(record.text, self._dialect.separator, place)
+                csv_dialect.require_closed_quotes(record.text, self._dialect.separator, place)
                 if record.first_line < record.last_line:
                     self._require_one_row(record.text, line)
                 if not record.n_filled and len(record.cells) < self._n_named:
@@ -295,12 +290,12 @@ def _trimmed(table: pa.Table, column: int) -> pa.ChunkedArray:
 
 def csv_stream(source: Source, reading: ReadState) -> Stream:
     """Read a file's header now, and its rows as the batches are asked for."""
-    texts = csv_quotes.standard_blocks(source, reading.options.encoding)
+    texts = csv_dialect.standard_blocks(source, reading.options.encoding)
     dialect, first_rows = _read_head(texts, source, reading)
     logger.debug("%s has the separator %r, and rows from line %d", source, dialect.separator, dialect.first_line)
     parser = _CSVParser(source, dialect, _with_label_count(dialect, reading))
     layout = parser.layout
-    checked = chain.from_iterable(map(parser.parse, chain([first_rows], texts)))
+    checked = parse_in_halves(chain([first_rows], texts), parser.with_arrow, parser.by_cell)
     batches = reading.bad_rows.good_rows(checked, str(source), "line")
     if layout.has_features and not layout.bag:
         batches = without_totals(batches, reading.bad_rows, str(source))

@@ -6,8 +6,7 @@ what it refuses is read line by line.
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +22,6 @@ from streamhash.tables.bad_rows import CheckedBatch, Problems
 from streamhash.tables.examples import EmptyFileError, Stream
 from streamhash.tables.options import VOTES, ReadOptions, ReadState
 from streamhash.tables.roles import MAX_COLUMNS, Layout, choose_columns, has_default_role
-
-T = TypeVar("T")
 
 _MAX_BRACKETS = 1000  # on a line that Arrow is given, since deep nesting overflows its stack
 _MAX_EXACT = 2.0**53  # from here on, a float may be an integer that was rounded
@@ -42,11 +39,11 @@ def json_lines_stream(source: Source, reading: ReadState) -> Stream:
         keys = [key for key in keys if _NESTED not in survey.types[key]]
     layout = choose_columns([*keys, *partitions, *absent], reading, where, survey.widths)
     constants = partition_values(partitions | dict.fromkeys(absent, ""), layout, where)
-    schema = pa.schema({name: survey.type_for(name, layout) for name in layout.columns if name not in constants})
-    types = dict(zip(schema.names, schema.types, strict=True))
+    types = {name: survey.type_for(name, layout) for name in layout.columns if name not in constants}
     rows = ArrowRows(where, layout, reading, types, constants)
-    parser = _JSONParser(source, schema, rows, reading.options)
-    checked = _parsed(source, reading.options.encoding, parser.with_arrow, parser.by_line)
+    parser = _JSONParser(source, pa.schema(types), rows, reading.options)
+    texts = text_blocks(source, reading.options.encoding, has_quoted_cells=False)
+    checked = parse_in_halves(texts, parser.with_arrow, parser.by_line, has_quoted_cells=False)
     return rows.stream(checked, "line", reading.bad_rows)
 
 
@@ -68,13 +65,6 @@ def _left_out(reading: ReadState, columns: list[str], where: str) -> list[str]:
             f"the key, or if the value is missing in all rows, write {json.dumps(absent[0])}: null in one of them."
         )
     return absent
-
-
-def _parsed(
-    source: Source, encoding: str, quickly: Callable[[TextBlock], T | None], slowly: Callable[[TextBlock], T]
-) -> Iterator[T]:
-    for text in text_blocks(source, encoding, has_quoted_cells=False):
-        yield from parse_in_halves(text, quickly, slowly, has_quoted_cells=False)
 
 
 def _read_with_arrow(text: TextBlock, schema: pa.Schema | None) -> pa.Table | None:
@@ -114,10 +104,6 @@ def _objects(text: TextBlock, source: Source) -> tuple[dict[int, dict[str, Any]]
     return objects, problems
 
 
-def _is_large(numbers: pa.ChunkedArray) -> bool:
-    return max(map(abs, pc.min_max(numbers).as_py().values())) >= _MAX_EXACT
-
-
 class _KeySurvey:
     """The first pass over a file."""
 
@@ -127,7 +113,8 @@ class _KeySurvey:
         self.types: dict[str, set[pa.DataType]] = {}
         self.widths: dict[str, int] = {}  # the usual length of each key's first lists
         self._large: set[str] = set()  # the keys with numbers that a float may round
-        for n_objects in _parsed(source, encoding, self._with_arrow, self._by_line):
+        texts = text_blocks(source, encoding, has_quoted_cells=False)
+        for n_objects in parse_in_halves(texts, self._with_arrow, self._by_line, has_quoted_cells=False):
             self._n_objects += n_objects
             if len(self.types) > MAX_COLUMNS:
                 raise ValueError(f"{source} has more keys than the limit of {MAX_COLUMNS:,}.")
@@ -147,7 +134,8 @@ class _KeySurvey:
                 types.add(_NESTED)
             elif not pa.types.is_null(column.type):  # Arrow takes some strings for times
                 types.add(pa.string() if pa.types.is_temporal(column.type) else column.type)
-            if column.type in (pa.int64(), pa.float64()) and _is_large(column):
+            is_number = column.type in (pa.int64(), pa.float64())
+            if is_number and max(map(abs, pc.min_max(column).as_py().values())) >= _MAX_EXACT:
                 self._large.add(name)
         return len(table)
 
@@ -175,10 +163,10 @@ class _KeySurvey:
     def type_for(self, name: str, layout: Layout) -> pa.DataType:
         """Return the type to read a column as. A value that does not fit it makes a bad row."""
         types = self.types[name]
-        if name in self.widths and name in layout.classes:
-            return _TAGS
-        if name in self.widths or types == {_NESTED}:
-            return _NUMBERS if name in self.widths else _NESTED
+        if name in self.widths:
+            return _TAGS if name in layout.classes else _NUMBERS
+        if types == {_NESTED}:
+            return _NESTED
         if name in layout.numeric:
             return pa.bool_() if types == {pa.bool_()} else pa.float64()
         if name in layout.cells and name in self._large and pa.float64() in types:

@@ -6,29 +6,17 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import psutil
 
 from streamhash.arrays.bags import bags_from_list
-from streamhash.arrays.blocks import Matrix, is_sparse
-from streamhash.arrays.readers import ArrayReader, transposed
-from streamhash.formats.array_files import (
-    Node,
-    StoredArray,
-    StoredArrays,
-    already_read,
-    checked_csr,
-    require_depth,
-    require_fits,
-    unreadable,
-)
-from streamhash.formats.hdf5_files import HDF5Hierarchy
+from streamhash.arrays.blocks import Matrix, Sparse, checked_csr, is_sparse
+from streamhash.arrays.readers import ArrayReader, Reader, transposed
+from streamhash.formats.array_files import StoredArray, StoredArrays, require_fits, unreadable
+from streamhash.formats.hierarchies import HDF5Hierarchy, Node, hdf5_arrays, require_depth
 from streamhash.formats.sources import Source, parsing
-
-if TYPE_CHECKING:
-    from scipy import sparse
 
 _NUMERIC_CLASSES = {"double", "single", "logical", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
 _HEADER_BYTES = 512  # in version 7.3, HDF5 follows this
@@ -62,34 +50,31 @@ CellItem: TypeAlias = "Matrix | str | None"
 
 def mat_arrays(source: Source, open_files: ExitStack) -> StoredArrays:
     """List the arrays of a MATLAB file of any version."""
-    with source.open() as file, parsing(source):
-        if not _is_hdf5(file, source):
-            return _loaded_arrays(_load_with_scipy(file, source), "", source)
-    return _Version73(source).open(open_files)
-
-
-def _is_hdf5(file: IO[bytes], source: Source) -> bool:
-    """Go by the content, since some HDF5 files claim an older version in their header, or have none."""
     import h5py
 
-    file.seek(_HEADER_BYTES)
-    return file.read(4) == b"\x89HDF" or (not source.is_remote and h5py.is_hdf5(source.location))
+    with source.open() as file, parsing(source):
+        # This goes by the content, since some HDF5 files claim an older version in their header, or have none.
+        file.seek(_HEADER_BYTES)
+        is_hdf5 = file.read(4) == b"\x89HDF" or (not source.is_remote and h5py.is_hdf5(source.location))
+        if not is_hdf5:
+            return _loaded_arrays(_load_with_scipy(file, source), "", source)
+    return hdf5_arrays(source, open_files, _Version73)
+
+
+def _already_read(reader: Reader) -> StoredArray:
+    return StoredArray(reader.shape, reader.dtype, lambda: reader)
 
 
 def _cell_array(items: list[CellItem], name: str, source: Source) -> StoredArrays:
     """List a cell array of strings as one array, and one of matrices as bags. Any other is passed over."""
     if all(isinstance(item, str) for item in items):
-        return {name: already_read(ArrayReader(np.array(items, object)))}
-    if not all(map(_is_matrix, items)):
+        return {name: _already_read(ArrayReader(np.array(items, object)))}
+    if any(item is None or isinstance(item, str) or item.ndim != 2 or item.dtype.kind not in "biuf" for item in items):
         return {}
     try:
-        return {name: already_read(bags_from_list(items))}
+        return {name: _already_read(bags_from_list(items))}
     except ValueError as error:
         return {name: unreadable((len(items),), f"{name} in {source}: {error}")}
-
-
-def _is_matrix(item: CellItem) -> bool:
-    return item is not None and not isinstance(item, str) and item.ndim == 2 and item.dtype.kind in "biuf"
 
 
 def _load_with_scipy(file: IO[bytes], source: Source) -> dict[str, Any]:
@@ -125,7 +110,7 @@ def _loaded_arrays(value: Any, name: str, source: Source) -> StoredArrays:
         fields = (_loaded_arrays(one, f"{name}.{field}".lstrip("."), source) for field, one in value.items())
         return {path: array for own in fields for path, array in own.items()}
     if is_sparse(value):
-        return {name: already_read(ArrayReader(checked_csr(value)))}
+        return {name: _already_read(ArrayReader(checked_csr(value)))}
     if not isinstance(value, np.ndarray):
         return {}
     if value.dtype.names:
@@ -136,7 +121,7 @@ def _loaded_arrays(value: Any, name: str, source: Source) -> StoredArrays:
         return _cell_array(list(map(_loaded_item, value.flatten("F"))), name, source)
     if value.dtype.kind == "U":  # the rows of a character matrix are padded with spaces
         value = np.char.rstrip(value)
-    return {name: already_read(ArrayReader(value))}
+    return {name: _already_read(ArrayReader(value))}
 
 
 def _loaded_item(item: "Matrix | None") -> CellItem:
@@ -167,7 +152,7 @@ class _Version73(HDF5Hierarchy):
             return _cell_array([_read_item(node.file[link], where) for link in node[:].flat], path, self.source)
         if "MATLAB_sparse" in node.attrs:
             matrix = _read_sparse(node, where)
-            return {} if matrix is None else {path: already_read(ArrayReader(matrix))}
+            return {} if matrix is None else {path: _already_read(ArrayReader(matrix))}
         if _class_of(node) not in _NUMERIC_CLASSES:
             return {}
         stored = self.dense(node, path)
@@ -180,7 +165,7 @@ def _class_of(node: Node) -> str:
     return np.asarray(node.attrs.get("MATLAB_class", "")).astype(str).item()
 
 
-def _read_sparse(group: Node, where: str) -> "sparse.csr_array | None":
+def _read_sparse(group: Node, where: str) -> "Sparse | None":
     """Read a sparse matrix, or return None if it is complex. One that is all zeros has no `data` and no `ir`."""
     from scipy import sparse
 

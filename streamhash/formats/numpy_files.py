@@ -11,18 +11,10 @@ from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
 import numpy as np
 
-from streamhash.arrays.blocks import CSR_PARTS
+from streamhash.arrays.blocks import CSR_PARTS, checked_csr
 from streamhash.arrays.disk import map_by_path
 from streamhash.arrays.readers import ArrayReader, Reader
-from streamhash.formats.array_files import (
-    Guarded,
-    StoredArray,
-    StoredArrays,
-    StoredCSRReader,
-    checked_csr,
-    require_fits,
-    unreadable,
-)
+from streamhash.formats.array_files import StoredArray, StoredArrays, open_csr, require_fits, unreadable
 from streamhash.formats.sources import Source, parsing
 
 # The fixed part of the header before each member of a ZIP file. It ends in the lengths of two fields that follow.
@@ -107,15 +99,12 @@ def npz_arrays(source: Source, open_files: ExitStack) -> StoredArrays:
 
 
 def _open_member(file: IO[bytes], archive: ZipFile, member: ZipInfo, header: _NpyHeader, where: str) -> Reader:
-    reader: Reader | None = None
-    with archive.open(member) as stream:
+    with archive.open(member) as stream:  # the checksum is compared at the member's end, where its array ends too
         if member.compress_type != ZIP_STORED:
             require_fits(member.file_size, where)
-            reader = ArrayReader(np.lib.format.read_array(stream, allow_pickle=False))
-        while stream.read(_CHECKED_BYTES):  # the checksum is compared at the member's end
+            return ArrayReader(np.lib.format.read_array(stream, allow_pickle=False))
+        while stream.read(_CHECKED_BYTES):
             pass
-    if reader:
-        return reader
     file.seek(member.header_offset)
     field_lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
     return _map(file, member.header_offset + _ZIP_HEADER.size + sum(field_lengths), header)
@@ -126,7 +115,7 @@ def _open_sparse(file: IO[bytes], arrays: StoredArrays, shape: tuple[int, ...], 
 
     if arrays["format"].open().take(()) in (b"csr", "csr"):
         data, indices, indptr = (arrays[part].open() for part in CSR_PARTS)
-        return Guarded(StoredCSRReader(data, indices, indptr, shape), source)
+        return open_csr(data, indices, indptr, shape, source)
     # Two layouts are in memory together, each with up to 16 bytes for a value and its index.
     require_fits(32 * math.prod(arrays["data"].shape) + 8 * shape[0], str(source))
     file.seek(0)

@@ -92,17 +92,14 @@ class _RemoteFile(PositionedFile):
             self.position += len(data)
         return b"".join(found)
 
-    def _fetch(self, start: int, stop: int) -> np.ndarray:
-        return self._files.read_range(self._key, start, stop, self._etag)
-
     def _read_some(self, start: int, stop: int) -> memoryview:
         """Return the bytes from `start`, up to `stop` or to the end of the request that holds them."""
         index = bisect_right(self._requests, start, key=lambda request: request.start) - 1
         if index < 0 or start not in self._requests[index]:
-            return self._fetch(start, stop).data
+            return self._files.read_range(self._key, start, stop, self._etag).data
         request = self._requests[index]
         if request not in self._answered:
-            self._answers.append(self._fetch(request.start, request.stop))
+            self._answers.append(self._files.read_range(self._key, request.start, request.stop, self._etag))
             self._answered[request] = len(self._answers) - 1
         return self._answers[self._answered[request]][start - request.start : stop - request.start].data
 
@@ -211,14 +208,7 @@ class _ParquetSource:
         self.rows = ArrowRows(str(source), layout, reading, types, constants)
 
     def batches(self, roles: tuple[str, ...], start: int, stop: int) -> Iterator[CheckedBatch]:
-        """Yield the rows from `start` to `stop`, with the columns of some roles."""
-        for row, table in self._read(roles, start, stop):
-            with parsing(self.source):
-                batch = self.rows.to_batch(without_views(table), np.arange(row, row + len(table)), roles)
-            yield batch
-
-    def _read(self, roles: tuple[str, ...], start: int, stop: int) -> Iterator[tuple[int, pa.Table]]:
-        """Yield consecutive tables, each after its first row. A read that ends inside a row group is paused."""
+        """Yield some rows, with the columns of some roles. A read that ends inside a row group is paused."""
         if start >= stop:
             return
         row_group = int(np.searchsorted(self.boundaries, start, "right")) - 1
@@ -228,7 +218,10 @@ class _ParquetSource:
         for row, batch in chain(current, later):
             low, high = max(start, row), min(stop, row + len(batch))
             if low < high:
-                yield low, pa.Table.from_batches([batch.slice(low - row, high - low)])
+                with parsing(self.source):
+                    table = without_views(pa.Table.from_batches([batch.slice(low - row, high - low)]))
+                    checked = self.rows.to_batch(table, np.arange(low, high), roles)
+                yield checked
             if high == stop:
                 if stop not in self.boundaries:
                     with _paused_lock:

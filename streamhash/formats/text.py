@@ -5,7 +5,7 @@ import codecs
 import gzip
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import PurePosixPath
@@ -38,11 +38,6 @@ class TextBlock(NamedTuple):
     first_line: int
     n_lines: int
     data: bytes
-
-    def split(self, at: int) -> tuple["TextBlock", "TextBlock"]:
-        """Cut the block in two, at the end of a line."""
-        above = text_block(self.first_line, self.data[:at])
-        return above, TextBlock(self.first_line + above.n_lines, self.n_lines - above.n_lines, self.data[at:])
 
     def for_arrow(self) -> pa.BufferReader:
         """Return a copy that Arrow owns. Its threads let go of it late, which for Python's bytes can abort an exit."""
@@ -149,20 +144,22 @@ def text_blocks(source: Source, encoding: str, has_quoted_cells: bool = True) ->
 
 
 def parse_in_halves(
-    text: TextBlock,
+    texts: Iterable[TextBlock],
     quickly: Callable[[TextBlock], T | None],
     slowly: Callable[[TextBlock], T],
     has_quoted_cells: bool = True,
 ) -> Iterator[T]:
-    """Yield what some lines hold. The quick way returns None where anything is amiss.
+    """Yield what some blocks hold. The quick way returns None where anything is amiss.
 
     A block that it refuses is halved until the half at fault is small. That half goes the slow way, which can give
     each bad row its line.
     """
-    if (result := quickly(text)) is not None:
-        yield result
-    elif len(text.data) > _SMALL_BLOCK and (middle := record_end(text.data, len(text.data) // 2, has_quoted_cells)):
-        for half in text.split(middle):
-            yield from parse_in_halves(half, quickly, slowly, has_quoted_cells)
-    else:
-        yield slowly(text)
+    for text in texts:
+        if (result := quickly(text)) is not None:
+            yield result
+        elif len(text.data) > _SMALL_BLOCK and (middle := record_end(text.data, len(text.data) // 2, has_quoted_cells)):
+            above = text_block(text.first_line, text.data[:middle])
+            below = TextBlock(text.first_line + above.n_lines, text.n_lines - above.n_lines, text.data[middle:])
+            yield from parse_in_halves((above, below), quickly, slowly, has_quoted_cells)
+        else:
+            yield slowly(text)

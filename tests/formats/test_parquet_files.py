@@ -63,7 +63,7 @@ def test_a_row_group_over_the_budget_is_not_held(monkeypatch):
         assert sum(fetched) < 1.05 * len(content)
         assert len(fetched) < 30
         fetched.clear()
-        assert sum(map(len, file.iter_batches(columns=["c2"]))) == len(table)
+        assert sum(map(len, file.iter_batches(65536, columns=["c2"]))) == len(table)
         assert sum(fetched) < 0.3 * len(content)
 
 

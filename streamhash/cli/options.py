@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 from typer.models import OptionInfo
 
 import streamhash as sh
@@ -17,12 +17,6 @@ from streamhash.display import join_names
 from streamhash.schema import Field, Schema
 
 Several = list[str] | None  # of an option that can be repeated
-Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs or URLs.")]
-ModelPath = Annotated[str, Argument(metavar="MODEL", help="Path or URL of a model.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Discard what --to already holds.")]
-Force = Annotated[bool, Option("--force", help="Go ahead even if the model would be clearly worse.")]
-Commit = Annotated[int | None, Option(metavar="N", help="Use this commit in place of the newest.")]
-Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Recall = Annotated[float | None, Option(help="Least mean share of the true neighbours to find. 1 is exact.")]
 
 
@@ -159,9 +153,17 @@ def new_estimator(learning: Learning, reading: Reading, data: "sh.Dataset") -> A
     return estimator.set_params(**given)
 
 
+def _parsed(text: str) -> object:
+    """Return a number, True, False or None if the text spells one, and else the text."""
+    try:
+        return json.loads(text.lower().replace("none", "null"))
+    except ValueError:
+        return text
+
+
 def _given_params(learning: Learning, defaults: dict[str, Any]) -> dict[str, Any]:
     """Return the parameters that the options set."""
-    given = {name: parsed(text) for name, _, text in (setting.partition("=") for setting in learning.set or ())}
+    given = {name: _parsed(text) for name, _, text in (setting.partition("=") for setting in learning.set or ())}
     if learning.neighbors is not None:
         given["n_neighbors"] = learning.neighbors
     if learning.recall is not None:
@@ -173,37 +175,3 @@ def _given_params(learning: Learning, defaults: dict[str, Any]) -> dict[str, Any
     elif learning.bits is not None:
         given["n_bits"] = learning.bits
     return given
-
-
-def parsed(text: str) -> object:
-    """Return a number, True, False or None if the text spells one, and else the text."""
-    try:
-        return json.loads(text.lower().replace("none", "null"))
-    except ValueError:
-        return text
-
-
-def load_model(location: str, commit: int | None = None) -> Any:
-    """Open a stored model, at its newest commit or at another."""
-    model = sh.load(location, commit=commit)
-    if not hasattr(model, "predict"):
-        raise ValueError(f"Commit {commit} of {location} holds no model.")
-    return model
-
-
-def load_indexed(location: str, commit: int | None = None) -> Any:
-    """Open a stored model that keeps its rows."""
-    model = load_model(location, commit)
-    if not hasattr(model, "kneighbors"):
-        raise ValueError(
-            f"{location} is a model of bags that keeps none to search, add to or delete. To take in new bags, "
-            "fit it again with --overwrite. With --method neural, a model keeps its bags."
-        )
-    return model
-
-
-def with_recall(model: Any, recall: float | None) -> Any:
-    """Return a stored model, set to search with another recall than its own if one is given."""
-    if recall is not None and "recall" not in model.get_params():
-        raise ValueError(f"A {type(model).__name__} has no neighbours to search, so --recall does not apply.")
-    return model if recall is None else model.set_params(recall=recall)

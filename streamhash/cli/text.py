@@ -33,13 +33,6 @@ def kinds_in_words(columns: dict[str, list[str]]) -> list[str]:
     return [f"{kind}: {join_names(names)}" for kind, names in columns.items()]
 
 
-def summary_of(added: "sh.Added", unit: str) -> str:
-    """Return the sentence that says what was added. `unit` is "rows" or "bags"."""
-    files = "file" if added.files == 1 else "files"
-    summary = f"Added {added.rows} {unit} from {added.files} {files}, and skipped {added.skipped} already in."
-    return summary + erased_in_words(added.erased)
-
-
 def erased_in_words(n_rows: int) -> str:
     """Return the sentence, after a space, that says how many rows were kept out, if any were."""
     return f" Left out {n_rows} whose ids were deleted." if n_rows > 0 else ""

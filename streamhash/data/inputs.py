@@ -7,15 +7,7 @@ import numpy as np
 
 from streamhash.arrays.bags import as_instances
 from streamhash.arrays.blocks import ArrayLike, as_features, is_instance
-from streamhash.arrays.inputs import (
-    as_matrix,
-    as_pandas,
-    column_names,
-    is_frame,
-    lineage_of,
-    names_of,
-    require_same_rows,
-)
+from streamhash.arrays.inputs import as_matrix, as_pandas, column_names, is_frame, lineage_of, require_same_rows
 from streamhash.arrays.labels import (
     class_reader,
     classes_as_labels,
@@ -176,7 +168,7 @@ def _is_paths(X: ArrayLike) -> bool:
 def _is_named(X: ArrayLike) -> bool:
     """Say whether a value is a frame in memory whose columns have names."""
     if is_instance(X, "pandas", "DataFrame"):
-        return names_of(X.columns) is not None
+        return column_names(X) is not None
     return is_frame(X) and hasattr(type(X), "__arrow_c_stream__")
 
 
@@ -212,7 +204,12 @@ def labels_for(schema: Schema, y: ArrayLike, name: str | None) -> tuple[Labels, 
     assert labels
     if classes := classes_for(schema, y):
         known = (labels.names if labels.column else labels.classes) or ()
-        new = _new_classes(classes, known) if labels.can_grow else []
+        new = sorted(set(_sorted_classes(classes)).difference(known)) if labels.can_grow else []
+        if new and isinstance(new[0], str) != isinstance(known[0], str):
+            raise ValueError(
+                f"The labels have the class {new[0]!r:.60}, but the model's classes are of another type, such as "
+                f"{known[0]!r:.60}. Convert them."
+            )
         return extended(labels, list(map(str, new)), "the labels"), classes_as_labels(classes, [*known, *new])
     if labels.can_grow and carried.labels and carried.labels.column:
         rows = Examples(carried, no_features(0), as_matrix(y, "labels")).with_labels_after(labels, "the labels")
@@ -227,17 +224,6 @@ def labels_for(schema: Schema, y: ArrayLike, name: str | None) -> tuple[Labels, 
     if labels.names and reader.names:
         _refuse_new_labels(schema, y)
     return labels, reader
-
-
-def _new_classes(reader: Reader, known: tuple[Class, ...]) -> list[Class]:
-    """Return the classes or tags that are not among the known ones. Text does not mix with numbers."""
-    new = sorted(set(_sorted_classes(reader)).difference(known))
-    if new and isinstance(new[0], str) != isinstance(known[0], str):
-        raise ValueError(
-            f"The labels have the class {new[0]!r:.60}, but the model's classes are of another type, such as "
-            f"{known[0]!r:.60}. Convert them."
-        )
-    return new
 
 
 def _refuse_new_labels(schema: Schema, y: ArrayLike) -> None:

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
@@ -216,6 +216,8 @@ class Ledger:
         self._versions, self._latest = set(versions), {version.location: version for version in versions}
         self._places = {version.content: version.location for version in versions}
         self._recent_sizes = [version.size for version in versions[-_RECENT_FILES:]]
+        self._folders = set(map(os.path.dirname, self._latest))
+        self._writings = {version.writing for version in versions}
         self._read: dict[FileVersion, _Contents] = {}
         self._votes = [key.split(" ", 2)[1:] for key in keys if key.startswith(_VOTES) and key.count(" ") >= 2]
 
@@ -253,22 +255,10 @@ class Ledger:
         known = self._latest.get(version.location)
         if version in self._versions or (known and known.content in self._forms(version)):
             return TAKEN
-        return CHANGED if known else MOVED if self.has_content_of(version) else NEW
+        return CHANGED if known else MOVED if self._places.keys() & self._forms(version) else NEW
 
     def _forms(self, version: FileVersion) -> list[str]:
         return [version.content, *(self._read[version].older if version in self._read else ())]
-
-    def has_content_of(self, version: FileVersion) -> bool:
-        """Say whether a file with these bytes has been taken in, at any place."""
-        return any(form in self._places for form in self._forms(version))
-
-    @cached_property
-    def _folders(self) -> set[str]:
-        return set(map(os.path.dirname, self._latest))
-
-    @cached_property
-    def _writings(self) -> set[tuple[str, str]]:
-        return {version.writing for version in self._versions}
 
     def _is_named(self, version: FileVersion, named: Collection[str]) -> bool:
         """A folder that has never been seen names its files too, unless they have merely been moved there."""
@@ -288,7 +278,7 @@ class Ledger:
         for unit, own in zip(units, versions, strict=True):
             status, contents = self.status_of(own), tuple(version.content for version in own)
             beginnings = [one for version in own if version in self._read for one in self._read[version].beginnings]
-            if status == CHANGED and len(own) == 1 and self.has_content_of(own[0]) and not replacing:
+            if status == CHANGED and len(own) == 1 and self._places.keys() & self._forms(own[0]) and not replacing:
                 status = MOVED  # files have traded names, as logs do
             is_named = replacing and status != TAKEN and any(self._is_named(one, named) for one in own)
             if is_named or (replacing and status == CHANGED):

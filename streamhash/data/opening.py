@@ -100,16 +100,6 @@ def as_stream(opened: Examples | Stream, reading: ReadState, where: str) -> Stre
     return Stream(schema, where, batches)
 
 
-def spool_corrections(stream: Stream) -> Examples | None:
-    """Return the ids, the labels and any weights of a file that has no features, or None if it has no rows."""
-    batches = filter(lambda batch: batch.n_rows, stream.batches)
-    if (first := next(batches, None)) is None:
-        return None
-    rows = Spool().rows(stream._replace(schema=replace(stream.schema, bag=None), batches=chain([first], batches)))
-    require_ids(rows, stream.where)
-    return rows
-
-
 def require_ids(examples: Examples, where: str) -> None:
     """Refuse data that has no ids."""
     if examples.ids is None:
@@ -358,8 +348,17 @@ def open_queries(data: Paths | ArrayLike, schema: Schema) -> Reader:
     """
     reading = ReadState.start(NO_OPTIONS, schema, ("features", "bag") if schema.bag else ("features",))
     is_in_memory = is_frame(data)
-    if is_in_memory and not schema.bag:
-        return _rows_of_frame(data, schema, reading)
+    if is_in_memory and not schema.bag:  # a service's few rows need no search for files and no scratch file
+        from streamhash.tables.features import treat
+        from streamhash.tables.frames import frame_stream
+
+        reopen = partial(frame_stream, data, reading, "the frame")
+        stream = treat(reopen().conform(schema), reopen)
+        first, second = next(stream.batches), next(stream.batches, None)
+        if second is None:
+            return ParsedRows(first.features)
+        features = Spool().rows(stream._replace(batches=chain([first, second], stream.batches))).features
+        return _mark(features, lazy=False, in_memory=True)
     units = find_units(data, NO_OPTIONS)
     features = gather(units.rows, reading).features
     if isinstance(features, BagReader) and not schema.bag:
@@ -368,17 +367,3 @@ def open_queries(data: Paths | ArrayLike, schema: Schema) -> Reader:
         column = schema.bag.name or "bag"
         raise ValueError(f"The model takes bags, but {units.first} has no column {column!r} to name each row's bag.")
     return _mark(features, not is_in_memory, is_in_memory or (features.in_memory and not schema.bag))
-
-
-def _rows_of_frame(frame: ArrayLike, schema: Schema, reading: ReadState) -> Reader:
-    """Treat the single rows of a frame. A service's few rows need no search for files and no scratch file."""
-    from streamhash.tables.features import treat
-    from streamhash.tables.frames import frame_stream
-
-    reopen = partial(frame_stream, frame, reading, "the frame")
-    stream = treat(reopen().conform(schema), reopen)
-    first, second = next(stream.batches), next(stream.batches, None)
-    if second is None:
-        return ParsedRows(first.features)
-    features = Spool().rows(stream._replace(batches=chain([first, second], stream.batches))).features
-    return _mark(features, lazy=False, in_memory=True)

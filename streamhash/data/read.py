@@ -17,7 +17,6 @@ from streamhash.settings import option
 from streamhash.storage.paths import Options, open_files
 from streamhash.storage.snapshot import Snapshot
 from streamhash.storage.store import HasStore, store_of
-from streamhash.tables.bad_rows import BadRowLog
 from streamhash.tables.examples import Examples
 from streamhash.tables.options import VOTES, Names, ReadOptions, ReadState, with_companions
 
@@ -200,21 +199,17 @@ def open_units(
     else:
         examples = gather(units.rows, reading, keys_of)
     reading.bad_rows.report()
-    _require_every_group(examples, reading.bad_rows)
-    return examples
-
-
-def _require_every_group(examples: Examples, bad_rows: BadRowLog) -> None:
-    """Asking for groups must not change which rows there are, so none may be dropped just for lacking one."""
+    # Asking for groups must not change which rows there are, so none may be dropped just for lacking one.
     schema = examples.schema
     name = schema.groups.name if schema.groups else None
     needed_anyway = [*(schema.features.columns if schema.features else ()), schema.ids and schema.ids.name]
-    if name and name not in needed_anyway and (n_without := bad_rows.n_dropped_for(name)):
+    if name and name not in needed_anyway and (n_without := reading.bad_rows.n_dropped_for(name)):
         raise ValueError(
             f"The {examples.n_rows + n_without:,} rows that were read are not the {examples.n_rows:,} that have a "
             f"value of {name!r}. Give each row one, and mend or remove the rows that "
             f"{option('skip_bad_rows', True)} drops."
         )
+    return examples
 
 
 def require_labels(examples: Examples, source: Source) -> None:

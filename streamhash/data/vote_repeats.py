@@ -6,7 +6,7 @@ columns are the same although those tell an item's votes apart, the end of anoth
 all rows of an earlier file.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import duckdb
 
@@ -35,17 +35,11 @@ _INCLUSIONS = """
     GROUP BY earlier, later, size, n_gone HAVING bool_and(a.is_gone OR b.key IS NOT NULL)"""
 
 
-class Repeat(NamedTuple):
-    """The numbers of two files, of which the later repeats votes of the earlier."""
-
-    earlier: int
-    later: int
-
-
-def settle_repeats(database: duckdb.DuckDBPyConnection, first_new: int) -> Repeat | None:
+def settle_repeats(database: duckdb.DuckDBPyConnection, first_new: int) -> list[int]:
     """Delete from the tables of a `VoteJoin` the votes that are sure to be copies, and find a new file that is suspect.
 
-    A row is gone if it counts for nothing, so that an earlier file need not have kept it.
+    Returns the numbers of an earlier file and of the one that repeats it, or none. A row is gone if it counts for
+    nothing, so that an earlier file need not have kept it.
     """
     database.execute("""
         CREATE TABLE lines AS SELECT file, row, id, voter, bit_xor(hash(hash(label, amount))) AS answer,
@@ -63,13 +57,13 @@ def one_row(database: duckdb.DuckDBPyConnection, query: str) -> list[Any]:
     return [column[0].as_py() for column in table.columns] if len(table) else []
 
 
-def _by_other_columns(database: duckdb.DuckDBPyConnection, first_new: int) -> Repeat | None:
+def _by_other_columns(database: duckdb.DuckDBPyConnection, first_new: int) -> list[int]:
     database.execute("""
         CREATE VIEW marked AS FROM lines WHERE voter <> 0 AND NOT is_gone;
         CREATE TABLE copies AS SELECT id, voter, min(file) AS earlier, max(file) AS later
         FROM marked GROUP BY id, voter, answer HAVING later > earlier AND later >= 0""")
     if not one_row(database, "SELECT 1 FROM copies LIMIT 1"):
-        return None
+        return []
     (name_votes,) = one_row(
         database,
         f"""SELECT count(DISTINCT (file, voter)) = count(*) AND count(DISTINCT voter) >= {_MIN_SHARED}
@@ -80,17 +74,16 @@ def _by_other_columns(database: duckdb.DuckDBPyConnection, first_new: int) -> Re
         is_copy = "WHERE t.id = copies.id AND t.voter = copies.voter AND t.file > earlier AND t.file >= 0"
         database.execute(f"DELETE FROM votes t USING copies {is_copy}")
         database.execute(f"UPDATE lines t SET is_gone = true FROM copies {is_copy}")
-        return None
+        return []
     n_pairs = "SELECT sum(n::DOUBLE * (n - 1)) FROM (SELECT count(*) AS n FROM marked GROUP BY id{})"
     groupings = "", ", file", ", voter", ", voter, file"
     pairs, pairs_within, alike, alike_within = (one_row(database, n_pairs.format(more))[0] for more in groupings)
     if (alike - alike_within) * pairs_within <= _MAX_CHANCE * alike_within * (pairs - pairs_within):
-        return None
-    found = one_row(database, f"SELECT earlier, later FROM copies WHERE later >= {first_new} ORDER BY 2, 1 LIMIT 1")
-    return Repeat(*found) if found else None
+        return []
+    return one_row(database, f"SELECT earlier, later FROM copies WHERE later >= {first_new} ORDER BY 2, 1 LIMIT 1")
 
 
-def _by_sequence(database: duckdb.DuckDBPyConnection, first_new: int, has_same_form: bool) -> Repeat | None:
+def _by_sequence(database: duckdb.DuckDBPyConnection, first_new: int, has_same_form: bool) -> list[int]:
     """Compare the files that have the first row of another."""
     key, min_shared = ("id, answer, voter", _MIN_SHARED) if has_same_form else ("id, answer", _MIN_SHARED_PAIRS)
     database.execute(f"""
@@ -113,5 +106,5 @@ def _by_sequence(database: duckdb.DuckDBPyConnection, first_new: int, has_same_f
             database.execute(f"CREATE OR REPLACE TABLE suspects AS {comparison}", {"n_rows": n_rows})
         query = f"SELECT earlier, later FROM suspects WHERE n_shared >= {min_shared} ORDER BY later, earlier LIMIT 1"
         if found := one_row(database, query):
-            return Repeat(*found)
-    return None
+            return found
+    return []

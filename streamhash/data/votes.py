@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamhash.arrays.bags import BagReader
-from streamhash.arrays.blocks import Block, as_dense, fingerprints
-from streamhash.arrays.ids import WHOLE_FLOAT, is_integer_id
+from streamhash.arrays.blocks import Block
+from streamhash.arrays.ids import WHOLE_FLOAT
 from streamhash.arrays.labels import require_within_limit
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import ArrayReader, Reader, Reordered
-from streamhash.data.history import batches_at
 from streamhash.data.ledger import Ledger
 from streamhash.data.opening import (
     KeysOf,
@@ -28,20 +26,18 @@ from streamhash.data.opening import (
     require_open_classes,
 )
 from streamhash.data.spool import Spool
-from streamhash.data.vote_join import NO_LABEL, FoundIds, VoteBlock, VoteJoin, vote_join
-from streamhash.data.vote_repeats import FORM_MASK, Repeat
+from streamhash.data.vote_join import NO_LABEL, FoundIds, VoteBlock, VoteJoin, count_of, entries_in, open_database
+from streamhash.data.vote_repeats import FORM_MASK
 from streamhash.formats import Unit, Units
 from streamhash.kernels.digests import mixed_words
-from streamhash.runtime.blocks import Column, cut
 from streamhash.runtime.scratch import ScratchFile, ScratchReader
 from streamhash.schema import MAX_DENSE_LABELS, STRING, Labels, Origin, Schema, advise_text_ids, folded
 from streamhash.settings import option
 from streamhash.storage.digests import entries_of
-from streamhash.storage.identity import ERASED, all_erased, erasures
+from streamhash.storage.identity import all_erased
 from streamhash.storage.manifest import DATASET
 from streamhash.storage.snapshot import Snapshot
 from streamhash.tables.arrow import as_marks, distinct
-from streamhash.tables.bad_rows import BadRowLog
 from streamhash.tables.classes import KnownClasses, sorted_classes
 from streamhash.tables.examples import ROLES, Batch, EmptyFileError, Examples, Stream, no_features
 from streamhash.tables.features import usual_spelling
@@ -75,35 +71,28 @@ class VoteReader:
     def blocks(self, unit: Unit) -> Iterator[VoteBlock]:
         """Yield the votes of a file."""
         try:
-            stream, n_rows = self._open(unit), 0
+            stream = open_raw(unit, self._reading, stream=True)
+            if isinstance(stream, Examples):  # an array of classes is read as one-hot labels
+                stream = open_stream(unit, find_classes([unit], self._reading))
         except EmptyFileError:
             return
-        schema = stream.schema
+        schema, where, n_rows = stream.schema, stream.where, 0
         others = schema.ids and schema.ids.name, schema.labels and schema.labels.column
         if schema.groups and schema.groups.name and schema.groups.name in others:
-            raise ValueError(f"{option('raters', self._raters)} must be a column of its own in {stream.where}.")
+            raise ValueError(f"{option('raters', self._raters)} must be a column of its own in {where}.")
         for batch in filter(lambda batch: batch.n_rows, stream.batches):
-            ids, (rows, labels, amounts) = self._ids(batch, stream.where), self._entries(batch, stream)
+            if (ids := batch.ids) is None:
+                raise ValueError(f"Found no ids in {where}, so its labels cannot be joined. Pass {option('ids')}.")
+            dtype, first_file = self._first = self._first or (ids.dtype, where)
+            if ids.dtype != dtype:
+                raise ValueError(f"Only one of {first_file} and {where} has integer ids. {advise_text_ids()}")
+            rows, labels, amounts = self._entries(batch, stream)
             yield VoteBlock(ids[rows], labels, amounts, self._voters(batch)[rows], n_rows + rows)
             n_rows += batch.n_rows
         if schema.labels and schema.labels.column:
             self._class_column = self._class_column or schema.labels.column
         else:
             self._reading = self._reading.after(schema.without_kinds())
-
-    def _open(self, unit: Unit) -> Stream:
-        opened = open_raw(unit, self._reading, stream=True)
-        if isinstance(opened, Examples):  # an array of classes is read as one-hot labels
-            return open_stream(unit, find_classes([unit], self._reading))
-        return opened
-
-    def _ids(self, batch: Batch, where: str) -> np.ndarray:
-        if (ids := batch.ids) is None:
-            raise ValueError(f"Found no ids in {where}, so its labels cannot be joined. Pass {option('ids')}.")
-        dtype, first_file = self._first = self._first or (ids.dtype, where)
-        if ids.dtype != dtype:
-            raise ValueError(f"Only one of {first_file} and {where} has integer ids. {advise_text_ids()}")
-        return ids
 
     def _entries(self, batch: Batch, stream: Stream) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the row, the label's number and the amount of each entry."""
@@ -118,10 +107,13 @@ class VoteReader:
         if stream.schema.labels and stream.schema.labels.column:
             numbers = self._numbers(pa.array(stream.schema.label_names), where)
         else:
-            numbers = self._label_numbers(batch.labels.shape[1], where)
-        amounts = np.column_stack([batch.labels.astype(np.float64), ~batch.labels.any(axis=1)])
-        rows, columns = np.nonzero(amounts)
-        return rows, np.append(numbers, NO_LABEL).astype(np.int32)[columns], amounts[rows, columns]
+            n_columns = batch.labels.shape[1]
+            self._n_columns = self._n_columns or len(self._fixed or ()) or n_columns
+            if n_columns != self._n_columns:
+                raise ValueError(f"{where} has {n_columns} labels, but {self._n_columns} are needed.")
+            numbers = np.arange(n_columns)
+        rows, columns, amounts = entries_in(batch.labels)
+        return rows, np.append(numbers, NO_LABEL).astype(np.int32)[columns], amounts
 
     def _voters(self, batch: Batch) -> np.ndarray:
         """Return the digest of each row's rater, or else of its other columns."""
@@ -142,12 +134,6 @@ class VoteReader:
     def _digests(self, cells: pa.Array) -> np.ndarray:
         names, places = distinct(cells)
         return entries_of(np.array(names, object), 0, self._salt)[places, 0].view(np.int64)
-
-    def _label_numbers(self, n_columns: int, where: str) -> np.ndarray:
-        self._n_columns = self._n_columns or len(self._fixed or ()) or n_columns
-        if n_columns != self._n_columns:
-            raise ValueError(f"{where} has {n_columns} labels, but {self._n_columns} are needed.")
-        return np.arange(n_columns)
 
     def _numbers(self, cells: pa.Array, where: str) -> np.ndarray:
         names, places = distinct(cells)
@@ -188,8 +174,8 @@ class Joined(NamedTuple):
     def only_items(self) -> Examples:
         """Return the items for a model, which can take no votes for its stored rows."""
         if self.late and self.late.ids:
-            found = FoundIds(0, self.late.n_rows, self.late.ids.read(0, 1).tolist()[0])
-            raise ValueError(f"Found votes in {self.where} for {_ids(found)}, that the store has already. {LATE_VOTES}")
+            ids = FoundIds(0, self.late.n_rows, self.late.ids.read(0, 1).tolist()[0]).in_words()
+            raise ValueError(f"Found votes in {self.where} for {ids}, that the store has already. {LATE_VOTES}")
         if self.items is None:
             raise ValueError(f"No item is left that has a vote in {self.where}.")
         return self.items
@@ -212,38 +198,34 @@ def join_votes(
     options, files = reading.options, _distinct([*(unit for unit in units.votes if unit not in new), *new], reading)
     items = _open_items(units, reading, keys_of)
     of_items = _name_of(units.rows) if units.rows else "the data set"
-    sides = _JoinChecks(of_items, _name_of(new or files), reading.bad_rows)
-    require_ids(items, sides.items)
+    of_votes = _name_of(new or files)
+    require_ids(items, of_items)
     assert items.ids
     bag = items.schema.bag or (store.schema.bag if store else None)
     has_bags, has_counts = bool(bag), bool(store and store.manifest.kind == DATASET)
     bag_column = (bag.name if bag.name and not is_key_column(bag.name) else "bag*") if bag else None
     ids = options.ids or items.ids.name or options.bag or bag_column
     reader = VoteReader(reading, ids, salt or ("0" * 64 if reading.raters or len(files) > 1 else ""))
-    with vote_join(items.ids.dtype == object) as join:
+    with open_database() as database:
+        join = VoteJoin(database, items.ids.dtype, of_items, of_votes, reading.bad_rows)
         if units.rows:
-            _add_items(join, items, sides, units.are_long)
-        join.first_new = sum(unit not in new for unit in files)
-        _add_votes(join, reader, files, items.ids.dtype, sides)
+            join.add_items(items, units.are_long)
+        join.add_files(map(reader.blocks, files), first_new=sum(unit not in new for unit in files))
         labels, columns = reader.labels()
-        n_erased = _look_up(join, store, units.are_long) if store else 0
+        n_erased = join.look_up(store, units.are_long) if store else 0
         join.leave_out_counted(recounting=replaces and not has_counts)
         if store and has_counts:
-            store.schema.require_alike(Schema(labels=labels, ids=items.schema.ids), sides.votes, store.files.location)
-            _add_stored(join, store)
-        if units.are_long and (has_counts or not replaces):
-            join.leave_out_unchanged(has_counts)
-        n_replaced = sides.check_stored(join.stored_items(), replaces, units.are_long)
-        repeat = join.count_once(bool(labels.raters), has_bags and bool(labels.column))
-        sides.check_repeat(repeat, files, bool(store and store.size))
-        sides.check_unlabelled(join.leave_out_unlabelled(has_bags), join.n_items)
-        sides.check_unknown(join.votes_for_unknown())
+            store.schema.require_alike(Schema(labels=labels, ids=items.schema.ids), of_votes, store.files.location)
+            join.add_stored(store)
+        n_replaced = join.settle_stored_items(replaces, units.are_long, has_counts)
+        join.count_once(bool(labels.raters), has_bags and bool(labels.column), files, bool(store and store.size))
+        join.drop_unmatched(has_bags)
         is_kept, late_ids = join.kept_items(), _spooled(join.late_ids())
         n_items = int(np.count_nonzero(is_kept))
         if not (n_rows := n_items + (late_ids.shape[0] if late_ids else 0)):
             if n_erased and not join.found("stored").n_ids:
-                raise all_erased(sides.items if units.rows else sides.votes)
-            return Joined(None, None, sides.votes, n_erased, 0)
+                raise all_erased(of_items if units.rows else of_votes)
+            return Joined(None, None, of_votes, n_erased, 0)
         blocks = (block[:, :-1] for block in join.sums(n_rows, columns))
         sums = _spooled((block > 0).astype(np.int8) if has_bags else block for block in blocks)
         votes = _spooled(join.votes(n_rows, columns)) if salt else None
@@ -254,12 +236,12 @@ def join_votes(
 
     found = late = None
     if n_items:
-        kept = items if is_kept.all() else _only_bags(items, is_kept) if has_bags else _only_rows(items, is_kept)
+        kept = items if is_kept.all() else _only(items, is_kept)
         found = replace(labelled(kept, 0, n_items).only(reading.roles), origin=Origin(items.origin.files))
     if late_ids:
         stored = Examples(Schema(ids=items.schema.ids), no_features(n_rows - n_items), ids=late_ids)
         late = labelled(stored, n_items, n_rows)
-    return Joined(found, late, sides.votes, n_erased, n_replaced)
+    return Joined(found, late, of_votes, n_erased, n_replaced)
 
 
 def _distinct(files: list[Unit], reading: ReadState) -> list[Unit]:
@@ -288,66 +270,6 @@ def _open_items(units: Units, reading: ReadState, keys_of: KeysOf | None) -> Exa
     return items
 
 
-def _prints(batch: Batch) -> np.ndarray:
-    """Return a fingerprint of the columns that an item has besides its id and its labels."""
-    prints = fingerprints(batch.features)
-    if batch.weights is not None:
-        prints = mixed_words(prints) + fingerprints(batch.weights[:, None])
-    return prints if batch.groups is None else mixed_words(prints) + entries_of(batch.groups, 0, "0" * 64)[:, 0]
-
-
-def _add_items(join: VoteJoin, items: Examples, sides: "_JoinChecks", are_long: bool) -> None:
-    assert items.ids
-    if not items.n_rows:
-        raise ValueError(f"There are no rows in {sides.items}.")
-    if are_long:
-        for _, batch in items.batches():
-            assert batch.ids is not None
-            join.add_items(batch.ids, _prints(batch))
-        sides.check_merged(*join.merge_items(), items)
-        return
-    for start, stop in pairwise(cut([Column(items.ids, np.asarray)])):
-        join.add_items(items.ids.read(start, stop), np.zeros(stop - start, np.uint64))
-    if (repeated := join.found("items", "HAVING n > 1")).n_ids:
-        raise ValueError(
-            f"There is more than one row for {_ids(repeated)}, in {sides.items}. Each item needs an id of its own, "
-            "so that its votes can find it."
-        )
-
-
-def _add_votes(join: VoteJoin, reader: VoteReader, files: list[Unit], id_dtype: np.dtype, sides: "_JoinChecks") -> None:
-    n_blocks = 0
-    for number, unit in enumerate(files):
-        for votes in reader.blocks(unit):
-            if votes.id.dtype != id_dtype:
-                raise sides.unlike_ids(join.all_items(), votes.id)
-            join.add_votes(number, votes)
-            n_blocks += 1
-    if not n_blocks:
-        raise ValueError(f"There are no votes in {sides.votes}.")
-
-
-def _look_up(join: VoteJoin, store: Snapshot, are_long: bool) -> int:
-    """Find which ids the store has or has erased. Returns how many rows are left out for the latter."""
-    if not store.size and not store.manifest.erased:
-        return 0
-    for ids in join.wanted_ids():
-        has_such = store.size and store.schema.ids and ids.dtype == store.id_dtype
-        join.add_known(ids, store.find(ids) if has_such else np.full(len(ids), -1), erasures(store, ids) == ERASED)
-    n_items, n_votes = join.leave_out_erased()
-    return n_votes if are_long else n_items + n_votes
-
-
-def _add_stored(join: VoteJoin, data: Snapshot) -> None:
-    """With raters, the labels follow from the votes that are kept. Without, they may have come in other ways too."""
-    for serials in join.stored_serials():
-        for batch in batches_at(data, serials):
-            assert batch.ids is not None and batch.labels is not None  # noqa: PT018
-            counts = batch.labels.astype(np.float64).clip(0)
-            counts = np.column_stack([counts, ~counts.any(axis=1)])
-            join.add_stored(batch.ids, _prints(batch), None if data.schema.raters else counts, batch.votes)
-
-
 def _spooled(blocks: Iterator[Block]) -> Reader | None:
     reader = None
     for block in blocks:
@@ -357,86 +279,15 @@ def _spooled(blocks: Iterator[Block]) -> Reader | None:
 
 
 def _name_of(units: Sequence[Unit]) -> str:
-    return str(units[0][0]) if len(units) == 1 else f"{units[0][0]} and {_count(len(units) - 1, 'more file')}"
+    return str(units[0][0]) if len(units) == 1 else f"{units[0][0]} and {count_of(len(units) - 1, 'more file')}"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def _only_rows(items: Examples, is_kept: np.ndarray) -> Examples:
-    batches = (batch.take(np.flatnonzero(is_kept[rows.start : rows.stop])) for rows, batch in items.batches())
-    return Spool().rows(Stream(items.schema, "the items", batches))
-
-
-def _only_bags(items: Examples, is_kept: np.ndarray) -> Examples:
-    bags = items.features
-    assert isinstance(bags, BagReader)
+def _only(items: Examples, is_kept: np.ndarray) -> Examples:
+    if not isinstance(bags := items.features, BagReader):
+        batches = (batch.take(np.flatnonzero(is_kept[rows.start : rows.stop])) for rows, batch in items.batches())
+        return Spool().rows(Stream(items.schema, "the items", batches))
     sizes = np.diff(bags.offsets)
     instances = Reordered(bags.inner, ArrayReader(np.flatnonzero(is_kept.repeat(sizes))))
     others = (getattr(items, role) for role in ROLES[1:])
     readers = (reader and ArrayReader(reader.read(0, len(sizes))[is_kept]) for reader in others)
     return Examples(items.schema, BagReader(instances, offsets_of(sizes[is_kept])), *readers)
-
-
-class _JoinChecks(NamedTuple):
-    """Checks that the items and the votes fit together. `items` and `votes` are what messages call them."""
-
-    items: str
-    votes: str
-    bad_rows: BadRowLog
-
-    def check_merged(self, differing: FoundIds, rows: list[int], items: Examples) -> None:
-        if not differing.n_ids:
-            return
-        names = items.schema.features.numbers or () if items.schema.features else ()
-        first, second = (as_dense(items.features.read(row, row + 1))[0, : len(names)] for row in rows)
-        places = np.flatnonzero(~np.isclose(first, second, 0, 0, equal_nan=True))
-        column = f" in the column {names[places[0]]!r}" if len(places) else ""
-        raise ValueError(
-            f"The rows of {_ids(differing)}, differ{column} in {self.items}, but each vote must repeat its item's "
-            f"columns. Mend them, or if some columns describe the votes, name those in {option('exclude')}."
-        )
-
-    def unlike_ids(self, items: FoundIds, ids: np.ndarray) -> ValueError:
-        kinds = ("integer id", "text id") if ids.dtype == object else ("text id", "integer id")
-        voted = np.unique(ids).tolist()
-        votes = FoundIds(0, len(voted), min(voted, key=lambda one: is_integer_id(str(one))))
-        held = _ids(items, kinds[0]) + "," if items.n_ids else f"{kinds[0]}s"
-        problem = f"There are {held} in {self.items}, but {_ids(votes, kinds[1])}, in {self.votes}."
-        return ValueError(f"{problem} {advise_text_ids()}")
-
-    def check_stored(self, stored: FoundIds, replaces: bool, are_long: bool) -> int:
-        if stored.n_ids and not replaces:
-            how = "with other columns than in" if are_long else "of"
-            raise ValueError(
-                f"The store already has {_ids(stored)}, {how} {self.items}. To correct an item and keep its votes, "
-                f"pass {option('replace', True)}."
-            )
-        return stored.n_ids
-
-    def check_repeat(self, repeat: Repeat | None, files: list[Unit], is_later: bool) -> None:
-        if repeat:
-            earlier = files[repeat.earlier][0] if repeat.earlier >= 0 else "an earlier file"
-            how = f", and start afresh with all files and {option('overwrite', True)}" if is_later else ""
-            raise ValueError(
-                f"{files[repeat.later][0]} repeats votes of {earlier}, which would count twice. Leave those out, or "
-                f"name the column that says who cast each vote with {option('raters')}{how}."
-            )
-
-    def check_unknown(self, unknown: FoundIds) -> None:
-        if unknown.n_ids:
-            votes = f"{_count(unknown.n_rows, 'vote')} in {self.votes}"
-            self.bad_rows.drop_all(f"{votes} for {_ids(unknown)}, with no item in {self.items}")
-
-    def check_unlabelled(self, found: FoundIds, n_items: int) -> None:
-        items = f"{_count(found.n_ids, 'item')} in {self.items}, such as {found.example!r:.80}"
-        what = f"{items}, with no vote in {self.votes}"
-        if found.n_ids and found.n_ids == n_items:
-            raise ValueError(f"Found {what}. That is all of them, so check that {option('ids')} is the right column.")
-        if found.n_ids:
-            self.bad_rows.drop_all(what)
-
-
-def _ids(found: FoundIds, noun: str = "id") -> str:
-    return f"{_count(found.n_ids, noun)}, such as {found.example!r:.80}"

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -90,13 +90,6 @@ def write_file(
     return WrittenFile(segments, schema, columns, rows_key(fingerprint))
 
 
-class ParseJob(NamedTuple):
-    """What all tasks know. `witness` is a group of the store, by which a worker tells that it sees the same one."""
-
-    reading: ReadState
-    witness: str
-
-
 class Parsed(NamedTuple):
     """A file that a task has written, with what it has to say to the user."""
 
@@ -111,31 +104,32 @@ class _FileTask(NamedTuple):
     states: list[tuple[int, int] | None]
 
 
-_Outcomes = Generator[tuple[_FileTask, Parsed | None], None, None]
-
-
 def _states(unit: Unit) -> list[tuple[int, int] | None]:
     """Return the size and time of each local file, which differ on a worker that has another file at that path."""
     found = [os.stat(source.location) if os.path.exists(source.location) else None for source in unit]
     return [(state.st_size, state.st_mtime_ns) if state else None for state in found]
 
 
-def parse_ahead(units: Sequence[Unit], job: ParseJob, store: Store) -> Generator[Parsed | None, None, None]:
-    """Yield the outcome for each unit in turn. Closing the generator removes whatever has not been yielded."""
-    unclaimed: dict[str, GroupWriter] = {}
+def parse_ahead(
+    units: Sequence[Unit], reading: ReadState, store: Store, witness: str
+) -> Generator[Parsed | None, None, None]:
+    """Yield the outcome for each unit in turn. Closing the generator removes whatever has not been yielded.
 
-    def new_task(unit: Unit) -> _FileTask:
-        writer = store.new_writer()
-        unclaimed[writer.stamp] = writer
-        return _FileTask(unit, writer, _states(unit))
+    `witness` is a group of the store, by which a worker tells that it sees the same one.
+    """
+    unclaimed: dict[int, GroupWriter] = {}
+
+    def new_task(number: int, unit: Unit) -> _FileTask:
+        unclaimed[number] = store.new_writer()
+        return _FileTask(unit, unclaimed[number], _states(unit))
 
     with current_executor(False) as executor:
         run = _on_workers if executor.remote else _on_threads
-        outcomes = run(executor, map(new_task, units), job)
+        outcomes = run(executor, partial(_parse, reading, witness), starmap(new_task, enumerate(units)))
         try:
-            for task, parsed in outcomes:
+            for number, parsed in enumerate(outcomes):
                 if parsed:
-                    del unclaimed[task.writer.stamp]
+                    del unclaimed[number]
                 yield parsed
         finally:
             outcomes.close()
@@ -143,51 +137,45 @@ def parse_ahead(units: Sequence[Unit], job: ParseJob, store: Store) -> Generator
                 discard(store.files, unclaimed.values())
 
 
-def _on_workers(executor: Executor, tasks: Iterator[_FileTask], job: ParseJob) -> _Outcomes:
+def _on_workers(executor: Executor, parse: Callable, tasks: Iterator[_FileTask]) -> Generator:
     while some := list(islice(tasks, _FILES_AHEAD * executor.slots)):
         with progress.hidden():
-            outcomes = executor.map("ingest", partial(_parse, job), some, _BLOCKS_PER_TASK * executor.budget.block)
-        yield from zip(some, outcomes, strict=True)
+            outcomes = executor.map("ingest", parse, some, _BLOCKS_PER_TASK * executor.budget.block)
+        yield from outcomes
 
 
-def _on_threads(executor: Executor, tasks: Iterator[_FileTask], job: ParseJob) -> _Outcomes:
+def _on_threads(executor: Executor, parse: Callable, tasks: Iterator[_FileTask]) -> Generator:
     """Unlike a graph, this gives each file as soon as those before it are done, and can stop in the middle of one."""
     budget, stop = current_budget(), threading.Event()
     n_threads = min(executor.slots, budget.tasks_at_once(_BLOCKS_PER_TASK * budget.block))
-
-    def parse(task: _FileTask) -> tuple[_FileTask, Parsed | None]:
-        return task, _parse(job, task, stop.is_set)
-
     with ThreadPoolExecutor(n_threads) as pool:
         try:
-            futures = (pool.submit(copy_context().run, parse, task) for task in tasks)
+            futures = (pool.submit(copy_context().run, parse, task, stop) for task in tasks)
             yield from in_turn(futures, _FILES_AHEAD * n_threads - 1)
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
 
 
-def _parse(job: ParseJob, task: _FileTask, should_stop: Callable[[], bool] = lambda: False) -> Parsed | None:
-    where = str(task.unit[0])
-    reading = job.reading.with_new_log()
+def _parse(reading: ReadState, witness: str, task: _FileTask, stop: threading.Event | None = None) -> Parsed | None:
+    where, reading = str(task.unit[0]), reading.with_new_log()
+
+    def unless_stopped(batch: Batch) -> Batch:
+        if stop and stop.is_set():
+            raise InterruptedError("The ingestion has ended.")
+        return batch
+
     try:
-        if _states(task.unit) != task.states or not task.writer.files.names(job.witness):
+        if _states(task.unit) != task.states or not task.writer.files.names(witness):
             logger.info("This worker does not see %s or the store, so the client will parse it", where)
             return None
         with warnings_held_back() as warnings:
             table = open_stream(task.unit, reading)
             if table.of_instances or not table.schema.features:
                 return None
-            table = table._replace(batches=_until(should_stop, table.batches))
+            table = table._replace(batches=map(unless_stopped, table.batches))
             written = write_file(table, reading.schema, task.writer, _WRITERS_PER_TASK)
     except Exception as error:
         logger.info("A task failed on %s, so the client will parse it: %r", where, error)
         return None
     return Parsed(written, reading.bad_rows, warnings) if written else None
-
-
-def _until(should_stop: Callable[[], bool], blocks: Iterator[Batch]) -> Iterator[Batch]:
-    for block in blocks:
-        if should_stop():
-            raise InterruptedError("The ingestion has ended.")
-        yield block

@@ -6,11 +6,11 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 
@@ -34,7 +34,6 @@ from streamhash.storage.remote import RemoteFiles, split_url
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
 
 logger = logging.getLogger(__name__)
 
@@ -106,27 +105,27 @@ class ResultRows:
     A result with a row for each instance of some bags has "bags" and "positions" in place of "ids".
     """
 
-    def __init__(self, result: ArrayLike, ids: ArrayLike, names: Sequence[str] | None, bags: ArrayLike = None) -> None:
-        self.is_pair = isinstance(result, tuple)  # of "distances" and "neighbors", or of "labels" and "scores"
-        self.is_of_instances = bags is not None
-        if self.is_pair:
-            self._readers = _pair_readers(result)
-            self.names = _column_names(None, next(iter(self._readers.values())), names)  # the names of the columns
+    def __init__(self, result: ArrayLike, ids: ArrayLike, names: Sequence[str] | None, bags: ArrayLike) -> None:
+        if is_pair := isinstance(result, tuple):
+            if len(result) != 2:
+                raise TypeError("result must be an array, or the pair (distances, ids).")
+            pair = ("labels", "scores") if isinstance(result, TopLabels) else ("distances", "neighbors")
+            first, second = map(_matrix, result, pair)
+            if first.shape[1] != second.shape[1]:
+                raise ValueError(f"result has {first.shape[1]} {pair[0]} in a row, but {second.shape[1]} {pair[1]}.")
+            self.names = _column_names(None, first, names)
+            self._readers = dict(zip(pair, (first, second), strict=True))
         else:
             reader = _matrix(result, "result")
             self.names = _column_names(result, reader, names)
             if reader.names and sorted(reader.names) == sorted(self.names):  # the same names, perhaps in another order
                 reader = in_order(reader, self.names, "the result")
             self._readers = {"result": reader}
-        self._owners = None
-        if self.is_of_instances:
-            self._owners = _owners(bags, ids, self._readers.get("result"))
-        elif ids is not None:
-            require_same_rows(result=result[0] if self.is_pair else result, ids=ids)
+        self._owners = None if bags is None else _owners(bags, ids, self._readers.get("result"))
+        if bags is None and ids is not None:
+            require_same_rows(result=result[0] if is_pair else result, ids=ids)
             self._readers["ids"] = _id_reader(ids)
-        self.is_of_labels = "labels" in self._readers
-        # Whether it is a single array with no ids.
-        self.is_one_array = len(self._readers) == 1 and not self.is_of_instances
+        self.is_one_array = len(self._readers) == 1 and bags is None
 
     @contextmanager
     def stream(self) -> Iterator[Iterator[tuple[int, Arrays]]]:
@@ -141,34 +140,26 @@ class ResultRows:
         start = 0
         for arrays in rows.stream(lambda *blocks: blocks, list(self._readers)):
             block, stop = dict(zip(self._readers, arrays, strict=True)), start + len(arrays[0])
-            yield start, block | self._owners.between(start, stop) if self._owners else block
+            yield start, block | self._owners(np.arange(start, stop)) if self._owners else block
             start = stop
 
 
-class _Owners(NamedTuple):
-    """The bags that instances belong to. Without `ids`, the bags are numbered."""
-
-    offsets: np.ndarray
-    ids: np.ndarray | None
-
-    def between(self, start: int, stop: int) -> Arrays:
-        """Return the bag of each of some instances, and its position in the bag."""
-        instances = np.arange(start, stop)
-        bags = np.searchsorted(self.offsets, instances, "right") - 1
-        return {"bags": bags if self.ids is None else self.ids[bags], "positions": instances - self.offsets[bags]}
-
-
-def _owners(bags: ArrayLike, ids: ArrayLike, result: Reader | None) -> _Owners:
-    """The ids are held in memory, as the offsets are."""
+def _owners(bags: ArrayLike, ids: ArrayLike, result: Reader | None) -> Callable[[np.ndarray], Arrays]:
+    """Return what gives the bag of each of some instances, and its position there. The ids are held in memory."""
     offsets = cast(BagReader, as_bag_reader(bags)).offsets
     if result is None or result.with_sizes().shape[0] != offsets[-1]:
         raise ValueError(f"With bags, result must be an array with a row for each of their {offsets[-1]} instances.")
-    if ids is None:
-        return _Owners(offsets, None)
-    reader = _id_reader(ids).with_sizes()
-    if reader.shape[0] != len(offsets) - 1:
-        raise ValueError(f"There are {len(offsets) - 1} bags, but {reader.shape[0]} ids.")
-    return _Owners(offsets, _as_plain(reader.read(0, reader.shape[0])))
+    if ids is not None:
+        reader = _id_reader(ids).with_sizes()
+        if reader.shape[0] != len(offsets) - 1:
+            raise ValueError(f"There are {len(offsets) - 1} bags, but {reader.shape[0]} ids.")
+        ids = _as_plain(reader.read(0, reader.shape[0]))
+
+    def owners_of(instances: np.ndarray) -> Arrays:
+        numbers = np.searchsorted(offsets, instances, "right") - 1
+        return {"bags": numbers if ids is None else ids[numbers], "positions": instances - offsets[numbers]}
+
+    return owners_of
 
 
 def _as_plain(block: Block) -> np.ndarray:
@@ -189,33 +180,23 @@ def _matrix(array: ArrayLike, name: str) -> Reader:
     return reader
 
 
-def _pair_readers(pair: tuple[ArrayLike, ...]) -> dict[str, Reader]:
-    if len(pair) != 2:
-        raise TypeError("result must be an array, or the pair (distances, ids).")
-    names = ("labels", "scores") if isinstance(pair, TopLabels) else ("distances", "neighbors")
-    first, second = map(_matrix, pair, names)
-    if first.shape[1] != second.shape[1]:
-        raise ValueError(f"result has {first.shape[1]} {names[0]} in a row, but {second.shape[1]} {names[1]}.")
-    return dict(zip(names, (first, second), strict=True))
-
-
 def _column_names(array: ArrayLike, reader: Reader, given: Sequence[str] | None) -> list[str]:
     """Return the given names, or else the array's own. Those of a frame may be numbers, such as stars from 1 to 5."""
     names: ArrayLike = reader.names if given is None else given
     if names is None and is_frame(array):
         names = getattr(array, "columns", None)
-    if names is None:
-        names = range(reader.shape[1])
-    names = list(map(str, names))
+    names = list(map(str, range(reader.shape[1]) if names is None else names))
     if len(names) != reader.shape[1]:
         raise ValueError(f"result has {reader.shape[1]} columns, but there are {len(names)} names.")
     return names
 
 
 def _id_reader(ids: ArrayLike) -> Reader:
+    offers_arrow = any(hasattr(ids, name) for name in ("__arrow_c_stream__", "__arrow_c_array__", "__arrow_array__"))
+    is_column = offers_arrow or is_instance(ids, "pandas", "Series") or is_instance(ids, "pandas", "Index")
     if isinstance(ids, list | tuple):  # NumPy would turn a mixture into text or floats
         ids = np.array(ids, object)
-    elif _is_column(ids) and np.asarray(ids).dtype.kind == "f":
+    elif is_column and not is_frame(ids) and np.asarray(ids).dtype.kind == "f":
         # NumPy makes floats of integers among which one is missing, and that rounds large ids.
         import pyarrow as pa
 
@@ -226,13 +207,6 @@ def _id_reader(ids: ArrayLike) -> Reader:
     if len(reader.shape) != 1:
         raise ValueError(f"ids must be a 1-D array, but have shape {reader.shape}.")
     return reader
-
-
-def _is_column(value: ArrayLike) -> bool:
-    """Say whether a value is one column of a frame library, such as pandas, Polars or Arrow."""
-    offers_arrow = any(hasattr(value, name) for name in ("__arrow_c_stream__", "__arrow_c_array__", "__arrow_array__"))
-    is_pandas = is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "Index")
-    return (offers_arrow or is_pandas) and not is_frame(value)
 
 
 def _write_npy(path: Path, result: ResultRows) -> None:
@@ -300,39 +274,29 @@ def _like_first_block(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndar
     return values.astype(dtype, copy=False)
 
 
-def _header(result: ResultRows) -> list[str]:
-    if result.is_pair:
-        return ["id", "rank", *(["label", "score"] if result.is_of_labels else ["neighbor", "distance"])]
-    if result.is_one_array:
-        return result.names
-    leading = ["bag", "position"] if result.is_of_instances else ["id"]
-    return [*(unused_name(name, result.names, "row_") for name in leading), *result.names]
-
-
-def _columns(start: int, block: Arrays) -> list[np.ndarray]:
-    """Return a block as the columns under the header. Each neighbour or label of a pair takes a row."""
+def _columns(names: list[str], start: int, block: Arrays) -> list[tuple[str, np.ndarray]]:
+    """Return a block as the named columns of a table. Each neighbour or label of a pair takes a row."""
     if "result" in block:
-        return [*(block[name] for name in ("ids", "bags", "positions") if name in block), *block["result"].T]
-    ids = block.get("ids")
-    names = ("labels", "scores") if "labels" in block else ("neighbors", "distances")
-    found, numbers = (block[name] for name in names)
-    n_rows, k = found.shape
-    queries = np.arange(start, start + n_rows) if ids is None else ids
-    ranks = np.tile(np.arange(1, k + 1), n_rows)
-    return [queries.repeat(k), ranks, found.ravel(), numbers.ravel()]
+        leading = [(name, block[f"{name}s"]) for name in ("id", "bag", "position") if f"{name}s" in block]
+        own = zip(names, block["result"].T, strict=True)
+        return [*((unused_name(name, names, "row_"), column) for name, column in leading), *own]
+    pair = ("label", "score") if "labels" in block else ("neighbor", "distance")
+    n_rows, k = block[f"{pair[0]}s"].shape
+    queries, ranks = block.get("ids", np.arange(start, start + n_rows)), np.tile(np.arange(1, k + 1), n_rows)
+    return [("id", queries.repeat(k)), ("rank", ranks), *((name, block[f"{name}s"].ravel()) for name in pair)]
 
 
-def _arrow_table(names: list[str], columns: list[np.ndarray]) -> "pa.Table":
+def _arrow_table(columns: list[tuple[str, np.ndarray]]) -> "pa.Table":
     import pyarrow as pa
 
     arrays = []
-    for name, column in zip(names, columns, strict=True):
+    for name, column in columns:
         try:
             array = pa.array(column, from_pandas=column.dtype == object)  # there, NaN marks missing text
         except (pa.ArrowException, OverflowError) as error:
             raise ValueError(f"The column {name!r} must be all text, or all numbers of one kind: {error}") from None
         arrays.append(array.cast(pa.string()) if pa.types.is_null(array.type) else array)
-    return pa.Table.from_arrays(arrays, names)
+    return pa.Table.from_arrays(arrays, [name for name, _ in columns])
 
 
 def _as_cells(name: str, column: np.ndarray) -> np.ndarray:
@@ -354,15 +318,16 @@ def _write_csv_lines(file: BinaryFile, result: ResultRows) -> None:
     """Write CSV to an open file, in whole lines of UTF-8."""
     import pyarrow.csv
 
-    names, header = _header(result), io.StringIO()
-    csv.writer(header).writerow(map(as_text_cell, names))
     with result.stream() as blocks:
         for number, (start, block) in enumerate(blocks):
+            columns = _columns(result.names, start, block)
             if number == 0:  # only now, so that a result that fails at once leaves no output
+                header = io.StringIO()
+                csv.writer(header).writerow(as_text_cell(name) for name, _ in columns)
                 file.write(header.getvalue().removesuffix("\r\n").encode() + b"\n")
-            columns = list(map(_as_cells, names, _columns(start, block)))
+            table = _arrow_table([(name, _as_cells(name, column)) for name, column in columns])
             lines = io.BytesIO()
-            pyarrow.csv.write_csv(_arrow_table(names, columns), lines, pyarrow.csv.WriteOptions(include_header=False))
+            pyarrow.csv.write_csv(table, lines, pyarrow.csv.WriteOptions(include_header=False))
             file.write(lines.getvalue())
 
 
@@ -370,13 +335,11 @@ def _write_parquet(path: Path, result: ResultRows) -> None:
     """Write a Parquet file with a row group for each block."""
     import pyarrow.parquet as pq
 
-    names = _header(result)
     with result.stream() as blocks:
-        tables = (_arrow_table(names, _columns(start, block)) for start, block in blocks)
+        tables = (_arrow_table(_columns(result.names, start, block)) for start, block in blocks)
         first = next(tables)
         with pq.ParquetWriter(path, first.schema) as writer:
-            writer.write_table(first)
-            for table in tables:
+            for table in chain([first], tables):
                 writer.write_table(table)
 
 
@@ -403,14 +366,11 @@ def _exists_error(location: Location) -> FileExistsError:
     return FileExistsError(f"{location} exists. Pass {option('overwrite', True)} to replace it.")
 
 
-def _is_zarr_result(folder: Path) -> bool:
-    return folder.suffix == ".zarr" and (folder / "zarr.json").exists() and not (folder / "commits").exists()
-
-
 def _require_free(path: Path, overwrite: bool) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist.")
-    if path.is_dir() and not _is_zarr_result(path):
+    is_result = path.suffix == ".zarr" and (path / "zarr.json").exists() and not (path / "commits").exists()
+    if path.is_dir() and not is_result:
         raise FileExistsError(f"{path} is a folder that holds no earlier result, so it is left alone. Use another.")
     if os.path.lexists(path) and not overwrite:
         raise _exists_error(path)

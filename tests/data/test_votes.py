@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from table_samples import FORMS, matrix, saved
 
 import streamhash as sh
-from streamhash.data.vote_join import vote_join
+from streamhash.data.vote_join import VoteJoin, open_database
+from streamhash.tables.bad_rows import BadRowLog
 
 ITEMS = pd.DataFrame({"item": [30, 10, 20], "x": [3.0, 1.0, 2.0]})
 VOTES = pd.DataFrame({"rater": "r", "item": [10, 20, 10, 30, 10], "answer": ["NA", "007", "-1", "NA", "NA"]})
@@ -156,7 +157,8 @@ def test_reruns_count_each_vote_once(tmp_path, into):
 
 def test_an_interrupted_query_is_a_keyboard_interrupt_and_leaves_no_scratch(tmp_path):
     def wait_for_a_long_query():
-        with dask.config.set({"temporary-directory": str(tmp_path)}), vote_join() as join:
+        with dask.config.set({"temporary-directory": str(tmp_path)}), open_database() as database:
+            join = VoteJoin(database, np.dtype(np.int64), "the items", "the votes", BadRowLog())
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
             join.found("range(600000000) AS numbers(id) WHERE hash(id) = 0")
 

@@ -211,12 +211,12 @@ def test_erased_items_and_their_votes_are_left_out_and_counted(tmp_path, deliver
 
 def test_votes_are_counted_again_if_another_run_came_first(deliver, monkeypatch):
     deliver(VOTES[:60], raters="who")
-    commit, rivals = ingest._Publisher.commit, [VOTES[60:120]]
+    commit, rivals = ingest.Publisher.commit, [VOTES[60:120]]
 
     def overtaken(publisher):
         if rivals:
             deliver(rivals.pop())
         commit(publisher)
 
-    monkeypatch.setattr(ingest._Publisher, "commit", overtaken)
+    monkeypatch.setattr(ingest.Publisher, "commit", overtaken)
     assert (counts(deliver(VOTES[120:])), rivals) == (newest(VOTES), [])

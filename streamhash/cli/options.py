@@ -13,8 +13,7 @@ from typer.models import OptionInfo
 
 import streamhash as sh
 from streamhash.cli.session import session
-from streamhash.display import join_names
-from streamhash.schema import Field, Schema
+from streamhash.cli.text import join_names
 
 Several = list[str] | None  # of an option that can be repeated
 Recall = Annotated[float | None, Option(help="Least mean share of the true neighbours to find. 1 is exact.")]
@@ -145,7 +144,9 @@ def new_estimator(learning: Learning, reading: Reading, data: "sh.Dataset") -> A
     has_bags = isinstance(data.features, sh.Bags)
     method = learning.method or _default_method(data, bool(reading.labels_from and reading.classes))
     estimator = sh.methods()["neural-bags" if has_bags and method == "neural" else method]()
-    Schema(bag=Field() if has_bags else None).require_suitable(type(estimator).__name__, estimator.takes_bags)
+    if has_bags != estimator.takes_bags:
+        takes = "single rows, but the data holds bags" if has_bags else "bags. Name their column with --bag"
+        raise ValueError(f"{type(estimator).__name__} takes {takes}.")
     defaults = estimator.get_params()
     given = _given_params(learning, defaults)
     if unknown := set(given) - set(defaults):

@@ -6,15 +6,21 @@ import re
 from typing import Any
 
 import streamhash as sh
-from streamhash.display import join_names
 
-_MAX_NAME_LENGTH = 80
+_MAX_NAMES, _MAX_NAME_LENGTH = 30, 80
 _MAX_CHECKS = 10  # the latest; JSON has them all
 
 
 def printable(text: str) -> str:
     """Show control characters as escapes, so that a name cannot steer the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def join_names(names: list[str]) -> str:
+    """List names, leaving out the middle of a long list."""
+    if len(names) > _MAX_NAMES:
+        names = [*names[: _MAX_NAMES // 2], f"… {len(names) - _MAX_NAMES} more …", *names[-_MAX_NAMES // 2 :]]
+    return ", ".join(str(name)[:_MAX_NAME_LENGTH] for name in names) or "nothing"
 
 
 def described(data: "sh.Dataset") -> str:

@@ -143,7 +143,7 @@ class Publisher:
         merge_tail(change, Executor(), Segmenting.of_data(schema))
         return deliveries
 
-    def _deliver(self, change: Change, deliveries: list[Delivery], notes: dict[str, Note], added: Counter) -> None:
+    def _deliver(self, change: Change, deliveries: list[Delivery], notes: dict[str, Note], added: Counter[str]) -> None:
         """Check the ids of all files at once. Only where that finds something are they taken apart."""
         written = [segment for delivery in deliveries for segment in delivery.segments]
         are_new = not any(delivery.labels for delivery in deliveries)

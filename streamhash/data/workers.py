@@ -104,15 +104,16 @@ class _FileTask(NamedTuple):
     states: list[tuple[int, int] | None]
 
 
+_Outcomes = Generator[Parsed | None, None, None]
+
+
 def _states(unit: Unit) -> list[tuple[int, int] | None]:
     """Return the size and time of each local file, which differ on a worker that has another file at that path."""
     found = [os.stat(source.location) if os.path.exists(source.location) else None for source in unit]
     return [(state.st_size, state.st_mtime_ns) if state else None for state in found]
 
 
-def parse_ahead(
-    units: Sequence[Unit], reading: ReadState, store: Store, witness: str
-) -> Generator[Parsed | None, None, None]:
+def parse_ahead(units: Sequence[Unit], reading: ReadState, store: Store, witness: str) -> _Outcomes:
     """Yield the outcome for each unit in turn. Closing the generator removes whatever has not been yielded.
 
     `witness` is a group of the store, by which a worker tells that it sees the same one.
@@ -137,14 +138,14 @@ def parse_ahead(
                 discard(store.files, unclaimed.values())
 
 
-def _on_workers(executor: Executor, parse: Callable, tasks: Iterator[_FileTask]) -> Generator:
+def _on_workers(executor: Executor, parse: Callable[..., Parsed | None], tasks: Iterator[_FileTask]) -> _Outcomes:
     while some := list(islice(tasks, _FILES_AHEAD * executor.slots)):
         with progress.hidden():
             outcomes = executor.map("ingest", parse, some, _BLOCKS_PER_TASK * executor.budget.block)
         yield from outcomes
 
 
-def _on_threads(executor: Executor, parse: Callable, tasks: Iterator[_FileTask]) -> Generator:
+def _on_threads(executor: Executor, parse: Callable[..., Parsed | None], tasks: Iterator[_FileTask]) -> _Outcomes:
     """Unlike a graph, this gives each file as soon as those before it are done, and can stop in the middle of one."""
     budget, stop = current_budget(), threading.Event()
     n_threads = min(executor.slots, budget.tasks_at_once(_BLOCKS_PER_TASK * budget.block))

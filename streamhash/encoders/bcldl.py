@@ -29,8 +29,12 @@ def learn_bcldl(rows: Rows, n_bits: int, max_samples: int | None, random: np.ran
     """Learn the bits from all rows, or from `max_samples` of them. Only that sample is random."""
     features, labels = rows.columns["features"].reader, rows.columns["labels"].reader
     size, n_blocks = min(rows.n, max_samples or rows.n), sum(len(part) - 1 for part in rows.parts)
-    if size < rows.n:
-        _check_sample_size(rows, size)
+    needed, room = size * sum(rows.columns[name].row_bytes for name in ("features", "labels")), current_budget().cache
+    if size < rows.n and needed > room and not features.sparse:  # a sample is there to stay in memory
+        raise ValueError(
+            f"A sample of {size} rows takes {needed / 1e6:,.1f} MB, but the budget has {room / 1e6:,.1f} MB for it. "
+            f"Lower max_samples, or raise {option('memory')}."
+        )
     with Workspace() as workspace:
         needs = _needs(size, features.shape[1], labels.shape[1], n_bits, n_blocks)
         workspace.require(needs, "Use fewer features, labels or bits")
@@ -149,14 +153,3 @@ def _needs(n_rows: int, n_features: int, n_labels: int, n_bits: int, n_blocks: i
     copies = _COPIES_OF_SUM if n_blocks > 1 else 2
     correlating: dict[str, float] = {"the correlation of features and labels": copies * vector * n_labels}
     return max(learning, correlating, key=lambda sizes: sum(sizes.values()))
-
-
-def _check_sample_size(rows: Rows, size: int) -> None:
-    """Refuse a dense sample that cannot stay in memory, since that is what `max_samples` is for."""
-    features, room = rows.columns["features"], current_budget().cache
-    needed = size * (features.row_bytes + rows.columns["labels"].row_bytes)
-    if needed > room and not features.reader.sparse:
-        raise ValueError(
-            f"A sample of {size} rows takes {needed / 1e6:,.1f} MB, but the budget has {room / 1e6:,.1f} MB for it. "
-            f"Lower max_samples, or raise {option('memory')}."
-        )

@@ -15,15 +15,7 @@ from streamhash.encoders.linear import LinearHash
 from streamhash.errors import warn
 from streamhash.index.votes import mean_labels_among
 from streamhash.learning.landmarks import column_statistics
-from streamhash.learning.sampling import (
-    Extremes,
-    distances_from,
-    joined,
-    pick_rows,
-    picked,
-    refuse_extreme_row,
-    row_as_point,
-)
+from streamhash.learning.sampling import Extremes, joined, pick_rows, picked, squared_distances
 from streamhash.runtime.passes import Rows
 
 logger = logging.getLogger(__name__)
@@ -86,17 +78,12 @@ class RowSurvey:
         cls, features: Matrix, targets: np.ndarray, centre: np.ndarray, picks: np.ndarray, first_row: int
     ) -> "RowSurvey":
         """Take notes on a block."""
-        distances = distances_from(centre, features)
+        distances = squared_distances(features, centre)
         with np.errstate(over="ignore"):
             squares = float(distances.sum())
         # A row can drag the centre so far that every distance from it overflows.
         extremes = Extremes.of(features, first_row, distances if np.isfinite(squares) else None)
         return cls(squares, float(np.vdot(targets, targets)), extremes, picked(picks, first_row, features, targets))
-
-    def may_have_extreme_row(self, n_rows: int) -> bool:
-        """Say whether the two extremes are far enough apart to deserve a closer look."""
-        apart = distances_from(row_as_point(self.extremes.rows, 0), self.extremes.rows)[1]
-        return bool(apart >= min(_SUSPECT_SQUARES, n_rows / 2) * self.feature_squares / n_rows)
 
     def __add__(self, later: "RowSurvey") -> "RowSurvey":
         return RowSurvey(*(own + other for own, other in zip(vars(self).values(), vars(later).values(), strict=True)))
@@ -105,8 +92,9 @@ class RowSurvey:
 def check_fit(hasher: LinearHash, correlation: np.ndarray, survey: RowSurvey, source: Reader, n_rows: int) -> None:
     """Refuse BC-LDL's hash if one of its `n_rows` of `source` is extreme, and warn if it is of no use."""
     features, targets = joined(survey.shares)
-    if survey.may_have_extreme_row(n_rows):
-        refuse_extreme_row(survey.extremes, ArrayReader(features), n_rows, source)
+    apart = squared_distances(survey.extremes.rows)[1]
+    if apart >= min(_SUSPECT_SQUARES, n_rows / 2) * survey.feature_squares / n_rows:  # they deserve a closer look
+        survey.extremes.refuse(ArrayReader(features), n_rows, source)
     if targets.shape[1] > 1 and (finding := _find_fault(hasher, correlation, survey, features, targets, n_rows)):
         warn(nothing_learned(finding, ArrayReader(features), ArrayReader(targets), n_rows))
 

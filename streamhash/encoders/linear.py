@@ -29,6 +29,7 @@ class LinearHash(Encoder):
 
     def __init__(self, centre: np.ndarray, directions: np.ndarray, thresholds: np.ndarray) -> None:
         self.centre, self.directions, self.thresholds = frozen(centre), frozen(directions), frozen(thresholds)
+        self._padded_thresholds = np.pad(self.thresholds, (0, -len(thresholds) % 8))
         self._kept_panels: np.ndarray | None = None
 
     def arrays(self) -> Arrays:
@@ -65,10 +66,6 @@ class LinearHash(Encoder):
             finite = encode_dense(block, self.centre, to_panels(self.directions[:, bits]), thresholds[bits], one_byte)
             out[:, byte] = one_byte[:, 0]
         return finite
-
-    @cached_property
-    def _padded_thresholds(self) -> np.ndarray:
-        return np.pad(self.thresholds, (0, -len(self.thresholds) % 8))
 
     @cached_property
     def _sparse_thresholds(self) -> np.ndarray:
@@ -174,12 +171,14 @@ def cut_between(projections: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     return thresholds
 
 
-def place_thresholds(rows: Reader, centre: np.ndarray, directions: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
-    """Return such a threshold for the centred rows' projections on each direction. A few thousand rows are used."""
+def cut_along(
+    rows: Reader, centre: np.ndarray, directions: np.ndarray, spread: float, random: np.random.Generator
+) -> LinearHash:
+    """Return a hash whose cuts cover `spread` of the centred rows' quantiles. A few thousand rows are used."""
     rows = rows_at(rows, np.arange(0, rows.shape[0], 1 + rows.shape[0] // _CUT_ROWS))
-    thresholds = []
+    quantiles, thresholds = spread_quantiles(directions.shape[1], spread, random), []
     for bits in batches(len(quantiles), rows.shape[0]):
         some = np.ascontiguousarray(directions[:, bits])
         projections = [centred_product(batch, centre, some) for batch in read_batches(rows)]
         thresholds.append(cut_between(np.concatenate(projections), quantiles[bits]))
-    return np.concatenate(thresholds)
+    return LinearHash(centre, directions, np.concatenate(thresholds))

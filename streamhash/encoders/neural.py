@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from streamhash.arrays.blocks import Arrays, Block, canonical, stack
+from streamhash.arrays.blocks import Arrays, Block, stack
 from streamhash.arrays.labels import trust_in
 from streamhash.arrays.readers import Ones
 from streamhash.encoders.base import Encoded, Encoder, Learned, Spec
@@ -22,13 +22,13 @@ from streamhash.kernels.chance import add_random_projections
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.layers import multiply, pack_above, to_panels
 from streamhash.kernels.scaling import weigh_entries
-from streamhash.learning.network.bags import BagPredictor, canonical_bags, fit_bags
+from streamhash.learning.network.bags import BagPredictor, fit_bags
 from streamhash.learning.network.ensemble import Predictor, VectorEnsemble
 from streamhash.learning.network.inputs import Prepared
 from streamhash.learning.network.layers import KL_DIVERGENCE
-from streamhash.learning.network.select import Fit, fit_network
+from streamhash.learning.network.select import fit_network
 from streamhash.learning.network.shuffle import shuffle
-from streamhash.learning.network.train import Wishes
+from streamhash.learning.network.train import Fit, Wishes
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import release_freed_memory
 from streamhash.runtime.executors import Executor
@@ -78,7 +78,7 @@ def _learn(
     n_columns = labels.count if labels.kind == DISTRIBUTIONS else min(labels.count, FEW_LABELS)
     with single_blas():
         with Rows(columns, executor=executor) as rows:
-            shuffled = shuffle(rows, size, wishes.seed, canonical_bags if of_bags else canonical, features.allows_gaps)
+            shuffled = shuffle(rows, size, wishes.seed, features.allows_gaps)
         release_freed_memory()
         fit = (fit_bags if of_bags else fit_network)(shuffled, features, wishes, executor)
         encoder = (NeuralBagHash if of_bags else NeuralHash).learn(fit, n_bits)
@@ -116,41 +116,16 @@ def _find_fault(fit: Fit) -> str | None:
     if weighted.sum() > _MIN_STANDARD_ERRORS * np.sqrt(np.square(weighted).sum()) + 1e-6 * len(weighted):
         return None
     finding = "its network predicts held-out rows no better than the mean does"
-    return nothing_learned(finding, *fit.first.readers(), problem.folds.pages.n_rows)
+    return nothing_learned(finding, *fit.shuffled.first.readers(), problem.folds.pages.n_rows)
 
 
-class _ContentProjection:
-    """Adds the products of a row's numeric columns with `directions` to random projections of its sparse columns.
+class _Projection(NamedTuple):
+    """The float32 arrays that project a row's prediction, its numeric columns and its sparse columns."""
 
-    The latter come from a `pool` of Gaussian numbers, which is empty if there are no such columns. Each column counts
-    by the weight in `rarities` for its slot, and the last weight is for columns that have none.
-    """
-
-    def __init__(self, directions: np.ndarray, pool: np.ndarray, rarities: np.ndarray) -> None:
-        arrays = directions, pool, rarities
-        self._directions, self._pool, self._rarities = (frozen(np.asarray(one, np.float32)) for one in arrays)
-
-    def arrays(self) -> Arrays:
-        """Return what is stored."""
-        return {"content_directions": self._directions, "content_pool": self._pool, "rarities": self._rarities}
-
-    @classmethod
-    def rebuild(cls, arrays: Arrays) -> Self:
-        """Make the projection again from what was stored."""
-        return cls(arrays["content_directions"], arrays["content_pool"], arrays["rarities"])
-
-    @cached_property
-    def _panels(self) -> np.ndarray:
-        return to_panels(self._directions)
-
-    def project(self, rows: Prepared) -> np.ndarray:
-        """Return a float32 for each row and bit."""
-        n_numeric, n_bits = self._directions.shape
-        projections = multiply(rows.dense, n_numeric, self._panels, n_bits)
-        if len(self._pool):
-            values = frozen(weigh_entries(rows.values, rows.slots, rows.starts, self._rarities))
-            add_random_projections(values, rows.columns, rows.starts, self._pool, projections)
-        return projections
+    label_directions: np.ndarray
+    content_directions: np.ndarray
+    content_pool: np.ndarray  # the Gaussian numbers that sparse columns draw on. It is empty if there are none.
+    rarities: np.ndarray  # How much each slot's column counts. The last is for columns that have none.
 
 
 def _spread_for(n_dimensions: int) -> float:
@@ -158,12 +133,10 @@ def _spread_for(n_dimensions: int) -> float:
     return min(0.9, 4 / np.sqrt(max(1, n_dimensions)))
 
 
-def _learn_projection(
-    fit: Fit, rows: Prepared, n_bits: int, random: np.random.Generator
-) -> tuple[_ContentProjection, float]:
-    """Return a projection for the first rows of a fit, and the share of the quantiles for its cuts to cover."""
+def _learn_content(fit: Fit, n_bits: int, random: np.random.Generator) -> tuple[list[np.ndarray], float]:
+    """Return the last three arrays of a `_Projection`, and the share of the quantiles for their cuts to cover."""
     n_columns = len(fit.predictor.inputs.numeric)
-    numbers = rows.dense[:, :n_columns]
+    numbers = fit.predictor.content(fit.shuffled.first.features).dense[:, :n_columns]
     directions, spread = np.zeros((n_columns, n_bits)), 0.0
     if n_columns and n_bits:
         if n_bits <= min(*numbers.shape, _MAX_ROTATED_BITS):
@@ -171,15 +144,15 @@ def _learn_projection(
         else:
             directions, spread = orthogonal_directions(n_columns, n_bits, random), _spread_for(n_columns)
     if not len(fit.predictor.inputs.slot_of):
-        return _ContentProjection(directions, np.empty(0), np.empty(0)), spread
+        return [directions, np.empty(0), np.empty(0)], spread
 
     # The pool gives the projections of the sparse columns a variance of 1, and those of the others get their share.
     pool = random.standard_normal(_WINDOWS + n_bits, np.float32) / np.float32(np.sqrt(2))
     if directions.size and (deviation := np.sqrt((numbers @ directions.astype(np.float32)).var(axis=0).mean())):
         directions *= np.sqrt(min(1, n_columns / _COLUMNS_LIKE_TEXT)) / deviation
     # The root of the inverse document frequency finds neighbours that predict better, and are still near by cosine.
-    shares = np.append(fit.slot_shares, 1 / fit.problem.folds.pages.n_rows)
-    return _ContentProjection(directions, pool, np.sqrt(1 - np.log(np.minimum(shares, 1)))), 0.0
+    shares = np.append(fit.shuffled.slot_shares(fit.predictor.inputs), 1 / fit.shuffled.pages.n_rows)
+    return [directions, pool, np.sqrt(1 - np.log(np.minimum(shares, 1)))], 0.0
 
 
 def _rotated_components(rows: np.ndarray, n_bits: int, random: np.random.Generator) -> np.ndarray:
@@ -204,48 +177,42 @@ class NeuralHash(Encoder):
     _predictor_class: ClassVar[type[Predictor]] = Predictor
 
     def __init__(
-        self,
-        predictor: Predictor,
-        label_directions: np.ndarray,
-        content: _ContentProjection,
-        thresholds: np.ndarray,
-        vote_strength: float = 0.0,
+        self, predictor: Predictor, projection: Iterable[np.ndarray], thresholds: np.ndarray, vote_strength: float = 0.0
     ) -> None:
-        self._vote_strength = vote_strength
-        self.predictor, self.loss, self._content = predictor, predictor.ensemble.loss, content
-        self._label_directions, self._thresholds = label_directions, frozen(thresholds)
-        self._label_panels, self.n_labels = to_panels(label_directions), len(predictor.ensemble.mean_labels)
-        width = predictor.inputs.n_dense + len(thresholds) + len(label_directions)
+        self.predictor, self.loss, self._vote_strength = predictor, predictor.ensemble.loss, vote_strength
+        self._projection = _Projection(*(frozen(np.asarray(array, np.float32)) for array in projection))
+        self._label_directions, self._thresholds = self._projection.label_directions, frozen(thresholds)
+        self._label_panels, self.n_labels = to_panels(self._label_directions), len(predictor.ensemble.mean_labels)
+        width = predictor.inputs.n_dense + len(thresholds) + len(self._label_directions)
         self.batch_rows = max(_MIN_BATCH_ROWS, _BATCH_VALUES // width)
 
     def arrays(self) -> Arrays:
-        own = {"label_directions": self._label_directions, "thresholds": self._thresholds}
-        return own | self.predictor.arrays() | self._content.arrays()
+        return self._projection._asdict() | {"thresholds": self._thresholds} | self.predictor.arrays()
 
     def spec(self) -> Spec:
         return super().spec() | self.predictor.spec() | {"vote_strength": self._vote_strength}
 
     @classmethod
     def rebuild(cls, spec: Spec, arrays: Arrays) -> Self:
-        predictor, content = cls._predictor_class.rebuild(spec, arrays), _ContentProjection.rebuild(arrays)
-        return cls(predictor, arrays["label_directions"], content, arrays["thresholds"], spec.get("vote_strength", 0.0))
+        predictor = cls._predictor_class.rebuild(spec, arrays)
+        projection = [arrays[name] for name in _Projection._fields]
+        return cls(predictor, projection, arrays["thresholds"], spec.get("vote_strength", 0.0))
 
     @classmethod
     def learn(cls, fit: Fit, n_bits: int) -> Self:
         """Choose the directions of the bits, and place their cuts on the first rows of a fit."""
-        predictor, random = fit.predictor, np.random.default_rng(fit.problem.seed)
+        predictor, first, random = fit.predictor, fit.shuffled.first.features, np.random.default_rng(fit.problem.seed)
         share = _OUTPUT_SHARE if isinstance(predictor.ensemble, VectorEnsemble) else _LABEL_SHARE
         n_labels, n_label_bits = fit.problem.shape.n_labels, max(1, round(share * n_bits))
-        label_directions = orthogonal_directions(n_labels, n_label_bits, random).astype(np.float32)
-        content = predictor.content(fit.first.features)
-        projection, spread = _learn_projection(fit, content, n_bits - n_label_bits, random)
+        label_directions = orthogonal_directions(n_labels, n_label_bits, random)
+        content, spread = _learn_content(fit, n_bits - n_label_bits, random)
         label_quantiles = spread_quantiles(n_label_bits, _spread_for(n_labels), random)
         quantiles = np.concatenate([label_quantiles, spread_quantiles(n_bits - n_label_bits, spread, random)])
 
-        uncut = cls(predictor, label_directions, projection, np.zeros(n_bits))
-        projections = uncut._projections(*predictor.predict(fit.first.features[: _CUT_VALUES // max(n_bits, n_labels)]))
+        uncut = cls(predictor, [label_directions, *content], np.zeros(n_bits))
+        projections = uncut._projections(*predictor.predict(first[: _CUT_VALUES // max(n_bits, n_labels)]))
         thresholds = cut_between(projections, quantiles)
-        return cls(predictor, label_directions, projection, thresholds, fit.problem.vote_strength)
+        return cls(predictor, [label_directions, *content], thresholds, fit.problem.vote_strength)
 
     @property
     def row_bytes(self) -> int:
@@ -287,14 +254,13 @@ class NeuralHash(Encoder):
 
     def encode_with_margins(self, block: Block) -> Encoded:
         """Also say how far each bit is from its cut. See `model/listing.py`."""
-        return Encoded.stacked([self._with_margins(*self.predictor.predict(batch)) for batch in self._batches(block)])
+        return Encoded.stacked([self.encode_as_if(*self.predictor.predict(batch)) for batch in self._batches(block)])
 
-    def encode_as_if(self, block: Block, predictions: np.ndarray) -> Encoded:
-        """Return the codes and the margins that a few rows would have if these were their predictions."""
-        return self._with_margins(predictions, self.predictor.content(block))
+    def encode_as_if(self, predictions: np.ndarray, content: Prepared) -> Encoded:
+        """Return the codes and the margins of a few rows with these predictions and this content.
 
-    def _with_margins(self, predictions: np.ndarray, content: Prepared) -> Encoded:
-        """The bits of the prediction all get the mean margin, which gives better neighbours than their own."""
+        The bits of the prediction all get the mean margin, which gives better neighbours than their own.
+        """
         projections, n_label_bits = self._projections(predictions, content), self._label_directions.shape[1]
         codes, sizes = pack_above(projections, self._thresholds), np.abs(projections - self._thresholds)
         sizes = np.nan_to_num(sizes[:, n_label_bits:], posinf=0)  # a bit that never changes has its cut at infinity
@@ -315,10 +281,19 @@ class NeuralHash(Encoder):
         predictions, content = self.predictor.predict(block)
         return pack_above(self._projections(predictions, content), self._thresholds), predictions
 
-    def _projections(self, predictions: np.ndarray, content: Prepared) -> np.ndarray:
-        n_numbers, n_bits = self._label_directions.shape
+    @cached_property
+    def _content_panels(self) -> np.ndarray:
+        return to_panels(self._projection.content_directions)
+
+    def _projections(self, predictions: np.ndarray, rows: Prepared) -> np.ndarray:
+        """Return a float32 for each row and bit."""
+        (n_numbers, n_bits), (_, directions, pool, rarities) = self._label_directions.shape, self._projection
         of_labels = multiply(self.predictor.ensemble.describe(predictions), n_numbers, self._label_panels, n_bits)
-        return np.concatenate([of_labels, self._content.project(content)], axis=1)
+        of_content = multiply(rows.dense, len(directions), self._content_panels, directions.shape[1])
+        if len(pool):
+            values = frozen(weigh_entries(rows.values, rows.slots, rows.starts, rarities))
+            add_random_projections(values, rows.columns, rows.starts, pool, of_content)
+        return np.concatenate([of_labels, of_content], axis=1)
 
 
 class NeuralBagHash(NeuralHash):
@@ -390,10 +365,10 @@ def max_rows(n_columns: int) -> int:
 def _sample_of_fit(fit: Fit, encoder: NeuralHash, n_rows: int, room: int) -> HeldOutSample:
     """Return up to `room` of the held-out rows of a fit, which stand for all of its `n_rows`."""
     parts = []
-    no_rows = fit.first.take(slice(0)), np.empty((0, fit.problem.shape.n_labels))
+    no_rows = fit.shuffled.first.take(slice(0)), np.empty((0, fit.problem.shape.n_labels))
     for page, predictions in [no_rows, *fit.held_out()]:
         page, predictions = page.take(slice(room)), predictions[:room]
-        rows = encoder.encode_as_if(page.features, predictions)
+        rows = encoder.encode_as_if(predictions, fit.predictor.content(page.features))
         distances = np.bitwise_count(rows.codes ^ encoder.encode(page.features)).sum(axis=1, dtype=np.int64)
         parts.append(sample_of(page.numbers, rows, page.labels.astype(np.float64), page.weights, distances))
         room -= page.size

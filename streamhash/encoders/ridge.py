@@ -19,14 +19,7 @@ from streamhash.encoders.ridge_tuning import Regression, Tuned, principal_compon
 from streamhash.errors import warn
 from streamhash.learning.copies import count_distinct, distinct_rows, find_originals
 from streamhash.learning.landmarks import COPIES_OF_POINTS, Landmarks, column_statistics
-from streamhash.learning.regression import (
-    Moments,
-    Ridge,
-    inverse_deviations,
-    moments,
-    moments_of_batches,
-    regression_bytes,
-)
+from streamhash.learning.regression import Ridge, inverse_deviations, moments_of_batches, regression_bytes
 from streamhash.learning.sampling import draw_sample, pick_rows, rows_at
 from streamhash.runtime.blocks import batches_of
 from streamhash.runtime.budget import current_budget
@@ -105,10 +98,9 @@ def _regress_linearly(
     workspace.require(_matrices(width, n_labels), advice if width > n_labels else "For this many labels use BCLDL")
 
     picks = pick_rows(rows.n, _sample_size(width + n_labels), random)
-    sample = draw_sample(rows, picks, workspace, moments)
+    sample = draw_sample(rows, picks, workspace, with_moments=True)
     sample.refuse_extreme_row(picks, source, any(scalings))
     features, labels, sums = sample.features, sample.labels, sample.moments
-    assert sums
     _check_squares(sums.scatter)
     originals = find_originals(features, labels)
 
@@ -146,7 +138,7 @@ def _regress_on_landmarks(
     distinct = distinct_rows(originals)
     landmarks, scaled = _place_landmarks(rows_at(features, distinct), rows_at(labels, distinct), n_landmarks, scalings)
     result_bytes = 8 * (len(landmarks) + n_labels) ** 2
-    sums = rows.reduce(landmarks.moments, ["features", "labels"], Moments.merged, result_bytes=result_bytes)
+    sums = rows.reduce(landmarks.moments, ["features", "labels"], result_bytes=result_bytes)
     ridge = landmarks.ridge(sums, count_distinct(originals, rows.n))
     inputs = workspace.compute("the sample's similarities", landmarks, features, len(landmarks))
     return Regression(ridge, inputs, labels, originals, scaled, landmarks)

@@ -12,13 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.arrays.readers import ArrayReader, Reader
-from streamhash.encoders.linear import (
-    LinearHash,
-    orientation,
-    orthogonal_directions,
-    place_thresholds,
-    spread_quantiles,
-)
+from streamhash.encoders.linear import LinearHash, cut_along, orientation, orthogonal_directions
 from streamhash.index.votes import mean_labels_among
 from streamhash.learning.copies import distinct_rows
 from streamhash.learning.landmarks import Landmarks
@@ -79,9 +73,7 @@ class Components(NamedTuple):
             return LinearHash(origin, np.zeros((len(origin), n_bits)), np.zeros(n_bits))
         weights = (self.deviations / self.deviations[0]) ** -design.whitening
         directions = weights[:, None] * orthogonal_directions(len(weights), n_bits, random)
-        quantiles = spread_quantiles(n_bits, design.spread, random)
-        thresholds = place_thresholds(rows_at(self.scores, self.stored), origin, directions, quantiles)
-        return LinearHash(origin, directions, thresholds)
+        return cut_along(rows_at(self.scores, self.stored), origin, directions, design.spread, random)
 
 
 def principal_components(
@@ -154,9 +146,15 @@ def tune(regression: Regression, n_bits: int, seed: int) -> Tuned:
         every_k = [k for k in _NEIGHBOURS if k < trials.max_neighbours]
         ks = [k for k in every_k if k <= _USUAL_NEIGHBOURS]
         tried = {(number, _DESIGNS[0]): trials.losses(number, _DESIGNS[0], ks) for number in range(len(_SHRINKAGES))}
-        shrinkage, _ = _clearly_best(tried, trials.n_queries)
+
+        def priced(setting: tuple[int, Design]) -> float:
+            """The best of many noisy trials flatters itself, so each departure from the first setting has a price."""
+            departures = sum(chosen != first for chosen, first in zip(setting, (0, _DESIGNS[0]), strict=True))
+            return tried[setting].min().round(9) + departures * 0.25 / np.sqrt(trials.n_queries)
+
+        shrinkage, _ = min(tried, key=priced)
         tried |= {(shrinkage, design): trials.losses(shrinkage, design, ks) for design in _DESIGNS[1:]}
-        shrinkage, design = _clearly_best(tried, trials.n_queries)
+        shrinkage, design = min(tried, key=priced)
         losses = tried[shrinkage, design]
         while losses.argmin() == len(losses) - 1 < len(every_k) - 1:
             losses = trials.losses(shrinkage, design, every_k[: len(losses) + 4])
@@ -164,19 +162,6 @@ def tune(regression: Regression, n_bits: int, seed: int) -> Tuned:
     k = _for_all_rows(best, trials.max_neighbours, ridge)
     divergence = trials.divergences.get((shrinkage, design, best), trials.mean_divergence)
     return Tuned(ridge.strength * _SHRINKAGES[shrinkage], design, k, trials.beats_mean, float(f"{divergence:.4g}"))
-
-
-def _clearly_best(tried: dict[tuple[int, Design], np.ndarray], n_queries: int) -> tuple[int, Design]:
-    """Return the best of the settings that were tried.
-
-    The best of many noisy trials flatters itself, so each departure from the first setting has a price.
-    """
-
-    def priced(setting: tuple[int, Design]) -> float:
-        departures = sum(chosen != first for chosen, first in zip(setting, (0, _DESIGNS[0]), strict=True))
-        return tried[setting].min().round(9) + departures * 0.25 / np.sqrt(n_queries)
-
-    return min(tried, key=priced)
 
 
 def _for_all_rows(k: int, among: int, ridge: Ridge) -> int:
@@ -206,35 +191,6 @@ def _folds(originals: np.ndarray, seed: int) -> list[_Fold]:
     return folds
 
 
-class _LabelColumns:
-    """The sample's labels, with as many columns at a time as a trial has room for."""
-
-    def __init__(self, labels: Reader, column_bytes: int) -> None:
-        n_rows, n_labels = labels.shape
-        self.width = min(n_labels, max(_MIN_LABELS_AT_ONCE, current_budget().search_state // column_bytes))
-
-        def read(start: int) -> np.ndarray:
-            return np.concatenate([batch[:, start : start + self.width].copy() for batch in read_batches(labels)])
-
-        if self.width == n_labels:
-            self._blocks = ScratchBlocks(blocks=[labels.read(0, n_rows)], room=np.inf)
-        else:
-            self._blocks = ScratchBlocks(blocks=map(read, range(0, n_labels, self.width)))
-
-    def errors(self, fold: _Fold, predict: Callable[[np.ndarray], Iterable[np.ndarray]]) -> np.ndarray:
-        """Measure each prediction that a function makes from the stored rows' labels.
-
-        The result has the shape (n_predictions, 2, n_queries), with the KL divergence and the Chebyshev distance.
-        """
-        divergence, chebyshev = np.zeros(1), np.zeros(1)
-        for labels in self._blocks:
-            true, predictions = labels[fold.queries], predict(labels[fold.stored])
-            divergence = divergence + [PER_ROW["kl_divergence"](true, predicted) for predicted in predictions]
-            chebyshev = np.maximum(chebyshev, [PER_ROW["chebyshev"](true, predicted) for predicted in predictions])
-            del labels, predictions
-        return np.stack([divergence, chebyshev], axis=1)
-
-
 class _Trials:
     """Tries settings on the same folds."""
 
@@ -242,9 +198,7 @@ class _Trials:
         ridge, inputs, labels = regression.ridge, regression.inputs, regression.labels
         self._n_bits, self._seed = min(n_bits, _MAX_TRIAL_BITS), seed
         self._folds = _folds(regression.originals, seed)
-        # How many rows are predicted in all folds together.
         self.n_queries = sum(len(fold.queries) for fold in self._folds)
-        # The number of stored rows in the fold that has fewest.
         self.max_neighbours = min(len(fold.stored) for fold in self._folds)
         self.beats_mean = False  # whether any trial so far was clearly better than predicting the mean
         # The held-out KL divergence of each shrinkage, design and k so far.
@@ -266,12 +220,33 @@ class _Trials:
 
         # For each label a trial has the sample's column, the stored rows' copy, and the queries' means for each k.
         column_bytes = 8 * (2 * n_rows + (len(_NEIGHBOURS) + 4) * len(self._folds[0].queries))
-        self._labels = _LabelColumns(labels, column_bytes)
+        width = min(n_labels, max(_MIN_LABELS_AT_ONCE, budget.search_state // column_bytes))
+
+        def read_columns(start: int) -> np.ndarray:
+            return np.concatenate([batch[:, start : start + width].copy() for batch in read_batches(labels)])
+
+        if width == n_labels:
+            self._labels = ScratchBlocks(blocks=[labels.read(0, n_rows)], room=np.inf)
+        else:  # a trial has room for only some of the columns at a time
+            self._labels = ScratchBlocks(blocks=map(read_columns, range(0, n_labels, width)))
         code_bytes = 3 * n_rows * self._n_bits // 8
-        self._threads = budget.tasks_at_once(batch_bytes + code_bytes + self._labels.width * column_bytes)
-        of_mean = (self._labels.errors(fold, lambda labels: [labels.mean(0, keepdims=True)]) for fold in self._folds)
+        self._threads = budget.tasks_at_once(batch_bytes + code_bytes + width * column_bytes)
+        of_mean = (self._errors(fold, lambda labels: [labels.mean(0, keepdims=True)]) for fold in self._folds)
         self._baseline = np.concatenate([errors[0] for errors in of_mean], axis=1)
         self.mean_divergence = float(self._baseline[0].mean())
+
+    def _errors(self, fold: _Fold, predict: Callable[[np.ndarray], Iterable[np.ndarray]]) -> np.ndarray:
+        """Measure each prediction that a function makes from the stored rows' labels.
+
+        The result has the shape (n_predictions, 2, n_queries), with the KL divergence and the Chebyshev distance.
+        """
+        divergence, chebyshev = np.zeros(1), np.zeros(1)
+        for labels in self._labels:
+            true, predictions = labels[fold.queries], predict(labels[fold.stored])
+            divergence = divergence + [PER_ROW["kl_divergence"](true, predicted) for predicted in predictions]
+            chebyshev = np.maximum(chebyshev, [PER_ROW["chebyshev"](true, predicted) for predicted in predictions])
+            del labels, predictions
+        return np.stack([divergence, chebyshev], axis=1)
 
     def losses(self, shrinkage: int, design: Design, ks: list[int]) -> np.ndarray:
         """Return the held-out loss for each k, relative to the mean's. It is negative where the mean is beaten."""
@@ -281,7 +256,7 @@ class _Trials:
             cuts = components.cuts(self._n_bits, design, self._seed)
             codes = np.concatenate([cuts.encode(batch) for batch in read_batches(components.scores)])
             stored, queries = codes[fold.stored], codes[fold.queries]
-            return self._labels.errors(fold, lambda labels: mean_labels_among(stored, labels, queries, ks))
+            return self._errors(fold, lambda labels: mean_labels_among(stored, labels, queries, ks))
 
         excess = np.concatenate(in_threads(errors, range(_FOLDS), self._threads), axis=2) - self._baseline
         for k, mean_excess in zip(ks, excess[:, 0].mean(axis=1), strict=True):

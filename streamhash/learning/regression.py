@@ -1,7 +1,8 @@
 """Ridge regression from sums that one pass gathers, with its strength chosen from those sums alone."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,18 +16,18 @@ _MIN_FREEDOM = 0.1  # nearer to a perfect fit, the cross-validation error is 0 /
 _MIN_GAIN = 2  # in rows' worth of the mean's error. On pure noise, about 1 fit in 30 gains more.
 
 
-class Moments(NamedTuple):
+@dataclass(frozen=True)
+class Moments:
     """The count, the mean and the scatter matrix of rows whose columns are the inputs and then the targets.
 
-    The scatter matrix is the sum of the centred rows' outer products.
+    The scatter matrix is the sum of the centred rows' outer products. The moments of two sets of rows add up.
     """
 
     n: int
     mean: np.ndarray
     scatter: np.ndarray
 
-    def merged(self, other: "Moments") -> "Moments":
-        """Return the moments of both sets of rows together."""
+    def __add__(self, other: "Moments") -> "Moments":
         n, shift = self.n + other.n, other.mean - self.mean
         scatter = np.outer(shift, shift * (self.n * other.n / n))
         scatter += self.scatter
@@ -38,22 +39,22 @@ def moments_of_batches(columns: Iterable[Sequence[np.ndarray]]) -> Moments:
     """Return the moments of dense rows that come a batch at a time, each as arrays that stand side by side."""
     each = map(_dense_moments, columns)
     n, mean, scatter = next(each)
-    for batch in each:  # as `Moments.merged`, but in place
-        shift, share = batch.mean - mean, batch.n / (n + batch.n)
-        scatter += batch.scatter
-        scatter += np.outer(shift, shift * (n * share), out=batch.scatter)
-        n, mean = n + batch.n, mean + shift * share
-        del batch  # or it would stay alive while the next is made
+    for count, own_mean, own_scatter in each:  # as `Moments` add up, but in place
+        shift, share = own_mean - mean, count / (n + count)
+        scatter += own_scatter
+        scatter += np.outer(shift, shift * (n * share), out=own_scatter)
+        n, mean = n + count, mean + shift * share
+        del own_scatter  # or it would stay alive while the next is made
     return Moments(n, mean, scatter)
 
 
-def _dense_moments(columns: Sequence[np.ndarray]) -> Moments:
+def _dense_moments(columns: Sequence[np.ndarray]) -> tuple[int, np.ndarray, np.ndarray]:
     rows = np.concatenate(columns, axis=1, dtype=np.float64)
     origin = rows[0].copy()  # so that a constant column gives exact zeros
     rows -= origin
     mean = np.ones(len(rows)) @ rows / len(rows)
     rows -= mean
-    return Moments(len(rows), origin + mean, rows.T @ rows)
+    return len(rows), origin + mean, rows.T @ rows
 
 
 def moments(inputs: Matrix, targets: np.ndarray) -> Moments:
@@ -97,13 +98,6 @@ class Ridge:
         self._cross = self._basis.T @ sums.scatter[:width, width:]
 
         total, n_distinct = np.trace(sums.scatter[width:, width:]), n_distinct or self.n
-        # The strength with the least generalised cross-validation error, and that error.
-        self.strength, self.error = self._cross_validate(total, n_distinct)
-        gain = total - self.n * self.error * (1 - 1 / n_distinct) ** 2 if np.isfinite(self.error) else 0
-        # Whether that error is clearly less than the error of predicting the mean.
-        self.beats_mean = bool(total > 1e-24 * self.n and gain * n_distinct > _MIN_GAIN * total)
-
-    def _cross_validate(self, total: float, n_distinct: float) -> tuple[float, float]:
         strengths = _STRENGTHS * self._values.max(initial=1e-300)
         shares = self._values / (self._values + strengths[:, None])
         residuals = total - (shares * (2 - shares)) @ ((self._cross**2).sum(axis=1) / self._values)
@@ -111,7 +105,12 @@ class Ridge:
         errors = np.maximum(residuals, 0) / np.maximum(freedom, _MIN_FREEDOM) ** 2
         errors[freedom <= _MIN_FREEDOM] = np.inf
         best = len(errors) - 1 - int(errors[::-1].argmin())  # the strongest wins a tie
-        return float(strengths[best]), float(errors[best] / self.n)
+
+        # The strength with the least generalised cross-validation error, and that error.
+        self.strength, self.error = float(strengths[best]), float(errors[best] / self.n)
+        gain = total - self.n * self.error * (1 - 1 / n_distinct) ** 2 if np.isfinite(self.error) else 0
+        # Whether that error is clearly less than the error of predicting the mean.
+        self.beats_mean = bool(total > 1e-24 * self.n and gain * n_distinct > _MIN_GAIN * total)
 
     def weights(self, strength: float) -> np.ndarray:
         """Return the weights for a strength. A prediction is (inputs − centre) @ weights + intercept."""

@@ -3,10 +3,9 @@
 A row is extreme if it lies so far from the others that it outweighs them all, as a code for "missing" often does.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,19 +13,16 @@ from streamhash.arrays.blocks import BagBlock, Block, Matrix, as_dense, csr_part
 from streamhash.arrays.readers import ArrayReader, Reader, Reordered
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import distances_dense, distances_sparse
-from streamhash.learning.regression import Moments
+from streamhash.learning.regression import moments
 from streamhash.runtime.blocks import read_batches
-from streamhash.runtime.passes import Rows
+from streamhash.runtime.passes import Rows, add
 from streamhash.runtime.scratch import Spill, Workspace
 
 _MIN_ROWS, _MAX_ROWS = 10, 1000  # from which the usual distance is estimated
 _USUAL_QUANTILE = 0.99  # high enough to count a long tail as usual, while 1% of the rows may still be extreme
 _MIN_WEIGHT = 4  # an extreme row adds this many times as much to the variance as all rows would at the usual distance
 
-_COLUMNS = ["features", "labels"]
 _COPIES_OF_SAMPLE = 2  # the blocks' shares of it, and the array that joins them
-
-Summarise = Callable[[Matrix, np.ndarray], Moments]
 
 
 def pick_rows(n: int, size: int, random: np.random.Generator) -> np.ndarray:
@@ -55,15 +51,15 @@ def instances_of(block: Block) -> Matrix:
     return block.instances if isinstance(block, BagBlock) else block
 
 
-def distances_from(point: np.ndarray, rows: Matrix) -> np.ndarray:
-    """Return each row's squared distance from a point."""
+def squared_distances(rows: Matrix, point: np.ndarray | None = None) -> np.ndarray:
+    """Return each row's squared distance from a point, or else from the first row."""
+    point = _row_as_point(rows, 0) if point is None else point
     if is_sparse(rows):
         return distances_sparse(*csr_parts(rows), frozen(point))
     return distances_dense(frozen(rows), frozen(point))
 
 
-def row_as_point(rows: Matrix, number: int) -> np.ndarray:
-    """Return one row as a dense float64 vector."""
+def _row_as_point(rows: Matrix, number: int) -> np.ndarray:
     return as_dense(rows[number : number + 1])[0].astype(np.float64)
 
 
@@ -79,7 +75,7 @@ class Extremes:
         """Look through a block. Unless its `distances` from a point are given, this also checks that it is finite."""
         rows = instances_of(block)
         if distances is None:
-            distances = distances_from(row_as_point(rows, 0), rows)
+            distances = squared_distances(rows)
             if is_sparse(rows) or not np.isfinite(distances).all():
                 require_finite(block)
         pair = np.array([distances.argmin(), distances.argmax()])
@@ -88,8 +84,36 @@ class Extremes:
 
     def __add__(self, later: "Extremes") -> "Extremes":
         rows = stack([self.rows, later.rows])
-        pair = np.array([0, distances_from(row_as_point(rows, 0), rows).argmax()])
+        pair = np.array([0, squared_distances(rows).argmax()])
         return Extremes(np.concatenate([self.numbers, later.numbers])[pair], rows[pair])
+
+    @np.errstate(over="ignore")
+    def refuse(self, sample: Reader, n_rows: float | np.ndarray, source: Reader, rescales: bool = False) -> None:
+        """Refuse one of the two if it outweighs its `n_rows` of rows like the sample's. They all come from `source`.
+
+        A fit that `rescales` its columns can bear one that is only seldom large, but loses one that a far value
+        outweighs.
+        """
+        if sample.shape[0] < _MIN_ROWS:
+            return
+        sample = rows_at(sample, np.linspace(0, sample.shape[0] - 1, min(sample.shape[0], _MAX_ROWS)).astype(np.intp))
+        point, distances = _usual_row(sample)
+        weights = squared_distances(self.rows, point) / n_rows
+        farthest = int(weights.argmax())
+        number, row = int(self.numbers[farthest]), _row_as_point(self.rows, farthest)
+        column = int(np.abs(row - point).argmax())
+        spoils, square = _outweighs(weights[farthest], distances, not rescales), (row[column] - point[column]) ** 2
+        if rescales and not spoils and square > _MIN_WEIGHT * _usual(distances):
+            values = np.concatenate([as_dense(rows[:, [column]])[:, 0] for rows in read_batches(sample)])
+            squares = (values - np.median(values).astype(np.float64)) ** 2
+            spoils = bool(np.median(squares)) and _outweighs(square / np.broadcast_to(n_rows, 2)[farthest], squares)
+        if not spoils:
+            return
+        place, method = ("bag", "NeuralHashMIML") if hasattr(source, "offsets") else ("features row", "NeuralHashLDL")
+        name = repr(source.names[column]) if source.names else column
+        problem = f"has {row[column]:g} in column {name}, so far from the other rows that it would spoil the fit."
+        advice = f"Or use the method 'neural' ({method}), which bounds such values."
+        raise ExtremeRowError(place, number, f"{problem} Correct the value, drop the row or clip the column. {advice}")
 
 
 class ExtremeRowError(ValueError):
@@ -112,8 +136,8 @@ def _usual_row(sample: Reader) -> tuple[np.ndarray, np.ndarray]:
     """Return a row that is not extreme, and the squared distance of each row from it."""
 
     def distances_to(place: int) -> tuple[np.ndarray, np.ndarray]:
-        point = row_as_point(sample.read(place, place + 1), 0)
-        return point, np.concatenate([distances_from(point, rows) for rows in read_batches(sample)])
+        point = _row_as_point(sample.read(place, place + 1), 0)
+        return point, np.concatenate([squared_distances(rows, point) for rows in read_batches(sample)])
 
     # Even if the first row is extreme, the one at the median distance from it is not.
     return distances_to(int(distances_to(0)[1].argsort()[sample.shape[0] // 2]))
@@ -130,36 +154,6 @@ def _outweighs(weight: float, squares: np.ndarray, together: bool = True) -> boo
     return bool(0 < _MIN_WEIGHT * _usual(squares) < max(weight, of_several))
 
 
-@np.errstate(over="ignore")
-def refuse_extreme_row(
-    extremes: Extremes, sample: Reader, n_rows: float | np.ndarray, source: Reader, rescales: bool = False
-) -> None:
-    """Refuse one of the two if it outweighs its `n_rows` of rows like the sample's. They all come from `source`.
-
-    A fit that `rescales` its columns can bear one that is only seldom large, but loses one that a far value outweighs.
-    """
-    if sample.shape[0] < _MIN_ROWS:
-        return
-    sample = rows_at(sample, np.linspace(0, sample.shape[0] - 1, min(sample.shape[0], _MAX_ROWS)).astype(np.intp))
-    point, distances = _usual_row(sample)
-    weights = distances_from(point, extremes.rows) / n_rows
-    farthest = int(weights.argmax())
-    number, row = int(extremes.numbers[farthest]), row_as_point(extremes.rows, farthest)
-    column = int(np.abs(row - point).argmax())
-    spoils, square = _outweighs(weights[farthest], distances, not rescales), (row[column] - point[column]) ** 2
-    if rescales and not spoils and square > _MIN_WEIGHT * _usual(distances):
-        values = np.concatenate([as_dense(rows[:, [column]])[:, 0] for rows in read_batches(sample)])
-        squares = (values - np.median(values).astype(np.float64)) ** 2
-        spoils = bool(np.median(squares)) and _outweighs(square / np.broadcast_to(n_rows, 2)[farthest], squares)
-    if not spoils:
-        return
-    place, network = ("bag", "NeuralHashMIML") if hasattr(source, "offsets") else ("features row", "NeuralHashLDL")
-    name = repr(source.names[column]) if source.names else column
-    problem = f"has {row[column]:g} in column {name}, so far from the other rows that it would spoil the fit."
-    advice = f"Or use the method 'neural' ({network}), which bounds such values."
-    raise ExtremeRowError(place, number, f"{problem} Correct the value, drop the row or clip the column. {advice}")
-
-
 class DrawnSample(NamedTuple):
     """The picked rows, and what the pass that drew them found in all rows."""
 
@@ -167,55 +161,39 @@ class DrawnSample(NamedTuple):
     features: Reader
     labels: Reader
     extremes: Extremes  # the rows that are farthest apart
-    moments: Moments | None  # the moments of all rows, if they were asked for
+    moments: Any  # the `Moments` of all rows if they were asked for, and else 0
 
     def refuse_extreme_row(self, picks: np.ndarray, source: Reader, rescales: bool) -> None:
         """Refuse a row that outweighs all of the `source` or, if it is among the picks, all of the sample."""
         is_picked = np.isin(self.extremes.numbers, picks)
         n_rows = self.features.shape[0] * np.where(is_picked, 1, source.shape[0] / len(picks))
-        refuse_extreme_row(self.extremes, self.features, n_rows, source, rescales)
+        self.extremes.refuse(self.features, n_rows, source, rescales)
 
 
-class _Findings(NamedTuple):
-    """What a pass has found in some consecutive rows."""
-
-    shares: list[list[Block]]
-    extremes: Extremes
-    moments: Moments | None
-
-    def merged(self, other: "_Findings") -> "_Findings":
-        moments = self.moments.merged(other.moments) if self.moments and other.moments else None
-        return _Findings(self.shares + other.shares, self.extremes + other.extremes, moments)
-
-
-def _find(
-    picks: np.ndarray, summarise: Summarise | None, features: Block, labels: np.ndarray, first_row: int
-) -> _Findings:
+def _find(picks: np.ndarray, with_moments: bool, features: Block, labels: np.ndarray, first_row: int) -> tuple:
+    """Return a block's share of the sample, its extremes and its moments. Those of consecutive blocks add up."""
     extremes = Extremes.of(features, first_row)
     shares = [[instances_of(some), theirs] for some, theirs in picked(picks, first_row, features, labels)]
-    return _Findings(shares, extremes, summarise(features, labels) if summarise else None)
+    return shares, extremes, moments(features, labels) if with_moments else 0
 
 
-def draw_sample(rows: Rows, picks: np.ndarray, workspace: Workspace, summarise: Summarise | None = None) -> DrawnSample:
+def draw_sample(rows: Rows, picks: np.ndarray, workspace: Workspace, with_moments: bool = False) -> DrawnSample:
     """Make one pass that checks every row and keeps the picked ones, in memory if they fit and else on disk."""
-    features, labels = (rows.columns[name] for name in _COLUMNS)
-    sample_bytes = len(picks) * (features.row_bytes + 8 * labels.reader.shape[1])
-    result_bytes = 8 * features.reader.shape[1]
-    if summarise:
-        result_bytes = 8 * (features.reader.shape[1] + labels.reader.shape[1]) ** 2
-    find = partial(_find, picks, summarise)
-
+    both, find = ["features", "labels"], partial(_find, picks, with_moments)
+    width, n_labels = (rows.columns[name].reader.shape[1] for name in both)
+    sample_bytes = len(picks) * (rows.columns["features"].row_bytes + 8 * n_labels)
+    result_bytes = 8 * (width + n_labels) ** 2 if with_moments else 8 * width
     if workspace.reserve("the sample", _COPIES_OF_SAMPLE * sample_bytes):
-        found = rows.reduce(find, _COLUMNS, _Findings.merged, numbered=True, result_bytes=result_bytes)
-        kept_features, kept_labels = joined(found.shares)
-        return DrawnSample(ArrayReader(kept_features), ArrayReader(kept_labels), found.extremes, found.moments)
+        shares, extremes, sums = rows.reduce(find, both, numbered=True, result_bytes=result_bytes)
+        features, labels = joined(shares)
+        return DrawnSample(ArrayReader(features), ArrayReader(labels), extremes, sums)
 
-    spills, total = [Spill(), Spill()], None
-    for found in rows.stream(find, _COLUMNS, numbered=True, result_bytes=result_bytes):
-        while found.shares:
-            for spill, block in zip(spills, found.shares.pop(), strict=True):
+    spills = [Spill(), Spill()]
+    total: tuple = ()
+    for shares, *found in rows.stream(find, both, numbered=True, result_bytes=result_bytes):
+        while shares:
+            for spill, block in zip(spills, shares.pop(), strict=True):
                 spill.append(block)
-        total = found if total is None else total.merged(found)
+        total = add(total, found) if total else tuple(found)
         del found  # its moments would stay alive while the next block's are made
-    assert total
-    return DrawnSample(spills[0].reader(), spills[1].reader(), total.extremes, total.moments)
+    return DrawnSample(spills[0].reader(), spills[1].reader(), *total)

@@ -22,7 +22,7 @@ KERNELS = [{"kernel": "linear"}, {"kernel": "rbf", "n_landmarks": 100}]
 @pytest.mark.parametrize("wrap", [np.asarray, sparse.csr_array])
 def test_merged_sums_give_scikit_learns_regression(wrap):
     X, y = make_data()
-    ridge = Ridge(moments(wrap(X[:70]), y[:70]).merged(moments(wrap(X[70:]), y[70:])), 4)
+    ridge = Ridge(moments(wrap(X[:70]), y[:70]) + moments(wrap(X[70:]), y[70:]), 4)
     np.testing.assert_allclose(ridge.weights(3.0), SklearnRidge(3.0).fit(X, y).coef_.T, atol=1e-10)
     (rest,) = ridge.without(ArrayReader(wrap(X[:50])), ArrayReader(y[:50]), [3.0])
     np.testing.assert_allclose(rest, SklearnRidge(3.0).fit(X[50:], y[50:]).coef_.T, atol=1e-10)

@@ -14,10 +14,9 @@ from streamhash.kernels.descent import adagrad, adamw
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.layers import multiply, to_panels
 from streamhash.learning.network import shuffle
-from streamhash.learning.network.folds import Folds
 from streamhash.learning.network.inputs import Prepared, TrainingRows, learn_inputs
-from streamhash.learning.network.layers import CROSS_ENTROPY, KL_DIVERGENCE, Network, Scorer, Shape
-from streamhash.learning.network.shuffle import join_pages
+from streamhash.learning.network.layers import CROSS_ENTROPY, KL_DIVERGENCE, Network, Shape
+from streamhash.learning.network.shuffle import Folds, join_pages
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
 from streamhash.schema import Features
@@ -82,10 +81,10 @@ def test_gradients_match_finite_differences(hidden, loss):
 def test_scores_are_the_textbooks_whatever_rows_come_along(hidden, n_dense, n_slots, n_labels, n_rows):
     shape = Shape(n_dense, n_slots, hidden, n_labels)
     network, rows, columns = make_network(shape, n_rows, np.random.default_rng(n_rows), np.float32)
-    scores = Scorer(network).add_to(np.zeros((n_rows, n_labels)), rows)
+    scores = network.add_scores(np.zeros((n_rows, n_labels)), rows)
     np.testing.assert_allclose(scores, textbook_scores(network, rows.dense, columns), atol=1e-4)
     for row in range(0, n_rows, 11):
-        alone = Scorer(network).add_to(np.zeros((1, n_labels)), rows.rows(row, row + 1))
+        alone = network.add_scores(np.zeros((1, n_labels)), rows.rows(row, row + 1))
         np.testing.assert_array_equal(alone[0], scores[row])
 
 
@@ -179,11 +178,11 @@ def test_copies_are_held_out_together(n_distinct):
     X = np.tile(np.random.default_rng(0).normal(size=(n_distinct, 4)), (3, 1))
     pages = shuffled(X).pages
     first = pages[0]._replace(labels=pages[0].features)
-    folds = Folds(pages, first, learn_inputs(TrainingRows(Features(4), X, [X], len(X), None), 0), seed=0)
+    folds = Folds(pages, first, learn_inputs(TrainingRows(Features(4), X, [X], len(X), None), 0).prepare, seed=0)
     held_out = set(join_pages(list(folds.held_out(1).pages)).numbers % n_distinct)
     training = np.concatenate([page.numbers[folds.training_rows(page, 1)] for page in pages])
     assert len(held_out) > n_distinct / 10
-    assert len(training) == folds.n_training(1) == 3 * (n_distinct - len(held_out))
+    assert len(training) == folds.held_out(1).n_training == 3 * (n_distinct - len(held_out))
     assert not held_out & set(training % n_distinct)
 
 

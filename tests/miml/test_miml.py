@@ -18,8 +18,9 @@ from sklearn.svm import SVC
 import streamhash as sh
 from streamhash.arrays.readers import ArrayReader
 from streamhash.data.bags import as_bag_reader
+from streamhash.encoders.linear import cut_along, orthogonal_directions
 from streamhash.encoders.mimlh import learn
-from streamhash.encoders.mimlh.medoids import CodeDistances, FloatDistances, hyperplanes
+from streamhash.encoders.mimlh.stages import CodeDistances, FloatDistances
 from streamhash.learning.landmarks import Landmarks
 from streamhash.runtime.budget import Budget
 
@@ -68,7 +69,7 @@ def test_bag_distances_equal_scipys(sizes, hausdorff):
     random = np.random.default_rng(sum(sizes))
     bags, targets = [random.normal(size=(size, 10)) for size in sizes], [*BAGS[:30], INSTANCES[:70]]
     packed, wta = block(targets), sh.WTAHasher(n_hashes=90).fit(INSTANCES)._hash
-    planes = hyperplanes(ArrayReader(INSTANCES), np.zeros(10), np.ones(10), 300, random)
+    planes = cut_along(ArrayReader(INSTANCES), np.zeros(10), orthogonal_directions(10, 300, random), 0.7, random)
     cases = [
         (FloatDistances(Landmarks(packed.instances, np.ones(10), np.ones(10)), packed.offsets, hausdorff), cdist),
         (

@@ -1,6 +1,7 @@
 """Fit MIMLH's stages: medoids and hashes from a bounded sample of bags, and then the learner from all of them."""
 
 import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, cast
@@ -8,23 +9,24 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from streamhash.arrays.bags import BagReader
-from streamhash.arrays.blocks import BagBlock
-from streamhash.arrays.readers import ArrayReader, Reader
+from streamhash.arrays.blocks import BagBlock, Matrix, as_features, bag_fingerprints, stack
+from streamhash.arrays.offsets import offsets_of, pack, rows_in
+from streamhash.arrays.readers import ArrayReader, Reader, View
 from streamhash.encoders.base import Encoder, Learned
 from streamhash.encoders.diagnostics import nothing_learned
-from streamhash.encoders.linear import COPIES_OF_DIRECTIONS
-from streamhash.encoders.mimlh.medoids import (
+from streamhash.encoders.linear import COPIES_OF_DIRECTIONS, cut_along, orthogonal_directions
+from streamhash.encoders.mimlh.stages import (
     BagDistances,
-    BagSample,
     CodeDistances,
     Describer,
     FloatDistances,
+    LabelScorer,
+    Stage,
+    Stages,
     bag_batches,
-    cluster_bags,
-    describe,
-    hyperplanes,
+    exact_svms,
+    gaussian_kernel,
 )
-from streamhash.encoders.mimlh.stages import LabelScorer, Stage, Stages, exact_svms, gaussian_kernel
 from streamhash.encoders.wta import WTAHash, draw_windows
 from streamhash.errors import warn
 from streamhash.learning.copies import count_distinct, distinct_rows, originals_of, row_hashes
@@ -37,11 +39,11 @@ from streamhash.learning.regression import (
     moments_of_batches,
     regression_bytes,
 )
-from streamhash.learning.sampling import draw_sample, pick_rows
+from streamhash.learning.sampling import draw_sample, pick_rows, rows_at
 from streamhash.runtime.blocks import read_batches
-from streamhash.runtime.budget import current_budget
+from streamhash.runtime.budget import COPIES_OF_BLOCK, batches, current_budget
 from streamhash.runtime.passes import Rows
-from streamhash.runtime.scratch import Workspace
+from streamhash.runtime.scratch import ScratchBlocks, ScratchFile, Workspace
 from streamhash.runtime.threads import in_threads
 
 logger = logging.getLogger(__name__)
@@ -57,6 +59,10 @@ _CLUSTERED_BAGS, _CLUSTERED_INSTANCES = 2000, 40_000
 _TRIAL_BAGS, _TRIAL_INSTANCES, _MIN_TRIAL_BAGS = 1000, 12_000, 50
 _SUPPORT_POINTS = 1000  # of the approximate SVM
 
+_SPREAD = 0.7  # a cut far out in a tail tells few instances apart
+_MAX_ROUNDS = 20  # of k-medoids
+_STEPS = 1e6  # distances are rounded to this many steps of the largest, so that their last digits break no tie
+_MAX_BATCH_BAGS = 100  # so that even a few hundred bags keep several threads busy
 _RANKING_SHRINKAGE = 0.4  # labels are ranked best with less than the strength that fits the targets best
 _CHECKED_COLUMNS, _CHECKED_POINTS = 32, 400  # of the regressions that tell whether an exact SVM can have learned
 _COLUMN_VECTORS = 8  # means, variances, scales and the like, each with a number for every feature
@@ -108,6 +114,58 @@ class _BagPlan(NamedTuple):
     exact_svm: bool
 
 
+class _BagSample(NamedTuple):
+    """Bag i has `sizes[i]` of the `rows`, from `starts[i]` on. Choosing some of the bags reads nothing."""
+
+    rows: Reader
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def consecutive(cls, rows: Reader, sizes: np.ndarray) -> "_BagSample":
+        """Return bags that follow one another."""
+        return cls(rows, offsets_of(sizes)[:-1], sizes)
+
+    @property
+    def n(self) -> int:
+        """The number of bags."""
+        return len(self.sizes)
+
+    def select(self, bags: slice | np.ndarray) -> "_BagSample":
+        """Return some of the bags."""
+        return _BagSample(self.rows, self.starts[bags], self.sizes[bags])
+
+    def instances(self) -> Reader:
+        """Return a reader of the bags' instances, in the bags' order."""
+        return rows_at(self.rows, rows_in(self.starts, self.sizes))
+
+    def load(self) -> BagBlock:
+        """Read the bags into memory."""
+        instances = self.instances()
+        return BagBlock(instances.read(0, instances.shape[0]), offsets_of(self.sizes))
+
+    def with_columns(self, values: np.ndarray) -> "_BagSample":
+        """Append row i of `values` to each instance of bag i, as it is read. No bag of the rows may be left out."""
+        order = np.argsort(self.starts)
+        return _BagSample(_WithColumns(self.rows, np.repeat(order, self.sizes[order]), values), self.starts, self.sizes)
+
+
+class _WithColumns(View):
+    """Each row, followed by the values of its owner."""
+
+    def __init__(self, inner: Reader, owners: np.ndarray, values: np.ndarray) -> None:
+        super().__init__(inner, (inner.shape[0], inner.shape[1] + values.shape[1]))
+        self._owners, self._values = owners, values
+
+    @property
+    def values_per_row(self) -> float:
+        return self.inner.values_per_row + self._values.shape[1]
+
+    def read_rows(self, rows: np.ndarray) -> Matrix:
+        block = self.inner.read_rows(rows)
+        return as_features(stack([block, self._values[self._owners[rows]].astype(block.dtype)], axis=1))
+
+
 def learn_mimlh(rows: Rows, recipe: Recipe) -> Learned:
     """Settle the hash and the scaling where the recipe leaves them open, and learn the stages."""
     source = cast(BagReader, rows.columns["features"].reader)
@@ -119,9 +177,10 @@ def learn_mimlh(rows: Rows, recipe: Recipe) -> Learned:
         if (recipe.hashing, recipe.hasher, recipe.standardize) != ("instance", "wta", False):  # that sees only orders
             sample.refuse_extreme_row(picks, source, recipe.standardize is not False)
         order = np.searchsorted(picks, plan.numbers)
-        bags = BagSample.consecutive(sample.features, plan.sizes[np.argsort(order)]).select(order)
+        bags = _BagSample.consecutive(sample.features, plan.sizes[np.argsort(order)]).select(order)
         labels = sample.labels.read_rows(order)
-        seen = np.column_stack([bags.hashes(), row_hashes(ArrayReader(labels.astype(float)))])
+        hashes = bag_fingerprints(row_hashes(bags.instances()), offsets_of(bags.sizes))  # whatever the instances' order
+        seen = np.column_stack([hashes, row_hashes(ArrayReader(labels.astype(float)))])
         originals = originals_of(*seen.T)
 
         tried = distinct_rows(originals[: plan.n_tried])
@@ -155,7 +214,7 @@ def _plan(recipe: Recipe, offsets: np.ndarray) -> _BagPlan:
     return _BagPlan(numbers[:kept], sizes[:kept], n_clustered, n_tried, exact_svm)
 
 
-def _settle(recipe: Recipe, bags: BagSample, labels: np.ndarray) -> Recipe:
+def _settle(recipe: Recipe, bags: _BagSample, labels: np.ndarray) -> Recipe:
     """Settle the hash and the scaling by the cross-validation error of a linear layer on some distinct bags."""
     n_features, n_medoids = bags.rows.shape[1], replace(recipe, learner="nn").medoids_for(bags.n)
     hashers = [recipe.hasher]
@@ -184,14 +243,17 @@ def _settle(recipe: Recipe, bags: BagSample, labels: np.ndarray) -> Recipe:
 
 
 def _learn_stage(
-    recipe: Recipe, plan: _BagPlan, rows: Rows, bags: BagSample, labels: np.ndarray, n_distinct: float, embed: bool
+    recipe: Recipe, plan: _BagPlan, rows: Rows, bags: _BagSample, labels: np.ndarray, n_distinct: float, embed: bool
 ) -> tuple[Stage, bool]:
     """Fit a stage, and say whether it clearly beats the labels' means. With `embed`, instances carry their labels."""
     bags = bags.with_columns(labels) if embed else bags
     describer, described = _learn_describer(recipe, bags.select(slice(plan.n_clustered)), recipe.medoids_for(rows.n))
     if plan.exact_svm:
         if plan.n_clustered < rows.n:
-            described = np.concatenate([described, describe(describer, bags.select(slice(plan.n_clustered, None)))])
+            rest = bags.select(slice(plan.n_clustered, None))
+            parts = in_threads(lambda batch: describer(rest.select(batch).load()), _batches(rest), _threads())
+            described = np.concatenate([described, *parts])
+            del parts
         beats_mean = embed or _can_be_learned(described, labels, n_distinct, recipe.gamma)
         return Stage(describer, exact_svms(described, labels, recipe.cost, recipe.gamma)), beats_mean
 
@@ -203,7 +265,7 @@ def _learn_stage(
         work = partial(_block_moments, describer, kernel, width, embed)
         result_bytes = 8 * (width + labels.shape[1]) ** 2
         del described
-        sums = rows.reduce(work, ["features", "labels"], Moments.merged, result_bytes=result_bytes)
+        sums = rows.reduce(work, ["features", "labels"], result_bytes=result_bytes)
     if kernel is None:
         ridge = Ridge(sums, labels.shape[1], n_distinct=n_distinct)
         weights = ridge.weights(recipe.alpha or _RANKING_SHRINKAGE * ridge.strength)
@@ -213,7 +275,7 @@ def _learn_stage(
     return Stage(describer, LabelScorer(weights, ridge.intercept - ridge.centre @ weights, kernel)), ridge.beats_mean
 
 
-def _learn_describer(recipe: Recipe, bags: BagSample, n_medoids: int) -> tuple[Describer, np.ndarray]:
+def _learn_describer(recipe: Recipe, bags: _BagSample, n_medoids: int) -> tuple[Describer, np.ndarray]:
     """Return a describer whose medoids are among these bags, and its descriptions of them."""
     random, instances = np.random.default_rng(recipe.seed), bags.instances()
     mean, variances = column_statistics(instances)
@@ -223,14 +285,14 @@ def _learn_describer(recipe: Recipe, bags: BagSample, n_medoids: int) -> tuple[D
         keeps_order = recipe.hasher == "wta" and not recipe.standardize  # shifting columns would change the winners
         hasher = _draw_hash(recipe, instances, np.zeros(len(mean)) if keeps_order else mean, scale, random)
         codes = np.concatenate([hasher.encode(batch) for batch in read_batches(instances)])
-        bags = BagSample.consecutive(ArrayReader(codes), bags.sizes)
+        bags = _BagSample.consecutive(ArrayReader(codes), bags.sizes)
 
     def distances_to(targets: BagBlock) -> BagDistances:
         if hasher:
             return CodeDistances(hasher, targets.instances, targets.offsets, recipe.hausdorff)
         return FloatDistances(Landmarks(targets.instances, mean, scale), targets.offsets, recipe.hausdorff)
 
-    medoids, distances = cluster_bags(bags, distances_to, n_medoids, random)
+    medoids, distances = _cluster(bags, distances_to, n_medoids, random)
     bag_hasher = None
     if recipe.hashing == "bag":
         if recipe.hasher == "wta" and len(medoids) < recipe.window:
@@ -242,12 +304,92 @@ def _learn_describer(recipe: Recipe, bags: BagSample, n_medoids: int) -> tuple[D
     return describer, describer.of_distances(distances)
 
 
+def _batches(bags: _BagSample) -> list[slice]:
+    """Cut a sample into batches that have neither many bags nor many values."""
+    limit = current_budget().batch // 8
+    values = np.maximum(bags.sizes * int(bags.rows.values_per_row), limit // _MAX_BATCH_BAGS)
+    return pack(values.tolist(), limit)
+
+
+def _threads() -> int:
+    budget = current_budget()
+    return budget.tasks_at_once(2 * COPIES_OF_BLOCK * budget.batch)  # a task has targets as well as bags
+
+
+def _cluster(
+    bags: _BagSample, distances_to: Callable[[BagBlock], BagDistances], n_medoids: int, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the medoids of a sample of floats or codes, and each bag's distances to them."""
+    slices = _batches(bags)
+
+    def fill(number: int) -> None:
+        to_targets = distances_to(bags.select(slices[number]).load())
+        measure = to_targets.of_codes if isinstance(to_targets, CodeDistances) else to_targets
+        for batch in slices[: number + 1]:  # distances are symmetric, so each pair of batches meets once
+            tiles.append((batch, slices[number], measure(bags.select(batch).load())))
+
+    with Workspace() as workspace:
+        in_memory = workspace.reserve("the distances among the bags", 5 * bags.n**2)
+        tiles = ScratchBlocks(room=np.inf) if in_memory else ScratchBlocks(ScratchFile())
+        in_threads(fill, range(len(slices))[::-1], _threads())
+        medoids = _find_medoids(_rounded(tiles, bags.n), n_medoids, random)
+        distances = np.empty((bags.n, len(medoids)))
+        for rows, columns, tile in _mirrored(tiles):
+            inside = (columns.start <= medoids) & (medoids < columns.stop)
+            distances[rows, inside] = tile[:, medoids[inside] - columns.start]
+        return medoids, distances
+
+
+def _mirrored(tiles: ScratchBlocks) -> Iterator[tuple[slice, slice, np.ndarray]]:
+    """Yield the rows, the columns and the values of each tile of a symmetric matrix, of which one half is kept."""
+    for rows, columns, tile in tiles:
+        yield rows, columns, tile
+        if rows != columns:
+            yield columns, rows, tile.T
+
+
+def _rounded(tiles: ScratchBlocks, n: int) -> np.ndarray:
+    """Return the whole matrix as whole numbers of steps, which take half the memory."""
+    largest, steps = max(tile.max() for _, _, tile in tiles) or 1, np.empty((n, n), np.int32)
+    for rows, columns, tile in _mirrored(tiles):
+        steps[rows, columns] = np.rint(tile / largest * _STEPS)
+    return steps
+
+
+def _find_medoids(steps: np.ndarray, k: int, random: np.random.Generator) -> np.ndarray:
+    """Return the medoids' numbers, from a k-means++ start and alternating updates. Copies of a bag share one."""
+    medoids, slices = _spread_out(steps, k, random), list(batches(*steps.shape))
+    for _ in range(_MAX_ROUNDS):
+        clusters = np.concatenate([steps[medoids, batch].argmin(axis=0) for batch in slices])
+        clusters[medoids] = np.arange(len(medoids))
+        costs = [steps[batch].sum(axis=1, dtype=np.int64, where=clusters[batch, None] == clusters) for batch in slices]
+        order = np.lexsort((np.concatenate(costs), clusters))
+        updated = order[np.searchsorted(clusters[order], np.arange(len(medoids)))]
+        if (updated == medoids).all():
+            break
+        medoids = updated
+    return medoids
+
+
+def _spread_out(steps: np.ndarray, k: int, random: np.random.Generator) -> np.ndarray:
+    """Draw each medoid with a chance that grows as the squared distance from the nearest one so far."""
+    chosen = [int(random.integers(len(steps)))]
+    nearest = (steps[chosen[0]] / _STEPS) ** 2
+    while len(chosen) < k and nearest.any():
+        totals = np.cumsum(nearest)
+        chosen.append(int(np.searchsorted(totals, random.random() * totals[-1], "right")))
+        nearest = np.minimum(nearest, (steps[chosen[-1]] / _STEPS) ** 2)
+        nearest[chosen[-1]] = 0
+    return np.array(chosen)
+
+
 def _draw_hash(
     recipe: Recipe, rows: Reader, centre: np.ndarray, scale: np.ndarray, random: np.random.Generator
 ) -> Encoder:
     if recipe.hasher == "wta":
         return WTAHash(draw_windows(rows.shape[1], recipe.n_hashes, recipe.window, random), centre, scale)
-    return hyperplanes(rows, centre, scale, recipe.n_bits, random)
+    directions = orthogonal_directions(rows.shape[1], recipe.n_bits, random) * scale[:, None]
+    return cut_along(rows, centre, directions, _SPREAD, random)
 
 
 def _targets(labels: np.ndarray) -> np.ndarray:

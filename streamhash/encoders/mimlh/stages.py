@@ -1,16 +1,112 @@
-"""MIMLH's encoder: stages that describe a bag and score its labels, and the learners of those scores."""
+"""MIMLH's encoder: stages that describe a bag by its distances to medoid bags, and score its labels from that."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from streamhash.arrays.blocks import Arrays, BagBlock, Matrix
+from streamhash.arrays.blocks import Arrays, BagBlock, Matrix, is_sparse
+from streamhash.arrays.offsets import pack
 from streamhash.encoders.base import Encoder, Spec, rebuild_encoder
-from streamhash.encoders.mimlh.medoids import BagDistances, Describer, bag_batches, rebuild_distances
+from streamhash.encoders.wta import WTAHash
+from streamhash.kernels.bags import Pairing, pair_codes, pair_distances
+from streamhash.kernels.jit import frozen
+from streamhash.kernels.tiles import to_tiles
 from streamhash.learning.landmarks import Landmarks
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.threads import in_threads
+
+_MAX_CODE_WORDS = 64
+
+
+def bag_batches(bags: BagBlock, bag_width: int, added_columns: int = 0) -> list[slice]:
+    """Cut bags into batches that stay small with `bag_width` numbers for each, and their instances' codes.
+
+    `added_columns` are appended to each instance. No bags give one empty batch.
+    """
+    instances = bags.instances
+    values = 2 * instances.nnz // max(1, instances.shape[0]) if is_sparse(instances) else instances.shape[1]
+    numbers = np.diff(bags.offsets) * (values + added_columns + _MAX_CODE_WORDS) + bag_width
+    return pack(numbers.tolist(), current_budget().batch // 8) or [slice(0, 0)]
+
+
+def _pairing(bags: BagBlock, targets: np.ndarray, hausdorff: bool, root: bool) -> Pairing:
+    return Pairing(frozen(bags.offsets), frozen(targets), hausdorff, root, np.zeros((bags.shape[0], len(targets) - 1)))
+
+
+class FloatDistances:
+    """Instances are as far apart as their scaled features."""
+
+    def __init__(self, instances: Landmarks, offsets: np.ndarray, hausdorff: bool) -> None:
+        self._instances, self.offsets, self._hausdorff = instances, offsets, hausdorff
+
+    def arrays(self) -> Arrays:
+        return self._instances.arrays() | {"offsets": self.offsets}
+
+    def spec(self) -> Spec:
+        return {"kind": "floats"}
+
+    def __call__(self, bags: BagBlock) -> np.ndarray:
+        pairing = _pairing(bags, self.offsets, self._hausdorff, root=True)
+        nearest = np.empty(len(self._instances))
+        for batch in self._instances.batches(bags.instances):
+            squares = self._instances.squared_distances(bags.instances[batch])
+            pair_distances(pairing, batch.start, frozen(squares), nearest)
+        return pairing.out
+
+
+class CodeDistances:
+    """Instances are as far apart as their WTA symbols differ, or as the root of the hyperplanes between them."""
+
+    def __init__(self, hasher: Encoder, codes: np.ndarray, offsets: np.ndarray, hausdorff: bool) -> None:
+        self._hasher, self._codes, self.offsets, self._hausdorff = hasher, codes, offsets, hausdorff
+
+    def __reduce__(self) -> tuple[type, tuple[Encoder, np.ndarray, np.ndarray, bool]]:
+        return CodeDistances, (self._hasher, self._codes, self.offsets, self._hausdorff)
+
+    def arrays(self) -> Arrays:
+        return self._hasher.arrays() | {"codes": self._codes, "offsets": self.offsets}
+
+    def spec(self) -> Spec:
+        return {"kind": "codes", "hash": self._hasher.spec()}
+
+    @cached_property
+    def _tiles(self) -> np.ndarray:
+        return frozen(to_tiles(frozen(self._codes)))
+
+    def __call__(self, bags: BagBlock) -> np.ndarray:
+        return self.of_codes(BagBlock(self._hasher.encode(bags.instances), bags.offsets))
+
+    def of_codes(self, bags: BagBlock) -> np.ndarray:
+        """Return the distances of bags whose instances are codes already."""
+        onehot = isinstance(self._hasher, WTAHash)  # two bits then differ for each symbol that does
+        pairing = _pairing(bags, self.offsets, self._hausdorff, root=not onehot)
+        pair_codes(pairing, frozen(bags.instances), self._tiles)
+        return pairing.out / 2 if onehot else pairing.out
+
+
+# Measures bags against target bags, whose instances start at its `offsets`. It gives a row of distances for each bag,
+# with a column for each target.
+BagDistances = FloatDistances | CodeDistances
+
+
+class Describer(NamedTuple):
+    """Gives a bag's distances to the medoids or, with bag-level hashing, the bits of their code."""
+
+    distances: BagDistances
+    hasher: Encoder | None = None
+
+    def __call__(self, bags: BagBlock) -> np.ndarray:
+        return self.of_distances(self.distances(bags))
+
+    def of_distances(self, distances: np.ndarray) -> np.ndarray:
+        """Describe bags whose distances to the medoids are known."""
+        if self.hasher is None:
+            return distances
+        # Bags are often equally far from two medoids. Rounding must not decide which of them wins.
+        codes = self.hasher.encode(distances.astype(np.float32))
+        return np.unpackbits(codes.view(np.uint8), axis=1, bitorder="little").astype(np.float64)
 
 
 class LabelScorer(NamedTuple):
@@ -149,7 +245,13 @@ class Stages(Encoder):
 
         stages = []
         for number, parts in enumerate(spec["stages"]):
-            distances = rebuild_distances(parts["medoids"], own(number, "medoids"), spec["hausdorff"])
+            distances: BagDistances
+            medoids = own(number, "medoids")
+            if parts["medoids"]["kind"] == "codes":
+                of_instances = rebuild_encoder(parts["medoids"]["hash"], medoids)
+                distances = CodeDistances(of_instances, medoids["codes"], medoids["offsets"], spec["hausdorff"])
+            else:
+                distances = FloatDistances(Landmarks.from_arrays(medoids), medoids["offsets"], spec["hausdorff"])
             hasher = rebuild_encoder(parts["hash"], own(number, "hash")) if "hash" in parts else None
             scorer = LabelScorer.rebuild(parts["scorer"], own(number, "scorer"))
             stages.append(Stage(Describer(distances, hasher), scorer))

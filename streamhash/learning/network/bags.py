@@ -6,33 +6,24 @@ are so many that they have vectors, there is only the second kind.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from streamhash.arrays.blocks import Arrays, BagBlock, Matrix, canonical, fingerprints, is_sparse
-from streamhash.arrays.offsets import offsets_of, pack, rows_in
+from streamhash.arrays.blocks import Arrays, BagBlock, Matrix, is_sparse
+from streamhash.arrays.offsets import pack
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.layers import sigmoid
 from streamhash.kernels.pooling import add_up_entries, soft_maxima, summarise, unpool
 from streamhash.kernels.scaling import scale_columns
 from streamhash.learning.network.ensemble import Ensemble, Predictor
-from streamhash.learning.network.folds import Folds
 from streamhash.learning.network.inputs import Inputs, Prepared, learn_inputs
-from streamhash.learning.network.layers import CROSS_ENTROPY, Network, Scorer, Shape
-from streamhash.learning.network.select import (
-    Fit,
-    Selected,
-    default_hidden,
-    fit_with_vectors,
-    max_slots,
-    rows_per_step,
-    slot_shares,
-    solve,
-)
-from streamhash.learning.network.shuffle import Shuffled
-from streamhash.learning.network.train import Problem, Wishes
+from streamhash.learning.network.layers import CROSS_ENTROPY, Network, Shape
+from streamhash.learning.network.select import default_hidden, max_slots, rows_per_step, solve
+from streamhash.learning.network.shuffle import Folds, Shuffled
+from streamhash.learning.network.train import Fit, Problem, Wishes
+from streamhash.learning.network.vectors import fit_vectors
 from streamhash.runtime.executors import Executor
 from streamhash.schema import Features
 
@@ -46,43 +37,11 @@ _NEWTON_STEPS = 8
 
 _INSTANCES = "instances_"  # starts the names of the arrays of the instances' networks
 
-MAX_INSTANCES = 4096  # of a bag that the networks learn from. Predictions use all.
 _INSTANCE_HIDDEN = (128,)
 _MAX_RAMPS = 128  # fewer than a row gets, since a bag pays for them once for each instance
 _BAGS_SEEN = 1_000_000  # fewer than rows are seen, since each sight of a bag summarises all of its instances
 _SUMMARY_WORK = 200  # for each value of a bag. That many multiplications take about as long.
 _BATCH_INSTANCES = 2048  # if bags are large, a step takes only as many of them as have this many instances
-
-
-class _PreparedBags(NamedTuple):
-    """The fields of `Prepared` for the instances of some bags, and the `offsets` at which the bags start."""
-
-    dense: np.ndarray
-    values: np.ndarray
-    slots: np.ndarray
-    starts: np.ndarray
-    columns: np.ndarray
-    offsets: np.ndarray
-
-    @property
-    def size(self) -> int:
-        """The number of bags."""
-        return len(self.offsets) - 1
-
-    def rows(self, start: int, stop: int) -> "_PreparedBags":
-        """Return some consecutive bags, with no copy of their instances."""
-        offsets = self.offsets[start : stop + 1]
-        return _PreparedBags(*Prepared(*self[:-1]).rows(offsets[0], offsets[-1]), offsets - offsets[0])
-
-
-class _InstanceInputs(NamedTuple):
-    """Prepares each instance as a row."""
-
-    of_rows: Inputs
-
-    def prepare(self, bags: BagBlock) -> _PreparedBags:
-        """Return bags as a `_PoolingNetwork` takes them."""
-        return _PreparedBags(*self.of_rows.prepare(bags.instances), np.array(bags.offsets))
 
 
 class _PoolingNetwork(Network):
@@ -94,48 +53,43 @@ class _PoolingNetwork(Network):
         logarithms = _SPEED * self.parameters[-self.shape.n_labels :].astype(np.float64)
         return _FIRST_SHARPNESS * np.exp(np.clip(logarithms, -_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
 
-    def forward(self, rows: _PreparedBags, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    def forward(self, rows: Prepared, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
         scores, activations = super().forward(rows, dropout)
         pooled = soft_maxima(scores, rows.offsets, self.sharpness)
         return pooled, [*activations, scores, pooled]
 
     def backward(
-        self, rows: _PreparedBags, activations: list[np.ndarray], errors: np.ndarray, factor: float, out: Network
+        self, rows: Prepared, activations: list[np.ndarray], errors: np.ndarray, factor: float, out: Network
     ) -> np.ndarray:
         *activations, scores, pooled = activations
         of_scores, of_sharpness = unpool(errors, scores, pooled, rows.offsets, self.sharpness)
         out.parameters[-self.shape.n_labels :] = _SPEED * of_sharpness
         return super().backward(rows, activations, of_scores, factor, out)
 
-    def scorer(self) -> Scorer:
-        return _PoolingScorer(self)
+    @cached_property
+    def _final_sharpness(self) -> np.ndarray:
+        return self.sharpness
 
-
-class _PoolingScorer(Scorer):
-    def __init__(self, network: _PoolingNetwork) -> None:
-        super().__init__(network)
-        self._sharpness = network.sharpness
-
-    def add_to(self, scores: np.ndarray, rows: _PreparedBags) -> np.ndarray:
-        of_instances = super().add_to(np.zeros((len(rows.dense), len(self._sharpness))), rows)
-        scores += soft_maxima(of_instances, rows.offsets, self._sharpness)
+    def add_scores(self, scores: np.ndarray, rows: Prepared) -> np.ndarray:
+        of_instances = super().add_scores(np.zeros((len(rows.dense), self.shape.n_labels)), rows)
+        scores += soft_maxima(of_instances, rows.offsets, self._final_sharpness)
         return scores
 
 
 class _Summaries(NamedTuple):
     """Prepares each bag as a row. `centres` and `factors` standardise the dense part, whose first columns are means."""
 
-    instances: _InstanceInputs
+    inputs: Inputs  # of the instances
     centres: np.ndarray
     factors: np.ndarray
 
     def prepare(self, bags: BagBlock) -> Prepared:
         """Return bags as a network of rows takes them."""
-        return self.of(self.instances.prepare(bags))
+        return self.of(self.inputs.prepare_bags(bags))
 
-    def of(self, bags: _PreparedBags) -> Prepared:
+    def of(self, bags: Prepared) -> Prepared:
         """Return the same for bags whose instances have been prepared."""
-        summaries = summarise(bags.dense, len(self.instances.of_rows.numeric), bags.offsets)
+        summaries = summarise(bags.dense, len(self.inputs.numeric), bags.offsets)
         dense = np.empty_like(summaries)
         scale_columns(frozen(summaries), frozen(self.centres), frozen(self.factors), 1.0, dense)
         starts = bags.starts[bags.offsets]
@@ -157,22 +111,28 @@ def _order_in_rows(columns: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return rows.data
 
 
-def _learn_summaries(instances: _InstanceInputs, bags: BagBlock) -> _Summaries:
+def _learn_summaries(inputs: Inputs, bags: BagBlock) -> _Summaries:
     """Work out the scales from some bags. A column that varies little is not blown up."""
-    prepared = instances.prepare(bags)
-    summaries = summarise(prepared.dense, len(instances.of_rows.numeric), prepared.offsets).astype(np.float64)
+    prepared = inputs.prepare_bags(bags)
+    summaries = summarise(prepared.dense, len(inputs.numeric), prepared.offsets).astype(np.float64)
     deviations = summaries.std(axis=0)
     deviations = np.maximum(deviations, np.sqrt(np.mean(deviations**2)))
     factors = np.divide(1, deviations, out=np.zeros(len(deviations)), where=deviations > 0)
-    return _Summaries(instances, summaries.mean(axis=0), factors)
+    return _Summaries(inputs, summaries.mean(axis=0), factors)
 
 
 class BagPredictor(Predictor):
-    """Predicts the labels of bags. Its `ensemble` is that of whole bags, and its `inputs` those of single instances."""
+    """Predicts the labels of bags. Its `ensemble` is that of whole bags, and its `inputs` those of single instances.
 
-    def __init__(self, summaries: _Summaries, of_bags: Ensemble) -> None:
-        super().__init__(summaries.instances.of_rows, of_bags)
-        self._summaries = summaries
+    Unless the labels have vectors, the `factors` mix in the networks `of_instances`, which score each instance.
+    """
+
+    def __init__(
+        self, summaries: _Summaries, of_bags: Ensemble, of_instances: Ensemble | None = None, factors: Any = None
+    ) -> None:
+        super().__init__(summaries.inputs, of_bags)
+        self._summaries, self._of_instances, self._factors = summaries, of_instances, factors
+        self._baseline = of_bags.loss.scores_of(of_bags.mean_labels)
 
     def batches(self, block: BagBlock, n_rows: int) -> list[slice]:
         return pack(np.diff(block.offsets).tolist(), n_rows) if block.shape[0] else [slice(0)]
@@ -180,67 +140,49 @@ class BagPredictor(Predictor):
     def content(self, block: BagBlock) -> Prepared:
         return self._summaries.prepare(block)
 
-    def instance_scores(self, instances: Matrix) -> np.ndarray:
-        """Return each instance's scores, which here are those of a bag that has it alone."""
-        predictions, _ = self.predict(BagBlock(instances, np.arange(instances.shape[0] + 1)))
-        return CROSS_ENTROPY.scores_of(self.ensemble.expand(predictions))
-
-    def arrays(self) -> Arrays:
-        _, centres, factors = self._summaries
-        return super().arrays() | {"summary_centres": centres, "summary_factors": factors}
-
-    @classmethod
-    def rebuild(cls, spec: dict[str, Any], arrays: Arrays) -> "BagPredictor":
-        instances, of_bags = _InstanceInputs(Inputs.rebuild(arrays)), Ensemble.rebuild(spec, arrays)
-        summaries = _Summaries(instances, arrays["summary_centres"], arrays["summary_factors"])
-        if "instances" not in spec:
-            return BagPredictor(summaries, of_bags)
-        own = {name.removeprefix(_INSTANCES): array for name, array in arrays.items() if name.startswith(_INSTANCES)}
-        of_instances = Ensemble.rebuild(spec["instances"], own, _PoolingNetwork)
-        return _MixedPredictor(summaries, of_bags, of_instances, arrays["mix_factors"])
-
-
-class _MixedPredictor(BagPredictor):
-    """Mixes in the networks that score each instance."""
-
-    def __init__(self, summaries: _Summaries, of_bags: Ensemble, of_instances: Ensemble, factors: np.ndarray) -> None:
-        super().__init__(summaries, of_bags)
-        self._of_instances, self.factors = of_instances, factors
-        self._baseline = of_bags.loss.scores_of(of_bags.mean_labels)
-
     def predict(self, block: BagBlock) -> tuple[np.ndarray, Prepared]:
-        bags = self._summaries.instances.prepare(block)
+        if self._of_instances is None:
+            return super().predict(block)
+        bags = self.inputs.prepare_bags(block)
         rows = self._summaries.of(bags)
         return self.mix(self._of_instances.predict(bags), self.ensemble.predict(rows)), rows
 
     def mix(self, of_instances: np.ndarray, of_bags: np.ndarray) -> np.ndarray:
         """Return the probabilities that follow from those of the two kinds of network."""
         differences = self.ensemble.loss.scores_of(np.stack([of_instances, of_bags], axis=2)) - self._baseline[:, None]
-        parts = differences * self.factors
+        parts = differences * self._factors
         return sigmoid(self._baseline + parts[..., 0] + parts[..., 1])
 
     def instance_scores(self, instances: Matrix) -> np.ndarray:
-        """Return each instance's scores, as a mean over the networks."""
+        """Return each instance's scores: the mean of the networks for instances, or else those of a bag of it alone."""
+        if self._of_instances is None:
+            predictions, _ = self.predict(BagBlock(instances, np.arange(instances.shape[0] + 1)))
+            return CROSS_ENTROPY.scores_of(self.ensemble.expand(predictions))
         rows, networks = self.inputs.prepare(instances), self._of_instances.networks
         scores = np.zeros((rows.size, len(self._baseline)))
         for network in networks:
-            Scorer(network).add_to(scores, rows)
+            Network.add_scores(network, scores, rows)  # with no pooling
         return scores / len(networks)
 
     def arrays(self) -> Arrays:
-        of_instances = {_INSTANCES + name: array for name, array in self._of_instances.arrays().items()}
-        return super().arrays() | of_instances | {"mix_factors": self.factors}
+        _, centres, factors = self._summaries
+        arrays = super().arrays() | {"summary_centres": centres, "summary_factors": factors}
+        if self._of_instances:
+            arrays |= {_INSTANCES + name: array for name, array in self._of_instances.arrays().items()}
+            arrays["mix_factors"] = self._factors
+        return arrays
 
     def spec(self) -> dict[str, Any]:
-        return super().spec() | {"instances": self._of_instances.spec()}
+        return super().spec() | ({"instances": self._of_instances.spec()} if self._of_instances else {})
 
-
-def canonical_bags(bags: BagBlock) -> BagBlock:
-    """Sort each bag's instances by their fingerprints, so that their order is lost, and keep up to `MAX_INSTANCES`."""
-    instances, sizes = canonical(bags.instances), np.diff(bags.offsets)
-    order = np.lexsort((fingerprints(instances), np.repeat(np.arange(len(sizes)), sizes)))
-    kept = np.minimum(sizes, MAX_INSTANCES)
-    return BagBlock(instances[order[rows_in(bags.offsets[:-1], kept)]], offsets_of(kept))
+    @classmethod
+    def rebuild(cls, spec: dict[str, Any], arrays: Arrays) -> "BagPredictor":
+        summaries = _Summaries(Inputs.rebuild(arrays), arrays["summary_centres"], arrays["summary_factors"])
+        if "instances" not in spec:
+            return cls(summaries, Ensemble.rebuild(spec, arrays))
+        own = {name.removeprefix(_INSTANCES): array for name, array in arrays.items() if name.startswith(_INSTANCES)}
+        of_instances = Ensemble.rebuild(spec["instances"], own, _PoolingNetwork)
+        return cls(summaries, Ensemble.rebuild(spec, arrays), of_instances, arrays["mix_factors"])
 
 
 def fit_bags(shuffled: Shuffled, features: Features, wishes: Wishes, executor: Executor) -> Fit:
@@ -248,56 +190,45 @@ def fit_bags(shuffled: Shuffled, features: Features, wishes: Wishes, executor: E
     pages, first, n_labels = shuffled.pages, shuffled.first, shuffled.first.labels.shape[1]
     hidden, epochs, seed = wishes
     inputs = learn_inputs(shuffled.training_rows(features), max_slots(hidden, first.labels), _MAX_RAMPS)
-    instances = _InstanceInputs(inputs)
-    summaries, bag_size = _learn_summaries(instances, first.features), shuffled.n_instances / pages.n_rows
-    n_summaries = len(summaries.centres)
+    summaries, bag_size = _learn_summaries(inputs, first.features), shuffled.n_instances / pages.n_rows
+    n_summaries, folds = len(summaries.centres), Folds(pages, first, summaries.prepare, seed)
     if is_sparse(first.labels):
-        return fit_with_vectors(shuffled, inputs, summaries, n_summaries, wishes, partial(BagPredictor, summaries))
-    folds, shares = Folds(pages, first, summaries, seed), slot_shares(inputs, shuffled)
+        return fit_vectors(shuffled, folds, inputs, n_summaries, wishes, partial(BagPredictor, summaries))
 
     layers = default_hidden(n_summaries, inputs.n_slots, pages.n_rows) if hidden is None else hidden
     shape, step = Shape(n_summaries, inputs.n_slots, layers, n_labels), rows_per_step(pages.n_rows)
-    whole = Problem(folds, summaries, Network, shape, CROSS_ENTROPY, *shuffled.means, step // 2, seed)
+    whole = Problem(folds, summaries.prepare, Network, shape, CROSS_ENTROPY, *shuffled.means, step // 2, seed)
     shape = Shape(inputs.n_dense, inputs.n_slots, _INSTANCE_HIDDEN if hidden is None else hidden, n_labels, n_labels)
-    batch_bags = int(np.clip(_BATCH_INSTANCES / bag_size, 1, step // 4))
-    by_instance = whole._replace(inputs=instances, network_class=_PoolingNetwork, shape=shape, batch_rows=batch_bags)
-    of_instances = solve(by_instance, executor, epochs, shuffled.values_per_row, bag_size)
+    n_bags = int(np.clip(_BATCH_INSTANCES / bag_size, 1, step // 4))
+    pooled = Problem(folds, inputs.prepare_bags, _PoolingNetwork, shape, CROSS_ENTROPY, *shuffled.means, n_bags, seed)
+    of_instances = solve(pooled, executor, epochs, shuffled.values_per_row, bag_size)
     whole = whole._replace(rows_seen=_BAGS_SEEN, preparing_work=_SUMMARY_WORK * shuffled.values_per_row)
     of_bags = solve(whole, executor, epochs, shuffled.values_per_row)
 
     held_out = list(zip(of_instances.predictions(), of_bags.predictions(), strict=False))
-    factors = _factors(whole, held_out)
-    predictor = _MixedPredictor(summaries, of_bags.ensemble(), of_instances.ensemble(), factors)
-    chosen = of_bags.chosen() | {"instances": of_instances.chosen() | _pooling(of_instances, factors)}
-    predictions = [predictor.mix(*pair) for pair in held_out]
-    return Fit(whole, first, shares, predictor, predictions, of_instances.history(), chosen)
-
-
-def _factors(problem: Problem, held_out: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """Learn the factors that mix the two kinds of network, from their predictions for the held-out bags."""
-    folds = [problem.folds.held_out(fold) for fold in range(len(held_out))]
-    scores = problem.loss.scores_of(np.concatenate([np.stack(pair, axis=2) for pair in held_out]))
-    labels, weights = np.concatenate([fold.labels for fold in folds]), np.concatenate([fold.weights for fold in folds])
-    if not problem.folds.holds_out:  # the networks were judged on the bags that they had learned, which says nothing
-        scores, labels, weights = scores[:0], labels[:0], weights[:0]
-    return _learn_mix(scores, problem.loss.scores_of(problem.mean_labels), labels, weights)
-
-
-def _pooling(of_instances: Selected, factors: np.ndarray) -> dict[str, list[float]]:
-    """Return for each label the sharpness of its pooling, and the instances' share in its score."""
+    factors = _learn_mix(whole, held_out)
+    predictor = BagPredictor(summaries, of_bags.ensemble(), of_instances.ensemble(), factors)
     sharpness = np.mean([cast(_PoolingNetwork, network).sharpness for network in of_instances.networks], axis=0)
-    shares = factors[:, 0] / np.maximum(factors.sum(axis=1), 1e-9)
-    return {"sharpness": sharpness.round(2).tolist(), "share": shares.round(2).tolist()}
+    shares = factors[:, 0] / np.maximum(factors.sum(axis=1), 1e-9)  # of the instances, in each label's score
+    pooling = {"sharpness": sharpness.round(2).tolist(), "share": shares.round(2).tolist()}
+    chosen = of_bags.chosen() | {"instances": of_instances.chosen() | pooling}
+    predictions = [predictor.mix(*pair) for pair in held_out]
+    return Fit(whole, shuffled, predictor, predictions, of_instances.history(), chosen)
 
 
-def _learn_mix(scores: np.ndarray, baseline: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return two factors for each label, from two networks' scores for held-out bags, of shape (bags, labels, 2).
+def _learn_mix(problem: Problem, held_out: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Return two factors for each label, from the predictions of the two kinds of network for each held-out fold.
 
-    The mixed score is the `baseline` plus each network's difference from it, times its factor. That is a logistic
-    regression. It is fitted to all labels together, and then to each with those factors as its prior.
+    The mixed score is that of the mean labels plus each network's difference from it, times its factor. That is a
+    logistic regression. It is fitted to all labels together, and then to each with those factors as its prior.
     """
-    differences, n_labels = scores - baseline[:, None], len(baseline)
-    weights = weights / weights.mean() if len(weights) else weights
+    folds = [problem.folds.held_out(fold) for fold in range(len(held_out))]
+    labels, weights = np.concatenate([fold.labels for fold in folds]), np.concatenate([fold.weights for fold in folds])
+    scores = problem.loss.scores_of(np.concatenate([np.stack(pair, axis=2) for pair in held_out]))
+    baseline, n_labels = problem.loss.scores_of(problem.mean_labels), problem.shape.n_labels
+    if not (problem.folds.holds_out and len(weights)):  # scores for bags that the networks have learned say nothing
+        return np.tile(_EVEN, (n_labels, 1))
+    differences, weights = scores - baseline[:, None], weights / weights.mean()
 
     def derivatives(factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         chances = sigmoid(baseline + np.einsum("blk,lk->bl", differences, factors))

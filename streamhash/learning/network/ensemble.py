@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.blocks import Arrays, Block
+from streamhash.arrays.blocks import Arrays, Block, as_dense
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.layers import affine, multiply, to_panels
 from streamhash.kernels.scaling import weigh_entries
 from streamhash.learning.network.inputs import Inputs, Prepared
 from streamhash.learning.network.layers import COUNT_DIVERGENCE, Loss, Network, Shape, loss_named
+from streamhash.runtime.budget import batches
 
-_SHARPNESSES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2, 1.35, 1.5, 2.0)
-_SHRINKAGES = (1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1)  # never 0, so that no label is ever ruled out
+SHRINKAGES = (1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1)  # never 0, so that no label is ever ruled out
+_SHARPNESSES = (0.4, 0.6, 0.8, 1.0, 1.2, 1.45, 1.75, 2.1, 2.6, 3.2)  # where labels have vectors
+_CANDIDATES = 20  # of each held-out row, on which the odds of labels with vectors are fitted
 _VECTOR_ARRAYS = ("label_vectors", "label_biases", "slot_rarities")
 
 
@@ -23,26 +25,13 @@ class ScoreCalibration(NamedTuple):
 
     # The factor on the scores' differences from those of the mean labels: one over the temperature.
     sharpness: float = 1.0
-    shrinkage: float = _SHRINKAGES[0]  # the share of the mean labels in the prediction
+    shrinkage: float = SHRINKAGES[0]  # the share of the mean labels in the prediction
 
     def predictor(self, loss: Loss, mean_labels: np.ndarray, n_networks: int = 1) -> Callable[[np.ndarray], np.ndarray]:
         """Return the function from the summed scores of some networks to predictions."""
         factor = self.sharpness / n_networks
         offsets, least = (1 - self.sharpness) * loss.scores_of(mean_labels), self.shrinkage * mean_labels
         return lambda scores: affine(loss.predict(affine(scores, factor, offsets)), 1 - self.shrinkage, least)
-
-
-def calibrate(
-    loss: Loss, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, mean_labels: np.ndarray
-) -> tuple[ScoreCalibration, float]:
-    """Return the calibration with the least loss on held-out rows, and that loss."""
-
-    def loss_of(calibration: ScoreCalibration) -> float:
-        return loss.mean(labels, calibration.predictor(loss, mean_labels)(scores), weights)
-
-    best = min((ScoreCalibration(sharpness) for sharpness in _SHARPNESSES), key=loss_of)
-    best = min((best._replace(shrinkage=shrinkage) for shrinkage in _SHRINKAGES), key=loss_of)
-    return best, loss_of(best)
 
 
 def fit_odds(scores: np.ndarray, are_true: np.ndarray, weights: np.ndarray | float = 1.0) -> list[float]:
@@ -64,7 +53,6 @@ class Ensemble:
         self, networks: Sequence[Network], loss: Loss, calibration: ScoreCalibration, mean_labels: np.ndarray
     ) -> None:
         self.networks, self.loss, self.calibration, self.mean_labels = networks, loss, calibration, mean_labels
-        self._scorers = [network.scorer() for network in networks]
         self._predictor = calibration.predictor(loss, mean_labels, len(networks))
         self._mean_roots = np.sqrt(mean_labels)
 
@@ -76,11 +64,11 @@ class Ensemble:
         """Return the float32 numbers by which rows with like predictions lie near each other."""
         return (np.sqrt(predictions) - self._mean_roots).astype(np.float32)
 
-    def predict(self, rows: Any) -> np.ndarray:
+    def predict(self, rows: Prepared) -> np.ndarray:
         """Return the prediction for each prepared row."""
         scores = np.zeros((rows.size, len(self.mean_labels)))
-        for scorer in self._scorers:
-            scorer.add_to(scores, rows)
+        for network in self.networks:
+            network.add_scores(scores, rows)
         return self._predictor(scores)
 
     def arrays(self) -> Arrays:
@@ -148,7 +136,7 @@ class VectorEnsemble(Ensemble):
     def _panels(self) -> np.ndarray:
         return to_panels(self.labels.vectors.T)
 
-    def scores(self, predictions: np.ndarray) -> np.ndarray:
+    def _scores(self, predictions: np.ndarray) -> np.ndarray:
         """Return the float32 score of each label, and then that of having none."""
         outputs = np.ascontiguousarray(predictions, np.float32)
         scores = multiply(outputs, outputs.shape[1], self._panels, len(self.labels.biases))
@@ -156,19 +144,35 @@ class VectorEnsemble(Ensemble):
         return scores
 
     def expand(self, predictions: np.ndarray) -> np.ndarray:
-        logs = log_shares(self.scores(predictions), self.calibration.sharpness, self._odds is not None)
+        logs = _log_shares(self._scores(predictions), self.calibration.sharpness, self._odds is not None)
         if self._odds is None:
             shares = np.exp(logs, out=logs).astype(np.float64)
             return np.divide(shares, shares.sum(axis=1, keepdims=True), out=shares)
         slope, intercept = np.array(self._odds, np.float32)
         return 1 / (1 + np.exp(np.minimum(-slope * logs - intercept, 80)).astype(np.float64))
 
+    def calibrate(self, predictions: np.ndarray, labels: Block, are_sets: bool) -> None:
+        """Choose the sharpness under which held-out labels are the likeliest, and for sets the odds of a label."""
+        slices, likelihoods = list(batches(len(predictions), labels.shape[1])), np.zeros(len(_SHARPNESSES))
+        for batch in slices:
+            scores, true = self._scores(predictions[batch]), labels[batch].nonzero()
+            likelihoods += [_log_shares(scores, one, are_sets)[true].sum() for one in _SHARPNESSES]
+        self.calibration = ScoreCalibration(_SHARPNESSES[likelihoods.argmax()] if labels.nnz else 1.0)
+        if are_sets:
+            logs, are_true = [], []
+            for batch in slices:
+                own = _log_shares(self._scores(predictions[batch]), self.calibration.sharpness, True)
+                best = np.argpartition(own, -_CANDIDATES, axis=1)[:, -_CANDIDATES:]
+                logs.append(np.take_along_axis(own, best, axis=1).ravel())
+                are_true.append(np.take_along_axis(as_dense(labels[batch]), best, axis=1).ravel())
+            self._odds = fit_odds(np.concatenate(logs, dtype=np.float64), np.concatenate(are_true))
+
     def describe(self, predictions: np.ndarray) -> np.ndarray:
         return np.array(predictions, np.float32)
 
-    def predict(self, rows: Any) -> np.ndarray:
+    def predict(self, rows: Prepared) -> np.ndarray:
         outputs = np.zeros((rows.size, self.labels.vectors.shape[1]))
-        return unit_rows(self._scorers[0].add_to(outputs, self.labels.weighed(rows)))[0].astype(np.float32)
+        return unit_rows(self.networks[0].add_scores(outputs, self.labels.weighed(rows)))[0].astype(np.float32)
 
     def arrays(self) -> Arrays:
         return super().arrays() | dict(zip(_VECTOR_ARRAYS, self.labels, strict=True))
@@ -177,7 +181,7 @@ class VectorEnsemble(Ensemble):
         return super().spec() | {"odds": self._odds}
 
 
-def log_shares(scores: np.ndarray, sharpness: float, may_have_none: bool) -> np.ndarray:
+def _log_shares(scores: np.ndarray, sharpness: float, may_have_none: bool) -> np.ndarray:
     """Return the logarithm of each label's share in a softmax of scores, of which the last is for having no label."""
     logs = np.float32(sharpness) * (scores if may_have_none else scores[:, :-1])
     logs -= logs.max(axis=1, keepdims=True)

@@ -6,15 +6,16 @@ by which it can tell what was peculiar to a week. The other columns of wide spar
 have a slot in a table of weights, of which a row touches only its own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from streamhash.arrays.blocks import (
     Arrays,
+    BagBlock,
     Block,
     Matrix,
     as_dense,
@@ -46,7 +47,7 @@ _NO_VALUES, _NO_SLOTS = frozen(np.empty(0, np.float32)), frozen(np.empty(0, np.i
 
 
 class Prepared(NamedTuple):
-    """Rows as a network takes them."""
+    """Rows, or the instances of bags, as a network takes them."""
 
     dense: np.ndarray  # the scaled numeric columns, the marks of their gaps, and then the ramps
     # The other columns as CSR rows over the table's slots. An entry with a negative slot has no weights.
@@ -54,22 +55,22 @@ class Prepared(NamedTuple):
     slots: np.ndarray
     starts: np.ndarray
     columns: np.ndarray  # the column that each of those entries came from
+    offsets: Any = None  # the instances at which bags start
 
     @property
     def size(self) -> int:
-        """The number of rows."""
-        return len(self.dense)
+        """The number of rows or bags."""
+        return len(self.dense) if self.offsets is None else len(self.offsets) - 1
 
     def rows(self, start: int, stop: int) -> "Prepared":
-        """Return some consecutive rows, with no copy."""
-        return Prepared(self.dense[start:stop], self.values, self.slots, self.starts[start : stop + 1], self.columns)
+        """Return some consecutive rows or bags, with no copy."""
+        dense, values, slots, starts, columns, offsets = self
+        if offsets is not None:
+            start, stop, offsets = offsets[start], offsets[stop], offsets[start : stop + 1] - offsets[start]
+        return Prepared(dense[start:stop], values, slots, starts[start : stop + 1], columns, offsets)
 
 
-class Preparing(Protocol):
-    """Whatever turns a block into what a network takes, such as `Inputs`."""
-
-    def prepare(self, block: Block, /) -> Any:
-        """Return `Prepared` rows, or something that has their fields and methods."""
+Prepare = Callable[[Block], Prepared]
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,10 @@ class Inputs:
         if self.timing is not None and (n_bumps := self.timing[1]):
             dense[:, -n_bumps:] = _BUMP_HEIGHT / 2 * (dense[:, -n_bumps - 1 : -1] - dense[:, -n_bumps:])
         return Prepared(dense, values, slots, starts, columns)
+
+    def prepare_bags(self, bags: BagBlock) -> Prepared:
+        """Prepare each instance as a row."""
+        return self.prepare(bags.instances)._replace(offsets=np.array(bags.offsets))
 
 
 def _columns_of(block: Matrix, columns: np.ndarray) -> np.ndarray:

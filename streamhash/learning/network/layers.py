@@ -7,13 +7,14 @@ first layer, so that sparse rows fetch the weights of both paths at once.
 from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from streamhash.kernels.descent import activate, pass_back
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.layers import add_scores, add_table_rows, sigmoid, softmax, to_panels
+from streamhash.learning.network.inputs import Prepared
 
 _LEAST = 1e-12  # a probability counts as at least this, so that one row cannot make a loss infinite
 
@@ -70,10 +71,7 @@ class Shape(NamedTuple):
 
 
 class Network:
-    """The weights of a network: the flat `parameters` of its layers, and the `table` for sparse columns.
-
-    The `rows` that its methods take are `Prepared`.
-    """
+    """The weights of a network: the flat `parameters` of its layers, and the `table` for sparse columns."""
 
     def __init__(self, shape: Shape, parameters: np.ndarray, table: np.ndarray) -> None:
         self.shape, self.parameters, self.table = shape, parameters, table
@@ -91,7 +89,7 @@ class Network:
         network.matrices[0][:, linear], network.table[:, linear], network.biases[0][linear] = 0, 0, baseline
         return network
 
-    def forward(self, rows: Any, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    def forward(self, rows: Prepared, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the scores and each hidden layer's activations. `dropout(n)` gives the factors for n activations."""
         sums = rows.dense @ self.matrices[0]
         sums += self.biases[0]
@@ -113,7 +111,7 @@ class Network:
         return scores, activations
 
     def backward(
-        self, rows: Any, activations: list[np.ndarray], errors: np.ndarray, factor: float, out: "Network"
+        self, rows: Prepared, activations: list[np.ndarray], errors: np.ndarray, factor: float, out: "Network"
     ) -> np.ndarray:
         """Put the gradients of the parameters into `out`, and return those of the first layer's sums.
 
@@ -131,26 +129,16 @@ class Network:
         np.add.reduce(gradients, out=out.biases[0])
         return gradients
 
-    def scorer(self) -> "Scorer":
-        """Return what gives its scores as they are now."""
-        return Scorer(self)
-
-
-class Scorer:
-    """Gives the scores of a network that no longer changes, the same for a row whatever rows come with it."""
-
-    def __init__(self, network: Network) -> None:
-        self._network = network
-
     @cached_property
     def _laid_out(self) -> tuple[np.ndarray, ...]:
-        network, shape = self._network, self._network.shape
-        panels = to_panels(*network.matrices)
-        widths = np.array([*shape.hidden, shape.n_labels], np.int64)
-        return frozen(network.table), panels, frozen(network.parameters[shape.n_weights :]), widths
+        biases, widths = self.parameters[self.shape.n_weights :], [*self.shape.hidden, self.shape.n_labels]
+        return frozen(self.table), to_panels(*self.matrices), frozen(biases), np.array(widths, np.int64)
 
-    def add_to(self, scores: np.ndarray, rows: Any) -> np.ndarray:
-        """Add the rows' scores to a float64 array, and return that."""
+    def add_scores(self, scores: np.ndarray, rows: Prepared) -> np.ndarray:
+        """Add the rows' scores to a float64 array, and return that. They are the same whatever rows come along.
+
+        This keeps a layout of the weights, so a network that is still learning must be asked through a `copy.copy`.
+        """
         add_scores(rows.dense, rows.values, rows.slots, rows.starts, *self._laid_out, scores)
         return scores
 

@@ -5,24 +5,22 @@ worked out from sizes and never timed, so the same rows give the same model on a
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.blocks import Block, as_dense, is_sparse
+from streamhash.arrays.blocks import Block, is_sparse
 from streamhash.arrays.labels import trust_in
-from streamhash.learning.network.ensemble import Ensemble, Predictor, ScoreCalibration, calibrate
-from streamhash.learning.network.folds import Folds
-from streamhash.learning.network.inputs import MANY_LABELS, Inputs, Preparing, learn_inputs
+from streamhash.learning.network.ensemble import SHRINKAGES, Ensemble, Predictor, ScoreCalibration
+from streamhash.learning.network.inputs import MANY_LABELS, learn_inputs
 from streamhash.learning.network.layers import CROSS_ENTROPY, KL_DIVERGENCE, Network, Shape
-from streamhash.learning.network.shuffle import Page, Shuffled, means_of
-from streamhash.learning.network.train import Problem, Settings, Trial, Wishes, train, training_bytes
+from streamhash.learning.network.shuffle import Folds, Shuffled, means_of
+from streamhash.learning.network.train import Fit, Problem, Settings, Trial, Wishes, train, training_bytes
 from streamhash.learning.network.vectors import fit_vectors, vector_width
 from streamhash.runtime import progress
-from streamhash.runtime.budget import batches
 from streamhash.runtime.cache import hold
 from streamhash.runtime.executors import Executor
 from streamhash.runtime.threads import single_blas
@@ -46,6 +44,7 @@ _UNEVEN, _MIN_WEIGHT_POWER = 4, 0.25  # weights whose mean square is this many s
 _MIN_TABLE_RATE = 1 / 16
 _DAY_DECAY, _MAX_DECAY = 5.0, 20.0  # the rows of a day are alike, so they hold less than their number suggests
 _VOTE_STRENGTHS = 2.0 ** np.arange(-1, 11)
+_SHARPNESSES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2, 1.35, 1.5, 2.0)
 _EVEN_TRUST = 1.1  # the mean square of weights, in squared means, below which they make no difference
 _MIN_GAIN = 0.001  # the share of the loss that another setting must save
 
@@ -55,37 +54,10 @@ _STEP_WORK, _PARAMETER_WORK, _TABLE_WORK = 1.5e6, 20, 25  # of each step, parame
 _MAX_BYTES = 40 << 20  # of all networks together, unless one alone is larger
 
 _MAX_TABLE_VALUES = 1 << 25  # beyond this, the rarest sparse columns get no weights
-_WORDS_PER_NUMBER = 10
 _MAX_FIRST_LAYER = 1 << 22  # the weights that very many numeric columns get by default
 _SOME_ROWS, _ROWS_FOR_WIDE = 20_000, 200_000  # from each on, larger batches pay, and from the second on larger layers
 _SPARSE_HIDDEN, _DENSE_HIDDEN = (128,), (256, 128)
 _LARGE_SPARSE_HIDDEN, _LARGE_DENSE_HIDDEN = (64, 256), (256, 256)
-
-
-class Fit(NamedTuple):
-    """What has been learned, and from which rows."""
-
-    problem: Problem
-    first: Page  # the first few thousand shuffled rows
-    slot_shares: np.ndarray  # for each slot of the table, the share of all rows that have its column
-    predictor: Predictor
-    predictions: list[np.ndarray]  # for the rows of each of the first folds, those of a network that has not seen them
-    history: list[list[float]]  # pairs of an epoch and the held-out loss
-    chosen: dict[str, Any]  # the JSON of the settings that were chosen from the data
-
-    def held_out(self) -> Iterator[tuple[Page, np.ndarray]]:
-        """Yield the pages of those folds, each with its predictions."""
-        for fold, predictions in enumerate(self.predictions):
-            for page in self.problem.folds.held_out(fold).pages:
-                yield page, predictions[: page.size]
-                predictions = predictions[page.size :]
-
-    def held_out_labels(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield the dense labels, the probabilities and the weights of those rows, a few at a time."""
-        for page, predictions in self.held_out():
-            for rows in batches(page.size, page.labels.shape[1]):
-                labels = as_dense(page.labels[rows]).astype(np.float64)
-                yield labels, self.predictor.ensemble.expand(predictions[rows]), page.weights[rows]
 
 
 class Selected(NamedTuple):
@@ -115,7 +87,7 @@ class Selected(NamedTuple):
 
     def chosen(self) -> dict[str, Any]:
         """Return the JSON of what has been chosen."""
-        return chosen_for(self.problem, self.settings, len(self.networks))
+        return self.problem.chosen(self.settings, len(self.networks))
 
 
 def fit_network(shuffled: Shuffled, features: Features, wishes: Wishes, executor: Executor) -> Fit:
@@ -123,37 +95,21 @@ def fit_network(shuffled: Shuffled, features: Features, wishes: Wishes, executor
     pages, first, n_labels = shuffled.pages, shuffled.first, shuffled.first.labels.shape[1]
     hidden, epochs, seed = wishes
     inputs = learn_inputs(shuffled.training_rows(features), max_slots(hidden, first.labels))
+    folds = Folds(pages, first, inputs.prepare, seed, inputs.days)
     if is_sparse(first.labels):
-        return fit_with_vectors(shuffled, inputs, inputs, inputs.n_dense, wishes, partial(Predictor, inputs))
-    folds, shares = Folds(pages, first, inputs, seed), slot_shares(inputs, shuffled)
-    if hidden is None and n_labels > MANY_LABELS and pages.n_rows < _ROWS_FOR_WIDE and are_words(inputs, shuffled):
+        return fit_vectors(shuffled, folds, inputs, inputs.n_dense, wishes, partial(Predictor, inputs))
+    if hidden is None and n_labels > MANY_LABELS and pages.n_rows < _ROWS_FOR_WIDE and shuffled.are_words(inputs):
         hidden = ()  # each label has too few rows for more than its linear path
     if hidden is None and inputs.n_slots and pages.n_rows < _VERY_FEW_ROWS:
         hidden = _SMALL_SPARSE_HIDDEN
     hidden = default_hidden(inputs.n_dense, inputs.n_slots, pages.n_rows) if hidden is None else hidden
     shape = Shape(inputs.n_dense, inputs.n_slots, hidden, n_labels)
     loss = KL_DIVERGENCE if shuffled.has_one_label else CROSS_ENTROPY
-    problem = Problem(folds, inputs, Network, shape, loss, *shuffled.means, rows_per_step(pages.n_rows), seed)
+    problem = Problem(folds, inputs.prepare, Network, shape, loss, *shuffled.means, rows_per_step(pages.n_rows), seed)
     best = solve(problem, executor, epochs, shuffled.values_per_row)
-    predictor = Predictor(inputs, best.ensemble())
-    return Fit(best.problem, first, shares, predictor, best.predictions(), best.history(), best.chosen())
-
-
-def fit_with_vectors(
-    shuffled: Shuffled, inputs: Inputs, preparing: Preparing, n_dense: int, wishes: Wishes, predictor: Callable
-) -> Fit:
-    """Learn for labels that are so many that they get vectors. `predictor` makes one of an ensemble."""
-    if wishes.hidden is None and are_words(inputs, shuffled):
-        wishes = wishes._replace(hidden=())
-    shares = slot_shares(inputs, shuffled)
-    problem, ensemble, outputs, settings = fit_vectors(shuffled, preparing, n_dense, shares, wishes)
-    return Fit(problem, shuffled.first, shares, predictor(ensemble), [outputs], [], chosen_for(problem, settings))
-
-
-def chosen_for(problem: Problem, settings: Settings, n_networks: int = 1) -> dict[str, Any]:
-    """Return the JSON of what has been chosen."""
-    chosen = {"hidden": list(problem.shape.hidden), **settings._asdict()}
-    return chosen | {"networks": n_networks, "vote_strength": problem.vote_strength}
+    return Fit(
+        best.problem, shuffled, Predictor(inputs, best.ensemble()), best.predictions(), best.history(), best.chosen()
+    )
 
 
 def max_slots(hidden: tuple[int, ...] | None, labels: Block) -> int:
@@ -161,12 +117,6 @@ def max_slots(hidden: tuple[int, ...] | None, labels: Block) -> int:
     if is_sparse(labels):
         return _MAX_TABLE_VALUES // (vector_width(labels.shape[1]) + (hidden[0] if hidden else 0))
     return _MAX_TABLE_VALUES // (labels.shape[1] + (hidden or _SPARSE_HIDDEN)[0])
-
-
-def are_words(inputs: Inputs, shuffled: Shuffled) -> bool:
-    """Say whether nearly all of a row's values are sparse ones, as those of a text are."""
-    n_numbers = len(inputs.numeric) * shuffled.n_instances / shuffled.pages.n_rows
-    return shuffled.values_per_row > _WORDS_PER_NUMBER * n_numbers
 
 
 def default_hidden(n_dense: int, n_slots: int, n_rows: int) -> tuple[int, ...]:
@@ -182,58 +132,37 @@ def rows_per_step(n_rows: int) -> int:
     return 64 if n_rows < _SOME_ROWS else 128 if n_rows < _ROWS_FOR_WIDE else 256
 
 
-def slot_shares(inputs: Inputs, shuffled: Shuffled) -> np.ndarray:
-    """Return for each slot the mean number of entries that a row has in its column."""
-    shares, columns = np.zeros(inputs.n_slots), np.flatnonzero(inputs.slot_of >= 0)
-    if shuffled.column_counts is not None:
-        shares[inputs.slot_of[columns]] = shuffled.column_counts[columns] / shuffled.pages.n_rows
-    return shares
-
-
 def solve(
     problem: Problem, executor: Executor, epochs: int | None, values_per_row: float, instances_per_row: float = 1
 ) -> Selected:
-    """Learn a problem's networks if the budget has room for them. This moves the progress bar by one step."""
-    shape = problem.shape
-    n_kept = 2 * (_max_networks(shape) - 1)  # of the best setting and of the one on trial, besides the one in training
-    needs = {"the networks": n_kept * shape.nbytes + training_bytes(shape)}
-    with hold(needs, "Use a smaller `hidden`, or fewer features"):
-        return _select(problem, executor, epochs, values_per_row if shape.n_slots else 0, instances_per_row)
-
-
-def _max_networks(shape: Shape) -> int:
-    return max(1, min(_MAX_NETWORKS, _MAX_BYTES // shape.nbytes))
-
-
-def _select(
-    problem: Problem, executor: Executor, epochs: int | None, entries_per_row: float, instances_per_row: float
-) -> Selected:
     """Search the settings, or only the dropout if `epochs` is given. This moves the progress bar by one step."""
     shape, folds = problem.shape, problem.folds
-    step_work = _STEP_WORK + _PARAMETER_WORK * shape.n_parameters
-    row_work = 3 * shape.n_weights * instances_per_row + _TABLE_WORK * entries_per_row * shape.table[1]
-    row_work += step_work / problem.batch_rows + problem.preparing_work
+    table_work = _TABLE_WORK * values_per_row * shape.table[1] if shape.n_slots else 0
+    row_work = 3 * shape.n_weights * instances_per_row + table_work
+    row_work += (_STEP_WORK + _PARAMETER_WORK * shape.n_parameters) / problem.batch_rows + problem.preparing_work
     allowed = _ALLOWANCE / (folds.pages.n_rows * row_work)  # in epochs
     start = _first_settings(problem, int(folds.pages.n_rows * instances_per_row), epochs)
-    if not folds.holds_out:
-        return _Trainer(executor, start.epochs).judge(problem, [start], 1)[0]._replace(calibration=ScoreCalibration())
-    if start.epochs > allowed:
-        return _Trainer(executor, start.epochs).judge(problem, [start], 1)[0]
+    max_networks = max(1, min(_MAX_NETWORKS, _MAX_BYTES // shape.nbytes))
+    n_kept = 2 * (max_networks - 1)  # of the best setting and of the one on trial, besides the one in training
+    needs = {"the networks": n_kept * shape.nbytes + training_bytes(shape)}
+    with hold(needs, "Use a smaller `hidden`, or fewer features"):
+        if start.epochs > allowed or not folds.holds_out:
+            (only,) = _Trainer(executor, start.epochs).judge(problem, [start], 1)
+            return only if folds.holds_out else only._replace(calibration=ScoreCalibration())
 
-    n_networks = min(_max_networks(shape), _MAX_NETWORKS if folds.pages.n_rows < _FEW_ROWS else _WHOLE_NETWORKS)
-    n_folds = min(n_networks, _TRIAL_FOLDS)
-    searched = min(allowed, max(_MAX_SEARCH_EPOCHS, 3 * start.epochs))
-    trainer = _Trainer(executor, (n_folds + 1) * min(searched, 12 * start.epochs))
-    uneven = folds.mean_of(lambda page: (page.weights / problem.mean_weight) ** 2) > _UNEVEN
-    best = _weigh_votes(trainer, *trainer.judge(problem, [start], n_folds))
-    factor = 1 if epochs is not None else 2 if shape.n_slots else 3  # by which the search changes the epochs
-    best = _search(trainer, best, partial(_climb, best.settings, searched, factor, uneven))
-    if n_networks == n_folds and folds.n_folds >= _MANY_FOLDS:
-        return best
-    n_whole = min(n_networks, _WHOLE_NETWORKS)
-    best = best._replace(networks=best.networks[: n_networks - n_whole])
-    wholes = trainer.learn(best.problem, [best.settings], range(folds.n_folds, folds.n_folds + n_whole))
-    return best._replace(networks=[*(network for network, _ in wholes), *best.networks])
+        n_networks = max_networks if folds.pages.n_rows < _FEW_ROWS else min(max_networks, _WHOLE_NETWORKS)
+        n_folds, n_whole = min(n_networks, _TRIAL_FOLDS), min(n_networks, _WHOLE_NETWORKS)
+        searched = min(allowed, max(_MAX_SEARCH_EPOCHS, 3 * start.epochs))
+        trainer = _Trainer(executor, (n_folds + 1) * min(searched, 12 * start.epochs))
+        uneven = folds.mean_of(lambda page: (page.weights / problem.mean_weight) ** 2) > _UNEVEN
+        best = _weigh_votes(trainer, *trainer.judge(problem, [start], n_folds))
+        factor = 1 if epochs is not None else 2 if shape.n_slots else 3  # by which the search changes the epochs
+        best = _search(trainer, best, partial(_climb, best.settings, searched, factor, uneven))
+        if n_networks == n_folds and folds.n_folds >= _MANY_FOLDS:
+            return best
+        best = best._replace(networks=best.networks[: n_networks - n_whole])
+        wholes = trainer.learn(best.problem, [best.settings], range(folds.n_folds, folds.n_folds + n_whole))
+        return best._replace(networks=[*(network for network, _ in wholes), *best.networks])
 
 
 def _first_settings(problem: Problem, n_rows: int, epochs: int | None) -> Settings:
@@ -291,8 +220,13 @@ def _calibrated(selected: Selected, problem: Problem) -> Selected:
         return selected
     folds = [problem.folds.held_out(fold) for fold in range(len(selected.trials))]
     labels, weights = map(np.concatenate, zip(*((fold.labels, fold.weights) for fold in folds), strict=True))
-    calibration, loss = calibrate(problem.loss, scores, labels, weights, problem.mean_labels)
-    return selected._replace(calibration=calibration, loss=loss)
+
+    def loss_of(calibration: ScoreCalibration) -> float:
+        return problem.loss.mean(labels, calibration.predictor(problem.loss, problem.mean_labels)(scores), weights)
+
+    best = min((ScoreCalibration(sharpness) for sharpness in _SHARPNESSES), key=loss_of)
+    best = min((best._replace(shrinkage=shrinkage) for shrinkage in SHRINKAGES), key=loss_of)
+    return selected._replace(calibration=best, loss=loss_of(best))
 
 
 def _weigh_votes(trainer: _Trainer, plain: Selected) -> Selected:

@@ -2,9 +2,11 @@
 
 Each row's position in the shuffled order follows from its number and the seed, and the rows with the first
 positions are the sample. They are written as runs that are sorted by position, and the runs are then merged into
-pages. The pages have a fixed size, so that the budget decides only where they lie.
+pages. The pages have a fixed size, so that the budget decides only where they lie. Folds keep held-out rows as new to
+a network as a query will be.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -24,10 +26,13 @@ from streamhash.arrays.blocks import (
     sparse_columns,
     stack,
 )
-from streamhash.arrays.offsets import ceil_div
+from streamhash.arrays.labels import trust_in
+from streamhash.arrays.offsets import ceil_div, offsets_of, rows_in
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.kernels.chance import shuffled_positions
-from streamhash.learning.network.inputs import MANY_LABELS, TrainingRows
+from streamhash.kernels.digests import mixed_words
+from streamhash.learning.copies import are_categories
+from streamhash.learning.network.inputs import MANY_LABELS, Inputs, Prepare, TrainingRows
 from streamhash.learning.sampling import instances_of
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
@@ -43,9 +48,17 @@ _MAX_PAGE_VALUES = 1 << 23  # very wide rows and large bags get fewer rows in a 
 _FIRST_VALUES, _MAX_FIRST_PAGES, _MIN_FIRST_ROWS = 1 << 21, 8, 32
 _MIN_RUN_BYTES = 4 << 20  # the merge reads from every run for each run's worth of rows, so runs must not be tiny
 
-MAX_OUTPUTS = 512  # more classes or tags get vectors, and no longer an output each
+_MIN_FOLDS = 5
+_MIN_DAY_FOLDS, _DAYS_PER_FOLD = 10, 30  # a fold of whole days needs enough of them to judge by
+_HELD_OUT_ROWS = 5000  # enough to judge by, so a fold of large data is no larger
+_HELD_OUT_VALUES, _MIN_HELD_OUT_ROWS = 1 << 18, 256  # with many labels, the scores of a fold bound its rows
+_HELD_OUT_FOR_VECTORS = 1000  # which are never learned, and take long to predict
+_EXTREME_SQUARE = 16  # the mean square of a row's scaled values, which is about 1 in a usual row
+_MIN_ROWS = 20  # with fewer distinct rows, none can be spared
 
-Tidy = Callable[[Block], Block]  # brings rows into the one form in which they are learned from
+_MAX_OUTPUTS = 512  # more classes or tags get vectors, and no longer an output each
+_MAX_INSTANCES = 4096  # of a bag that the networks learn from. Predictions use all.
+_WORDS_PER_NUMBER = 10  # a row with more values than this for each numeric one counts as a text
 
 
 class Page(NamedTuple):
@@ -134,8 +147,19 @@ class Shuffled(NamedTuple):
         first, n_labels = instances_of(self.first.features), self.first.labels.shape[1]
         return TrainingRows(features, first, blocks, self.n_instances, self.column_counts, n_labels)
 
+    def are_words(self, inputs: Inputs) -> bool:
+        """Say whether nearly all of a row's values are sparse ones, as those of a text are."""
+        return self.values_per_row > _WORDS_PER_NUMBER * (len(inputs.numeric) * self.n_instances / self.pages.n_rows)
 
-def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical, allows_gaps: bool = False) -> Shuffled:
+    def slot_shares(self, inputs: Inputs) -> np.ndarray:
+        """Return for each slot the mean number of entries that a row has in its column."""
+        shares, columns = np.zeros(inputs.n_slots), np.flatnonzero(inputs.slot_of >= 0)
+        if self.column_counts is not None:
+            shares[inputs.slot_of[columns]] = self.column_counts[columns] / self.pages.n_rows
+        return shares
+
+
+def shuffle(rows: Rows, size: int, seed: int, allows_gaps: bool = False) -> Shuffled:
     """Check every row of the columns "features", "labels", "weights" and "totals", and shuffle `size` of them."""
     budget = current_budget()
     run_bytes = max(_MIN_RUN_BYTES, budget.segment // 2)  # a merge holds four copies of as much
@@ -149,15 +173,18 @@ def shuffle(rows: Rows, size: int, seed: int, tidy: Tidy = canonical, allows_gap
         require_finite(features, allows_gaps=allows_gaps)
         positions = shuffled_positions(first_row, first_row + len(weights), n_rows, seed)
         own, sums = np.flatnonzero((positions < size) & (weights > 0)), labels.sum(axis=1)
-        features, labels = tidy(features[own]), labels[own].astype(np.float32)
-        given = features, labels if labels.shape[1] > MAX_OUTPUTS else as_dense(labels), weights[own], totals[own]
+        features, labels = _tidied(features[own]), labels[own].astype(np.float32)
+        given = features, labels if labels.shape[1] > _MAX_OUTPUTS else as_dense(labels), weights[own], totals[own]
         return Page(*given, first_row + own, positions[own], fingerprints(features)), sums.min(), sums.max()
 
     for page, least, most in rows.stream(pick, list(rows.columns), numbered=True, result_bytes=rows.block_bytes / 2):
         instances = instances_of(page.features)
         least_sum, greatest_sum = min(least_sum, least), max(greatest_sum, most)
         if is_sparse(instances) or page.labels.shape[1] > MANY_LABELS:
-            counts = _count_columns(counts, instances)
+            if counts is None:
+                counts = np.zeros(min(_MAX_SLOTS, 1 << (instances.shape[1] - 1).bit_length()), np.int64)
+            columns = instances.nonzero()[1] if isinstance(instances, np.ndarray) else instances.indices
+            np.add.at(counts, columns & (len(counts) - 1), 1)
         n_values, n_instances = n_values + instances.size, n_instances + instances.shape[0]
         if waiting_bytes >= run_bytes:
             runs.append(_sorted(waiting))
@@ -195,11 +222,14 @@ def means_of(pages: Shelf) -> tuple[np.ndarray, float]:
     return label_sums / total, total / pages.n_rows
 
 
-def _count_columns(counts: np.ndarray | None, rows: Block) -> np.ndarray:
-    if counts is None:
-        counts = np.zeros(min(_MAX_SLOTS, 1 << (rows.shape[1] - 1).bit_length()), np.int64)
-    np.add.at(counts, (rows.indices if is_sparse(rows) else rows.nonzero()[1]) & (len(counts) - 1), 1)
-    return counts
+def _tidied(block: Block) -> Block:
+    """Bring rows into the one form that is learned from. A bag loses the order of its instances, and any surplus."""
+    if not isinstance(block, BagBlock):
+        return canonical(block)
+    instances, sizes = canonical(block.instances), np.diff(block.offsets)
+    order = np.lexsort((fingerprints(instances), np.repeat(np.arange(len(sizes)), sizes)))
+    kept = np.minimum(sizes, _MAX_INSTANCES)
+    return BagBlock(instances[order[rows_in(block.offsets[:-1], kept)]], offsets_of(kept))
 
 
 def _sorted(pages: list[Page]) -> Page:
@@ -217,3 +247,82 @@ def _merge_runs(runs: Shelf, size: int) -> Iterator[Page]:
     for number in range(len(runs)):
         edges = size * number // len(runs), size * (number + 1) // len(runs)
         yield _sorted([run.take(np.arange(*np.searchsorted(run.positions, edges))) for run in runs])
+
+
+class HeldOut(NamedTuple):
+    """The rows that a network is judged on, with their labels and weights as one array each."""
+
+    pages: Shelf
+    labels: np.ndarray
+    weights: np.ndarray
+    n_training: int  # how many rows the network learns from
+
+
+class Folds:
+    """A division of shuffled rows into folds.
+
+    Rows with the same features share a fold, unless those are a few categories. Where `days_of` finds a date in
+    them, so do all rows of a day. The `pages` have all rows, and `first` those of the first few.
+    """
+
+    def __init__(self, pages: Shelf, first: Page, prepare: Prepare, seed: int, days_of: Callable | None = None) -> None:
+        self.pages, self.prepare, self._days_of, self._salt = pages, prepare, days_of, np.uint64(2 * seed + 1)
+        self._max_rows = int(np.clip(_HELD_OUT_VALUES / first.labels.shape[1], _MIN_HELD_OUT_ROWS, _HELD_OUT_ROWS))
+        if is_sparse(first.labels):
+            self._max_rows = _HELD_OUT_FOR_VECTORS
+        # The number of folds. A fold with a higher number has no rows, so its network learns from all.
+        self.n_folds = max(_MIN_FOLDS * (1 + is_sparse(first.labels)), pages.n_rows // self._max_rows)
+        self._by_features = not are_categories(first.readers()[0], first.prints)
+        # Whether there are rows to spare. If not, one network learns from all rows and is judged on them too.
+        self.holds_out = (len(np.unique(first.prints)) if self._by_features else first.size) >= _MIN_ROWS
+        days = days_of(first.features) if days_of else None
+        self.by_days = days is not None  # whether whole days are held out
+        if days is not None:
+            self.n_folds = min(self.n_folds, max(_MIN_DAY_FOLDS, len(np.unique(days)) // _DAYS_PER_FOLD))
+        self._held_out: dict[int, HeldOut] = {}
+
+    def _is_in(self, page: Page, fold: int) -> np.ndarray:
+        if not self.holds_out:
+            return np.full(page.size, fold == 0)
+        lots = (page.prints * self._salt) >> np.uint64(32) if self._by_features else page.positions
+        if self._days_of and (days := self._days_of(page.features)) is not None:
+            lots = np.where(np.isnan(days), lots, (mixed_words(days.view(np.uint64)) * self._salt) >> np.uint64(32))
+        return lots % self.n_folds == fold
+
+    def trusting(self, strength: float) -> "Folds":
+        """Return the same folds, in which a row with few votes counts for less. See `trust_in`."""
+        folds = copy.copy(self)
+        pages = (page._replace(weights=page.weights * trust_in(page.totals, strength)) for page in self.pages)
+        folds.pages, folds._held_out = Shelf(blocks=pages, room=current_budget().part), {}
+        return folds
+
+    def mean_of(self, values: Callable[[Page], np.ndarray]) -> float:
+        """Return the mean over all rows of something that is worked out for each row of a page."""
+        return sum(values(page).sum() for page in self.pages) / self.pages.n_rows
+
+    def training_rows(self, page: Page, fold: int) -> np.ndarray:
+        """Return the numbers of a page's rows that a fold's network learns from."""
+        return np.flatnonzero(~self._is_in(page, fold)) if self.holds_out else np.arange(page.size)
+
+    def held_out(self, fold: int) -> HeldOut:
+        """Return the rows of a fold, or the first of them if copies have made it very large."""
+        size = 0
+
+        def portions() -> Iterator[Page]:
+            """Yield the rows up to a limit, and count them all. An extreme row's loss would decide every choice."""
+            nonlocal size
+            for page in self.pages:
+                rows = np.flatnonzero(self._is_in(page, fold))
+                if size < 2 * self._max_rows:
+                    some = page.take(rows)
+                    dense = self.prepare(some.features).dense
+                    yield some.take(np.flatnonzero(np.square(dense).sum(axis=1) <= _EXTREME_SQUARE * dense.shape[1]))
+                size += len(rows)
+
+        if fold not in self._held_out:
+            first = self.pages[0]
+            pages = Shelf(blocks=cut_into_pages(portions(), first.size), room=current_budget().batch)
+            labels = stack([first.labels[:0], *(page.labels for page in pages)]).astype(np.float64)
+            weights = np.concatenate([first.weights[:0], *(page.weights for page in pages)])
+            self._held_out[fold] = HeldOut(pages, labels, weights, self.pages.n_rows - (size if self.holds_out else 0))
+        return self._held_out[fold]

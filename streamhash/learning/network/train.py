@@ -1,6 +1,7 @@
 """Learn one network by gradient descent on mini-batches, a page of shuffled rows at a time."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import partial
 from itertools import pairwise
 from operator import call
@@ -8,15 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.blocks import Block, is_sparse
+from streamhash.arrays.blocks import Block, as_dense, is_sparse
 from streamhash.arrays.offsets import ceil_div, offsets_of
 from streamhash.kernels.descent import adagrad, adamw
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.layers import add_table_rows
 from streamhash.kernels.scaling import UNKNOWN
-from streamhash.learning.network.folds import Folds, HeldOut
-from streamhash.learning.network.inputs import Prepared, Preparing
+from streamhash.learning.network.ensemble import Predictor
+from streamhash.learning.network.inputs import Prepare, Prepared
 from streamhash.learning.network.layers import Loss, Network, Shape
+from streamhash.learning.network.shuffle import Folds, Page, Shuffled
+from streamhash.runtime.budget import batches
 from streamhash.runtime.threads import in_threads
 
 # These were chosen on validation rows of the reference sets and of the words.
@@ -62,7 +65,7 @@ class Problem(NamedTuple):
     """What all networks of one fit share."""
 
     folds: Folds
-    inputs: Preparing
+    prepare: Prepare
     network_class: type[Network]
     shape: Shape
     loss: Loss
@@ -78,12 +81,42 @@ class Problem(NamedTuple):
     # What it costs to prepare a row in each epoch, counted in multiplications, where that is not negligible.
     preparing_work: float = 0.0
 
+    def chosen(self, settings: Settings, n_networks: int = 1) -> dict[str, Any]:
+        """Return the JSON of what has been chosen."""
+        chosen = {"hidden": list(self.shape.hidden), **settings._asdict()}
+        return chosen | {"networks": n_networks, "vote_strength": self.vote_strength}
+
 
 class Trial(NamedTuple):
     """A network's scores for the rows that it has not seen, and pairs of an epoch and the loss on those rows."""
 
     scores: np.ndarray
     history: list[tuple[float, float]]
+
+
+class Fit(NamedTuple):
+    """What has been learned, and from which rows."""
+
+    problem: Problem
+    shuffled: Shuffled
+    predictor: Predictor
+    predictions: list[np.ndarray]  # for the rows of each of the first folds, those of a network that has not seen them
+    history: list[list[float]]  # pairs of an epoch and the held-out loss
+    chosen: dict[str, Any]  # the JSON of the settings that were chosen from the data
+
+    def held_out(self) -> Iterator[tuple[Page, np.ndarray]]:
+        """Yield the pages of those folds, each with its predictions."""
+        for fold, predictions in enumerate(self.predictions):
+            for page in self.problem.folds.held_out(fold).pages:
+                yield page, predictions[: page.size]
+                predictions = predictions[page.size :]
+
+    def held_out_labels(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield the dense labels, the probabilities and the weights of those rows, a few at a time."""
+        for page, predictions in self.held_out():
+            for rows in batches(page.size, page.labels.shape[1]):
+                labels = as_dense(page.labels[rows]).astype(np.float64)
+                yield labels, self.predictor.ensemble.expand(predictions[rows]), page.weights[rows]
 
 
 class _Dropout:
@@ -104,11 +137,10 @@ class _Dropout:
 class Descent:
     """A network, and the state of its optimisers: AdamW for the layers and Adagrad for the table."""
 
-    def __init__(self, problem: Problem, settings: Settings, random: np.random.Generator) -> None:
-        shape, self._loss = problem.shape, problem.loss
-        self.network = self._initial(problem, random)
-        self._gradients = Network(shape, np.zeros_like(self.network.parameters), self.network.table[:0])
-        flat = [self.network.parameters, self._gradients.parameters, *np.zeros((2, shape.n_parameters), np.float32)]
+    def __init__(self, problem: Problem, settings: Settings, network: Network, random: np.random.Generator) -> None:
+        shape, self._loss, self.network = problem.shape, problem.loss, network
+        self._gradients = Network(shape, np.zeros_like(network.parameters), network.table[:0])
+        flat = [network.parameters, self._gradients.parameters, *np.zeros((2, shape.n_parameters), np.float32)]
         edges = offsets_of([inputs * outputs for inputs, outputs in shape.layers])
         speeds = [float(np.clip(np.sqrt(_USUAL_INPUTS / max(1, inputs)), 1, _MAX_SPEED)) for inputs, _ in shape.layers]
         self._parts = [  # each has its arrays, its rate and its weight decay
@@ -122,9 +154,6 @@ class Descent:
         self._table_rates = settings.table_rate * _HIDDEN_RATE, settings.table_rate * linear_rate
         self._dropout, self._steps = _Dropout(settings.dropout, random), 0
 
-    def _initial(self, problem: Problem, random: np.random.Generator) -> Network:
-        return problem.network_class.initial(problem.shape, problem.loss.scores_of(problem.mean_labels), random)
-
     def _errors(self, scores: np.ndarray, labels: Block, weights: np.ndarray, pace: float) -> np.ndarray:
         """Return the gradients of the network's outputs."""
         errors = self._loss.predict(scores)
@@ -132,10 +161,10 @@ class Descent:
         errors *= weights
         return errors
 
-    def steps(self, batches: Iterator[Batch], total: int) -> Iterator[int]:
+    def steps(self, given: Iterator[Batch], total: int) -> Iterator[int]:
         """Take a step on each batch, of `total` rows in all, and yield how many rows have been done."""
         done = 0
-        for rows, labels, weights in batches:
+        for rows, labels, weights in given:
             pace = _pace_at((done + len(weights) / 2) / total)
             first = self._move_layers(rows, self.network.forward(rows, self._dropout), labels, weights, pace)
             if self.network.shape.n_slots:
@@ -143,7 +172,7 @@ class Descent:
             done += len(weights)
             yield done
 
-    def overlapping_steps(self, batches: Iterator[Batch], total: int) -> Iterator[int]:
+    def overlapping_steps(self, given: Iterator[Batch], total: int) -> Iterator[int]:
         """Do the same on two threads. The table learns a step late, whether or not there is a second thread."""
         network, done = self.network, 0
 
@@ -151,7 +180,7 @@ class Descent:
             """Take the table's part of the last step, and look up the rows of the next."""
             if late:
                 self._move_table(*late)
-            if (batch := next(batches, None)) is None:
+            if (batch := next(given, None)) is None:
                 return None
             rows, sums = batch[0], np.zeros((batch[0].size, network.shape.table[1]), np.float32)
             add_table_rows(rows.values, rows.slots, rows.starts, frozen(network.table), sums)
@@ -194,7 +223,7 @@ def _pace_at(progress: float) -> float:
 
 
 def training_bytes(shape: Shape) -> int:
-    """Return the memory that `train` takes for a network: it, its gradients, its optimisers and its scorer."""
+    """Return the memory that `train` takes for a network: it, its gradients, its optimisers and its layout."""
     return shape.nbytes + 4 * 4 * shape.n_parameters + 8 * shape.n_slots
 
 
@@ -206,26 +235,35 @@ def train(
 
     At each check, `report` is given the share of the work since the last one, the epoch and the held-out loss.
     """
-    random = np.random.default_rng([problem.seed, fold])
-    descent, held_out = Descent(problem, settings, random), problem.folds.held_out(fold)
-    scores = _scores(descent.network, problem.inputs, held_out)
-    history = [(0.0, _loss(problem.loss, scores, held_out))]
-    total = settings.epochs * problem.folds.n_training(fold)
+    random, loss = np.random.default_rng([problem.seed, fold]), problem.loss
+    network = problem.network_class.initial(problem.shape, loss.scores_of(problem.mean_labels), random)
+    descent = Descent(problem, settings, network, random)
+    pages, labels, weights, n_training = problem.folds.held_out(fold)
+    history: list[tuple[float, float]] = []
+
+    def check() -> np.ndarray:
+        """Note the held-out loss, and return the scores."""
+        now, n_labels = copy(network), problem.shape.n_labels
+        parts = [now.add_scores(np.zeros((page.size, n_labels)), problem.prepare(page.features)) for page in pages]
+        scores, epoch = np.concatenate([np.empty((0, n_labels)), *parts]), settings.epochs * len(history) / _CHECKS
+        history.append((epoch, loss.mean(labels, loss.predict(scores), weights) if len(scores) else np.nan))
+        return scores
+
+    scores, total = check(), settings.epochs * n_training
     if problem.shape.n_slots and problem.network_class is Network and problem.folds.pages.n_rows >= _OVERLAPPING_ROWS:
         steps = descent.overlapping_steps(batches_of_epochs(problem, settings, fold, *random.spawn(1)), total)
     else:
         steps = descent.steps(batches_of_epochs(problem, settings, fold, random), total)
     for done in steps:
         while done * _CHECKS >= total * len(history):
-            scores = _scores(descent.network, problem.inputs, held_out)
-            history.append((settings.epochs * len(history) / _CHECKS, _loss(problem.loss, scores, held_out)))
-            if not (np.isfinite(scores).all() and np.isfinite(descent.network.parameters).all()):
+            scores = check()
+            if not (np.isfinite(scores).all() and np.isfinite(network.parameters).all()):
                 raise ValueError(
                     f"The network's loss is not finite in epoch {ceil_div(settings.epochs * done, total)}, so nothing "
                     "was stored. Look for extreme values in the features or in sample_weight."
                 )
             report(1 / _CHECKS, *history[-1])
-    return descent.network, Trial(scores, history)
+    return network, Trial(scores, history)
 
 
 def batches_of_epochs(problem: Problem, settings: Settings, fold: int, random: np.random.Generator) -> Iterator[Batch]:
@@ -239,7 +277,7 @@ def batches_of_epochs(problem: Problem, settings: Settings, fold: int, random: n
             page = page.take(random.permutation(problem.folds.training_rows(page, fold)))
             if not page.size:
                 continue
-            rows, weights = problem.inputs.prepare(page.features), page.weights / problem.mean_weight
+            rows, weights = problem.prepare(page.features), page.weights / problem.mean_weight
             weights = (weights**power / scale).astype(np.float32)[:, None]
             n_batches = max(1, round(page.size / problem.batch_rows))
             if settings.input_dropout:
@@ -250,13 +288,3 @@ def batches_of_epochs(problem: Problem, settings: Settings, fold: int, random: n
                 if settings.input_dropout and not is_sparse(page.labels):
                     np.multiply(batch.dense, dropout(batch.dense.size).reshape(batch.dense.shape), out=batch.dense)
                 yield batch, page.labels[start:stop], weights[start:stop]
-
-
-def _scores(network: Network, inputs: Preparing, held_out: HeldOut) -> np.ndarray:
-    scorer, n_labels = network.scorer(), network.shape.n_labels
-    scores = [scorer.add_to(np.zeros((page.size, n_labels)), inputs.prepare(page.features)) for page in held_out.pages]
-    return np.concatenate([np.empty((0, n_labels)), *scores])
-
-
-def _loss(loss: Loss, scores: np.ndarray, held_out: HeldOut) -> float:
-    return loss.mean(held_out.labels, loss.predict(scores), held_out.weights) if len(scores) else np.nan

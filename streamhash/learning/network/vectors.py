@@ -4,26 +4,17 @@ Each true label of a row competes in a softmax with the wrong labels of the samp
 ones. The sample is the labels of the step's rows and some random ones. So its time does not depend on their number.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 
-from streamhash.arrays.blocks import Block, as_dense
-from streamhash.learning.network.ensemble import (
-    LabelVectors,
-    ScoreCalibration,
-    VectorEnsemble,
-    fit_odds,
-    log_shares,
-    unit_rows,
-)
-from streamhash.learning.network.folds import Folds
-from streamhash.learning.network.inputs import Prepared, Preparing
+from streamhash.arrays.blocks import Block
+from streamhash.learning.network.ensemble import LabelVectors, Predictor, ScoreCalibration, VectorEnsemble, unit_rows
+from streamhash.learning.network.inputs import Inputs, Prepared
 from streamhash.learning.network.layers import COUNT_DIVERGENCE, Network, Shape
-from streamhash.learning.network.shuffle import Shuffled
-from streamhash.learning.network.train import Descent, Problem, Settings, Wishes, batches_of_epochs, training_bytes
+from streamhash.learning.network.shuffle import Folds, Shuffled
+from streamhash.learning.network.train import Descent, Fit, Problem, Settings, Wishes, batches_of_epochs, training_bytes
 from streamhash.runtime import progress
-from streamhash.runtime.budget import batches
 from streamhash.runtime.cache import hold
 
 # These were chosen on validation rows of WordNet.
@@ -37,8 +28,6 @@ _DROPOUTS = 0.1, 0.5  # of hidden units, and of sparse entries
 
 _MAX_WIDTH, _MAX_VECTOR_VALUES = 256, 1 << 26  # with very many labels, the vectors get shorter
 _HIDDEN = (256,)
-_SHARPNESSES = (0.4, 0.6, 0.8, 1.0, 1.2, 1.45, 1.75, 2.1, 2.6, 3.2)
-_CANDIDATES = 20  # of each held-out row, on which the odds of labels are fitted
 
 
 def vector_width(n_labels: int) -> int:
@@ -46,36 +35,22 @@ def vector_width(n_labels: int) -> int:
     return min(_MAX_WIDTH, _MAX_VECTOR_VALUES // n_labels)
 
 
-@dataclass(frozen=True)
-class _Weighing:
-    """Prepares rows as `VectorEnsemble` shows them to its network."""
-
-    inputs: Preparing
-    labels: LabelVectors
-
-    def prepare(self, block: Block) -> Prepared:
-        return self.labels.weighed(self.inputs.prepare(block))
-
-
 class _SampledDescent(Descent):
     """Moves the vectors of the sampled labels along with the network."""
 
     def __init__(self, problem: Problem, settings: Settings, labels: LabelVectors, random: np.random.Generator) -> None:
-        super().__init__(problem, settings, random)
+        network = Network.initial(problem.shape, np.zeros(problem.shape.n_labels), random)
+        random.standard_normal(dtype=np.float32, out=network.table)
+        network.table *= _TABLE_DEVIATION
+        for bias in network.biases:  # so that no output starts at the length 0
+            bias[:] = _TABLE_DEVIATION * random.standard_normal(len(bias))
+        super().__init__(problem, settings, network, random)
         self._table_rates, self._table_squares[:] = (_TABLE_RATE, _TABLE_RATE), _FIRST_SQUARE
         self._labels, self._random = labels, random
         self._squares = np.full(len(labels.biases), _FIRST_SQUARE, np.float32)
         shares = np.append(problem.mean_labels, max(0, 1 - problem.mean_labels.sum())).clip(max=0.999)
         is_missed = (1 - shares) ** _STEP_ROWS * (1 - 1 / len(shares)) ** _RANDOM_LABELS
         self._log_chances = np.log1p(-is_missed).astype(np.float32)  # of each label to be in a step's sample
-
-    def _initial(self, problem: Problem, random: np.random.Generator) -> Network:
-        network = Network.initial(problem.shape, np.zeros(problem.shape.n_labels), random)
-        random.standard_normal(dtype=np.float32, out=network.table)
-        network.table *= _TABLE_DEVIATION
-        for bias in network.biases:  # so that no output starts at the length 0
-            bias[:] = _TABLE_DEVIATION * random.standard_normal(len(bias))
-        return network
 
     def _errors(self, scores: np.ndarray, labels: Block, weights: np.ndarray, pace: float) -> np.ndarray:
         (outputs, lengths), n_vectors = unit_rows(scores), len(self._squares)
@@ -106,13 +81,14 @@ class _SampledDescent(Descent):
 
 
 def fit_vectors(
-    shuffled: Shuffled, inputs: Preparing, n_dense: int, slot_shares: np.ndarray, wishes: Wishes
-) -> tuple[Problem, VectorEnsemble, np.ndarray, Settings]:
-    """Learn from all folds but the first. Also returns the predictions for that one, and moves the bar by one step."""
-    (mean_labels, mean_weight), n_rows, (hidden, epochs, seed) = shuffled.means, shuffled.pages.n_rows, wishes
-    folds = Folds(shuffled.pages, shuffled.first, inputs, seed)
+    shuffled: Shuffled, folds: Folds, inputs: Inputs, n_dense: int, wishes: Wishes, predictor: Callable[..., Predictor]
+) -> Fit:
+    """Learn from all folds but the first, and move the bar by one step. `predictor` makes one of an ensemble."""
+    (mean_labels, _), n_rows, (hidden, epochs, seed) = shuffled.means, shuffled.pages.n_rows, wishes
+    if hidden is None:
+        hidden = () if shuffled.are_words(inputs) else _HIDDEN
     n_vectors, width, random = len(mean_labels) + 1, vector_width(len(mean_labels)), np.random.default_rng(seed)
-    shape = Shape(n_dense, len(slot_shares), _HIDDEN if hidden is None else hidden, width)
+    shape = Shape(n_dense, inputs.n_slots, hidden, width)
     settings = Settings(epochs or int(np.clip(round(100 / n_rows**0.25), 3, 20)), *_DROPOUTS)
     needs = {"the network": training_bytes(shape), "the vectors of the labels": 2 * 4 * n_vectors * width}
     with hold(needs, "Use fewer labels"):
@@ -120,13 +96,16 @@ def fit_vectors(
         labels = LabelVectors(
             random.standard_normal((n_vectors, width), np.float32),
             (_PRIOR * np.log(counts + 0.1)).astype(np.float32),
-            np.append(np.maximum(-np.log(slot_shares), 0.01) ** _RARITY_POWER, 0).astype(np.float32),
+            np.append(np.maximum(-np.log(shuffled.slot_shares(inputs)), 0.01) ** _RARITY_POWER, 0).astype(np.float32),
         )
         labels.vectors[:] *= _VECTOR_DEVIATION
-        weighing = _Weighing(inputs, labels)
-        problem = Problem(folds, weighing, Network, shape, COUNT_DIVERGENCE, mean_labels, mean_weight, _STEP_ROWS, seed)
+
+        def prepare(block: Block) -> Prepared:
+            return labels.weighed(folds.prepare(block))
+
+        problem = Problem(folds, prepare, Network, shape, COUNT_DIVERGENCE, *shuffled.means, _STEP_ROWS, seed)
         descent = _SampledDescent(problem, settings, labels, random)
-        total, before = settings.epochs * folds.n_training(0), 0
+        total, before = settings.epochs * folds.held_out(0).n_training, 0
         for done in descent.steps(batches_of_epochs(problem, settings, 0, random), total):
             progress.advance((done - before) / total)
             before = done
@@ -135,26 +114,7 @@ def fit_vectors(
             raise ValueError("The network's loss is not finite. Look for extreme values in the features or weights.")
         ensemble = VectorEnsemble(descent.network, labels, mean_labels, ScoreCalibration(), None)
         held_out = folds.held_out(0)
-        outputs = [ensemble.predict(inputs.prepare(page.features)) for page in held_out.pages]
+        outputs = [ensemble.predict(folds.prepare(page.features)) for page in held_out.pages]
         predictions = np.concatenate([np.empty((0, width), np.float32), *outputs])
-        calibrated = _calibrated(ensemble, predictions, held_out.labels, not shuffled.has_one_label)
-    return problem, calibrated, predictions, settings
-
-
-def _calibrated(ensemble: VectorEnsemble, predictions: np.ndarray, labels: Block, are_sets: bool) -> VectorEnsemble:
-    """Choose the sharpness under which the held-out labels are the likeliest, and for sets the odds of a label."""
-    slices, likelihoods = list(batches(len(predictions), labels.shape[1])), np.zeros(len(_SHARPNESSES))
-    for batch in slices:
-        scores = ensemble.scores(predictions[batch])
-        likelihoods += [log_shares(scores, one, are_sets)[labels[batch].nonzero()].sum() for one in _SHARPNESSES]
-    sharpness, odds = _SHARPNESSES[likelihoods.argmax()] if labels.nnz else 1.0, None
-    if are_sets:
-        logs, are_true = [], []
-        for batch in slices:
-            own = log_shares(ensemble.scores(predictions[batch]), sharpness, True)
-            best = np.argpartition(own, -_CANDIDATES, axis=1)[:, -_CANDIDATES:]
-            logs.append(np.take_along_axis(own, best, axis=1).ravel())
-            are_true.append(np.take_along_axis(as_dense(labels[batch]), best, axis=1).ravel())
-        odds = fit_odds(np.concatenate(logs, dtype=np.float64), np.concatenate(are_true))
-    calibration = ScoreCalibration(sharpness)
-    return VectorEnsemble(ensemble.networks[0], ensemble.labels, ensemble.mean_labels, calibration, odds)
+        ensemble.calibrate(predictions, held_out.labels, not shuffled.has_one_label)
+    return Fit(problem, shuffled, predictor(ensemble), [predictions], [], problem.chosen(settings))

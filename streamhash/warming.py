@@ -57,7 +57,9 @@ def _use(new_estimator: Callable[[], Any]) -> None:
     features = random.normal(size=(_N_ROWS, _N_FEATURES))
     labels = (features[:, :3] > 0) | (np.arange(3) == features[:, :3].argmax(axis=1)[:, None])
     for X in (features, features.astype(np.float32)):
-        for rows in (X, sparse.csr_array(X), _with_long_indices(X)):
+        long = sparse.csr_array(X)
+        long.indices, long.indptr = long.indices.astype(np.int64), long.indptr.astype(np.int64)
+        for rows in (X, sparse.csr_array(X), long):
             model, examples, y = new_estimator(), rows, labels
             if model.takes_bags:
                 examples, y = sh.Bags(rows, np.arange(0, _N_ROWS + 1, 3)), labels[::3]
@@ -65,12 +67,6 @@ def _use(new_estimator: Callable[[], Any]) -> None:
             if hasattr(model, "add"):
                 model.add(examples, y)
                 model.kneighbors(examples[:1])
-
-
-def _with_long_indices(features: np.ndarray) -> sparse.csr_array:
-    rows = sparse.csr_array(features)
-    rows.indices, rows.indptr = rows.indices.astype(np.int64), rows.indptr.astype(np.int64)
-    return rows
 
 
 def _read_raw_table() -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamhash.errors import ConflictError
 from streamhash.schema import Labels
-from streamhash.storage import log, removal
+from streamhash.storage import log
 from streamhash.storage.digests import entries_of, numbers_of
 from streamhash.storage.groups import Group, GroupWriter
 from streamhash.storage.identity import (
@@ -25,8 +25,8 @@ from streamhash.storage.identity import (
     with_salt,
 )
 from streamhash.storage.manifest import INDEX, Manifest, Note, Segment
-from streamhash.storage.removal import rewrite
-from streamhash.storage.segments import Segmenting, has_column
+from streamhash.storage.removal import Removal, rewrite
+from streamhash.storage.segments import Segmenting, has_column, read_serials
 from streamhash.storage.snapshot import Removed, Snapshot, split_serials
 
 Step = Callable[[Snapshot], Manifest]  # makes the next state of a store from a snapshot of the one before
@@ -113,11 +113,7 @@ class Change:
     def note(self, notes: Mapping[str, Note]) -> None:
         """Record the keys that the store does not have yet."""
 
-        def noted(draft: Snapshot) -> Manifest:
-            new = {key: note for key, note in notes.items() if key not in draft.keys}
-            return _with_keys(self.writer, draft, new) if new else draft.manifest
-
-        self.apply(noted)
+        self.apply(partial(_with_keys, self.writer, notes))
 
     def claim(self, keys: Sequence[str], note: Note) -> bool:
         """Record the keys that name this change, unless it has been made before. Returns whether it is new."""
@@ -150,23 +146,22 @@ class Change:
 
     def admit(self, segments: Sequence[Segment], admission: Admission) -> None:
         """Add segments so that each id names one row, and erased ids stay out."""
-        where, replacing, reviving = admission
 
         def admitted(before: Snapshot) -> Manifest:
             given, first = ids_to_match(before, segments), before.manifest.next_serial
             if not given.size:
                 return _appended(segments, before)
             before = self._after(before, with_salt(before))
-            repeats, replaced, erased = RepeatCount(), removal.Marks(), []
-            for match in match_ids(before, given, reviving):
+            repeats, replaced, erased = RepeatCount(), Removal(self.writer), []
+            for match in match_ids(before, given, admission.reviving):
                 repeats.note(match)
-                replaced.add(np.append(match.stored, first + match.superseded))
+                replaced.mark(np.append(match.stored, first + match.superseded))
                 erased.append(match.erased)
-            if not replacing:
-                repeats.require_none(given, where, "add them")
+            if not admission.replacing:
+                repeats.require_none(given, admission.where, "add them")
             draft = self._after(before, _appended(segments, before))
-            draft = self._after(draft, self._without(removal.Removal(self.writer, replaced.find), None, draft))
-            if reviving:
+            draft = self._after(draft, replaced.applied_to(draft))
+            if admission.reviving:
                 return with_erasures(self.writer, draft, np.concatenate(erased), RESTORED)
             self.n_erased = sum(map(len, erased))
             return self._purged(draft, first + numbers_of(np.concatenate(erased)))
@@ -183,7 +178,7 @@ class Change:
         serials = np.sort(serials)
         holders = {segment.group.path: segment.group for segment, _ in split_serials(draft.manifest.segments, serials)}
         self.supersede(holders.values())
-        manifest = self._without(removal.Removal(self.writer, partial(removal.by_serials, serials)), None, draft)
+        manifest = Removal(self.writer, serials).applied_to(draft)
         segments = (
             rewrite(draft, Segmenting(one.size), self.writer, [one]) if one.group.path in holders else [one]
             for one in manifest.segments
@@ -206,19 +201,26 @@ class Change:
         """
         serials, places = np.unique(serials, return_index=True)
         replaced = None if successors is None else Removed(serials, successors[places])
-        self.apply(partial(self._without, removal.Removal(self.writer, partial(removal.by_serials, serials)), replaced))
+        self.apply(partial(Removal(self.writer, serials).applied_to, replaced=replaced))
 
     def remove_from(self, serial: int) -> None:
         """Remove all rows from a serial number on."""
-        self.apply(partial(self._without, removal.Removal(self.writer, partial(removal.from_serial, serial)), None))
+        removal = Removal(self.writer)
+
+        def removed(draft: Snapshot) -> Manifest:
+            for segment in draft.manifest.segments_from(serial):
+                serials = read_serials(draft.files, segment)
+                removal.mark(serials[serials >= serial])
+            return removal.applied_to(draft)
+
+        self.apply(removed)
 
     def erase(self, ids: np.ndarray) -> None:
         """Delete every row that has one of the ids. A model or a data set keeps those ids out from now on."""
 
         def erased(before: Snapshot) -> Manifest:
             found, serials = before.rows_with(np.unique(ids))
-            finder = partial(removal.by_serials, np.unique(serials))
-            manifest = self._without(removal.Removal(self.writer, finder), None, before)
+            manifest = Removal(self.writer, serials).applied_to(before)
             draft = self._after(before, replace(manifest, n_deleted=manifest.n_deleted + before.size - manifest.size))
             if manifest.kind == INDEX or not draft.schema.ids or not len(found):
                 return draft.manifest
@@ -226,10 +228,6 @@ class Change:
             return with_erasures(self.writer, draft, entries_of(found, 0, draft.manifest.salt), ERASED)
 
         self.apply(erased)
-
-    def _without(self, remover: removal.Removal, replaced: Removed | None, draft: Snapshot) -> Manifest:
-        left = remover.left_of(draft, draft.manifest.segments)
-        return removal.with_segments_left(draft, left, self.writer, replaced)
 
     def commit(self) -> Outcome:
         """Publish the change, unless it leaves the store as it is. The store moves on to the result."""
@@ -273,8 +271,11 @@ def _appended(segments: Sequence[Segment], draft: Snapshot) -> Manifest:
     return draft.manifest.appended(segments)
 
 
-def _with_keys(writer: GroupWriter, draft: Snapshot, new: dict[str, Note]) -> Manifest:
+def _with_keys(writer: GroupWriter, notes: Mapping[str, Note], draft: Snapshot) -> Manifest:
     """A new page takes in the earlier ones that are no larger, so that there are few."""
+    new = {key: note for key, note in notes.items() if key not in draft.keys}
+    if not new:
+        return draft.manifest
     keys, pages = draft.manifest.keys | new, list(draft.manifest.key_pages)
     if len(keys) <= _KEYS_IN_COMMIT:
         return replace(draft.manifest, keys=keys)

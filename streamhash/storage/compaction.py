@@ -7,12 +7,10 @@ from functools import partial
 from streamhash.arrays.offsets import pack
 from streamhash.runtime import progress
 from streamhash.runtime.executors import Executor
-from streamhash.storage import removal
 from streamhash.storage.change import Change
-from streamhash.storage.groups import GroupWriter
 from streamhash.storage.manifest import Manifest, Segment
-from streamhash.storage.removal import rewrite
-from streamhash.storage.segments import Segmenting, WritingTask, receive
+from streamhash.storage.removal import Removal, lost_rows, rewrite
+from streamhash.storage.segments import Segmenting, receive, writing_task
 from streamhash.storage.snapshot import Snapshot
 
 _GROWTH = 4  # a merge on `add` makes its first segment at least this many times as large
@@ -48,18 +46,17 @@ def _merge(change: Change, executor: Executor, segmenting: Segmenting, runs: Seq
     if not runs:
         return
     largest = max(sum(segment.size for segment in run) for run in runs)
-    write = WritingTask(change.writer, partial(rewrite, change.draft.with_segments(()), segmenting))
+    write = writing_task(change.writer, partial(rewrite, change.draft.with_segments(()), segmenting))
     written = executor.map("merge", write, runs, segmenting.task_bytes(largest))
     outputs = [receive(change.writer, [one]) for one in written]
-    change.apply(partial(_with_merges, change.writer, list(zip(runs, outputs, strict=True))))
 
+    def merged(draft: Snapshot) -> Manifest:
+        """Put merged segments in the place of their inputs, less the rows deleted since, unless an input is gone."""
+        current = {segment.group.path: segment for segment in draft.manifest.segments}
+        for run, output in zip(runs, outputs, strict=True):
+            if all(segment.group.path in current for segment in run):
+                lost = lost_rows(draft.files, run, [current.pop(segment.group.path) for segment in run])
+                current |= {one.group.path: one for one in Removal(change.writer, lost).left_of(draft, output)}
+        return replace(draft.manifest, segments=tuple(sorted(current.values(), key=lambda segment: segment.first)))
 
-def _with_merges(writer: GroupWriter, merges: Sequence[tuple[Run, list[Segment]]], draft: Snapshot) -> Manifest:
-    """Put merged segments in the place of their inputs, less the rows deleted since, unless an input is gone."""
-    current = {segment.group.path: segment for segment in draft.manifest.segments}
-    for inputs, outputs in merges:
-        if all(segment.group.path in current for segment in inputs):
-            lost = removal.lost_rows(draft.files, inputs, [current.pop(segment.group.path) for segment in inputs])
-            left = removal.Removal(writer, partial(removal.by_serials, lost)).left_of(draft, outputs)
-            current |= {segment.group.path: segment for segment in left}
-    return replace(draft.manifest, segments=tuple(sorted(current.values(), key=lambda segment: segment.first)))
+    change.apply(merged)

@@ -17,7 +17,7 @@ from streamhash.runtime.budget import current_budget
 from streamhash.runtime.scratch import Place, ScratchFile
 from streamhash.runtime.threads import in_flight, in_threads
 from streamhash.storage.files import Files
-from streamhash.storage.groups import Group, GroupWriter, read_checked, running_checksums
+from streamhash.storage.groups import Group, GroupWriter, encode_chunk, read_checked, running_checksums
 from streamhash.storage.log import IDS, lay_out_folder
 from streamhash.storage.manifest import DigestRun
 
@@ -35,12 +35,8 @@ def entries_of(ids: np.ndarray, numbers: np.ndarray | int, salt: str) -> Entries
     """Return an entry for each id, with its number."""
     keys = frozen(np.frombuffer(bytes.fromhex(salt), "<u8").astype(np.uint64))
     if ids.dtype == object:
-        from numcodecs import VLenUTF8
-
-        entries = digest_texts(frozen(np.frombuffer(VLenUTF8().encode(ids.copy()), np.uint8)), keys)
-    else:
-        entries = digest_integers(frozen(ids.astype(np.int64, copy=False)), keys)
-    return with_numbers(entries, numbers)
+        return with_numbers(digest_texts(frozen(encode_chunk(ids)[1]), keys), numbers)
+    return with_numbers(digest_integers(frozen(ids.astype(np.int64, copy=False)), keys), numbers)
 
 
 def with_numbers(entries: Entries, numbers: np.ndarray | int) -> Entries:
@@ -63,8 +59,11 @@ def last_of_id(entries: Entries) -> np.ndarray:
     return np.flatnonzero(is_last)[is_last.cumsum() - is_last]
 
 
-def _part_of(entries: Entries, n_parts: int) -> np.ndarray:
-    return ((entries[:, 0] >> np.uint64(32)) * np.uint64(n_parts) >> np.uint64(32)).astype(np.int64)
+def _by_part(entries: Entries, n_parts: int) -> list[tuple[int, np.ndarray]]:
+    """Return the number of each part that any of the entries belong to, with the places of those."""
+    parts = (entries[:, 0] >> np.uint64(32)) * np.uint64(n_parts) >> np.uint64(32)
+    order, starts = sorted_by(parts.astype(np.int64), n_parts)
+    return [(part, order[starts[part] : starts[part + 1]]) for part in np.flatnonzero(np.diff(starts)).tolist()]
 
 
 def _sorted(blocks: Iterable[Entries]) -> Entries:
@@ -85,10 +84,9 @@ def sorted_parts(blocks: Iterable[Entries], n_entries: int) -> Iterator[Entries]
         return
     file, sizes, places = ScratchFile(), np.zeros(n_parts, np.int64), [list[Place]() for _ in range(n_parts)]
     for block in map(np.concatenate, in_groups(blocks, len, part_entries)):
-        order, starts = sorted_by(_part_of(block, n_parts), n_parts)
-        sizes += np.diff(starts)
-        for part in np.flatnonzero(np.diff(starts)):
-            places[part].append(file.write(block.take(order[starts[part] : starts[part + 1]], axis=0)))
+        for part, members in _by_part(block, n_parts):
+            sizes[part] += len(members)
+            places[part].append(file.write(block.take(members, axis=0)))
     current_budget().require({"the rows that share one id": 3 * _ENTRY_BYTES * sizes.max()}, "Give each its own")
     for own in places:
         yield _sorted(file.read(place).copy() for place in own)  # a copy holds no mapping of the file open
@@ -118,9 +116,8 @@ def look_up(files: Files, read: ReadArray, runs: Sequence[DigestRun], wanted: En
     """Find the stored entries of some ids. Returns the place of each among the wanted ones, and its number."""
     places, numbers = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     for run in runs:
-        order, starts = sorted_by(_part_of(wanted, len(run.parts)), len(run.parts))
-        for number in np.flatnonzero(np.diff(starts)):
-            own, part = order[starts[number] : starts[number + 1]], run.parts[number]
+        for number, own in _by_part(wanted, len(run.parts)):
+            part = run.parts[number]
             if not part.n_rows:
                 continue
             stored = _blocks_with(files, part, read(part, "blocks"), wanted[own, 0])

@@ -49,7 +49,7 @@ class Files:
         raise NotImplementedError
 
     def create(self, path: str, content: bytes) -> bool:
-        """Make a file appear whole, unless it exists. Return whether this call made it."""
+        """Make a file appear whole, unless it exists. Return whether this call made it. Memory has no need of it."""
         raise NotImplementedError
 
     def require_writable(self) -> None:
@@ -123,8 +123,7 @@ class LocalFiles(Files):
             target = self._root / path
             changed_folders.update(_make_folder(target.parent), [target.parent])
             _write_synced(target, content)
-        for folder in changed_folders:
-            _sync_folder(folder)
+        _sync_folders(changed_folders)
 
     def _publish(self, path: str, content: bytes, move: Callable[[Path, Path], None]) -> None:
         """Write a file under a temporary name, and then give it its own."""
@@ -139,8 +138,7 @@ class LocalFiles(Files):
                     break
         finally:
             temporary.unlink(missing_ok=True)
-        for folder in [target.parent, *changed_folders]:
-            _sync_folder(folder)
+        _sync_folders([target.parent, *changed_folders])
 
     def create(self, path: str, content: bytes) -> bool:
         try:
@@ -155,10 +153,9 @@ class LocalFiles(Files):
     def require_writable(self) -> None:
         # No folder is made for the trial, since removing it again could pull it from under another first fit.
         nearest = next(folder for folder in (self._root, *self._root.parents) if os.path.lexists(folder))
-        self._try_linking_in(nearest)
-        for name in ("commits", "segments"):  # in a store that exists, they may belong to another user
-            if (self._root / name).is_dir():
-                self._try_linking_in(self._root / name)
+        inner = self._root / "commits", self._root / "segments"  # in a store that exists, they may be another user's
+        for folder in [nearest, *filter(Path.is_dir, inner)]:
+            self._try_linking_in(folder)
 
     def _try_linking_in(self, folder: Path) -> None:
         """Take the steps of `create` with temporary names."""
@@ -242,6 +239,16 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def _sync_folders(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            with _naming(folder):
+                _sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def _write_synced(path: Path, content: Content) -> None:
     with _naming(path), open(path, "wb") as file:
         file.writelines(content)
@@ -249,21 +256,11 @@ def _write_synced(path: Path, content: Content) -> None:
         _sync(file.fileno())
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with _naming(folder):
-            _sync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 class MemoryFiles(Files):
     """Files in a dictionary. Each commit's readers get their own view, so dead files go when the last of those does."""
 
     location = "the in-memory store"
     in_memory = True
-    exclusive = True
 
     def __init__(self, contents: dict[str, bytes] | None = None) -> None:
         self.contents = contents or {}
@@ -276,22 +273,15 @@ class MemoryFiles(Files):
     def write(self, contents: Mapping[str, Content]) -> None:
         self.contents.update({path: b"".join(content) for path, content in contents.items()})
 
-    def create(self, path: str, content: bytes) -> bool:
-        return self.contents.setdefault(path, content) is content
-
     def names(self, folder: str, after: str = "") -> list[str]:
         prefix = f"{folder}/" if folder else ""
         names = {path.removeprefix(prefix).split("/")[0] for path in list(self.contents) if path.startswith(prefix)}
         return sorted(name for name in names if name > after)
 
-    def _in_groups(self, groups: Iterable[str]) -> dict[str, bytes]:
-        """Return the files of some groups, each of which is two folders deep."""
-        groups = set(groups)
-        return {path: data for path, data in self.contents.copy().items() if "/".join(path.split("/")[:2]) in groups}
-
     def remove(self, folder: str) -> int:
-        return sum(len(self.contents.pop(path, b"")) for path in self._in_groups([folder]))
+        return sum(len(self.contents.pop(path, b"")) for path in self.only([folder]).contents)
 
     def only(self, groups: Iterable[str]) -> "MemoryFiles":
-        """Return new files that have just these groups."""
-        return MemoryFiles(self._in_groups(groups))
+        """Return new files that have just these groups, each of which is two folders deep."""
+        groups, contents = set(groups), self.contents.copy()
+        return MemoryFiles({path: data for path, data in contents.items() if "/".join(path.split("/")[:2]) in groups})

@@ -13,8 +13,8 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ import google_crc32c
 import numpy as np
 
 from streamhash.errors import StoreError
+from streamhash.kernels.jit import frozen
 from streamhash.runtime import cache
 from streamhash.runtime.threads import ProcessLock, in_flight
 from streamhash.storage.files import Content, Files
@@ -35,10 +36,12 @@ TEXT = "string"  # Zarr's name for the dtype of Python strings
 PIECE_BYTES = 1 << 16
 PIECE_CHECKSUMS = "piece_checksums"
 _MIN_BYTES_FOR_PIECES = 1 << 20
+_PIECES_AT_ONCE = 64  # 4 MiB, when a whole file has to be gone through
 _MAX_PACKED_BYTES = 3 << 20  # in Base64, this is still one request
 _READ_IN_RANGES = ("cells", "ids")  # the groups in these folders are never packed
 _BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
 _REMEDY = "Restore the file from a backup, or rebuild the store."
+_CHECKSUM_BYTES = 40  # a generous size for the checksum of a piece
 _TEXT_BYTES = 80  # about what a short Python string takes, with its place in an array
 
 
@@ -121,15 +124,9 @@ def stamp_of(path: str) -> int:
     return int(stamp)
 
 
-def _dimension_names(name: str, shape: list[int], n_rows: int | None) -> list[str]:
-    """Name an array's axes, as xarray needs. In a segment of `n_rows`, the arrays of that length share "row"."""
-    names = [f"{name}_dim_{axis}" for axis in range(len(shape))]
-    if shape and shape[0] == n_rows:
-        names[0] = "row"
-    return names
-
-
-def _metadata(dtype: str, shape: list[int], dimension_names: list[str]) -> bytes:
+def _metadata(name: str, dtype: str, shape: list[int], n_rows: int | None) -> bytes:
+    """xarray needs names for the axes. In a segment of `n_rows`, the arrays of that length share "row"."""
+    axes = ["row" if (axis, size) == (0, n_rows) else f"{name}_dim_{axis}" for axis, size in enumerate(shape)]
     codec = {"name": "vlen-utf8", "configuration": {}} if dtype == TEXT else _BYTES_CODEC
     metadata = {
         "zarr_format": 3,
@@ -140,12 +137,12 @@ def _metadata(dtype: str, shape: list[int], dimension_names: list[str]) -> bytes
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "fill_value": {TEXT: "", "bool": False}.get(dtype, 0),
         "codecs": [codec, {"name": "crc32c"}],
-        "dimension_names": dimension_names,
+        "dimension_names": axes,
     }
     return json.dumps(metadata).encode()
 
 
-def _encoded(values: np.ndarray) -> tuple[str, np.ndarray]:
+def encode_chunk(values: np.ndarray) -> tuple[str, np.ndarray]:
     """Return an array's Zarr dtype and the bytes of its chunk. An object array holds strings."""
     if values.dtype == object:
         from numcodecs import VLenUTF8
@@ -153,6 +150,18 @@ def _encoded(values: np.ndarray) -> tuple[str, np.ndarray]:
         return TEXT, np.frombuffer(VLenUTF8().encode(values.copy()), np.uint8)
     native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
     return values.dtype.name, native.reshape(-1).view(np.uint8)
+
+
+def _decoded(data: np.ndarray, dtype: str, shape: list[int]) -> np.ndarray:
+    """Return the read-only array that some bytes of a chunk hold."""
+    if dtype == TEXT:
+        from numcodecs import VLenUTF8
+
+        values = VLenUTF8().decode(data.tobytes()).reshape(shape)
+    else:
+        values = np.require(data.view(np.dtype(dtype)), requirements="A").reshape(shape)
+    values.flags.writeable = False
+    return values
 
 
 class GroupWriter(NamedTuple):
@@ -193,9 +202,9 @@ class GroupWriter(NamedTuple):
         n_rows = len(next(iter(arrays.values()))) if folder == "segments" else None
 
         def add(name: str, values: np.ndarray) -> None:
-            dtype, data = _encoded(values)
+            dtype, data = encode_chunk(values)
             shape = list(values.shape)
-            metadata = _metadata(dtype, shape, _dimension_names(name, shape, n_rows))
+            metadata = _metadata(name, dtype, shape, n_rows)
             running = running_checksums(data)
             array = Array(dtype, shape, running[-1] if running else 0, checksum(metadata))
             group.arrays[name] = array
@@ -236,19 +245,20 @@ def missing(files: Files, path: str) -> StoreError:
     return StoreError(f"{files.name_of(path)} is missing. {advice}")
 
 
-@contextmanager
-def required(files: Files, path: str) -> Iterator[None]:
-    """Explain a missing file that a commit needs."""
+def read_required(files: Files, path: str) -> np.ndarray:
+    """Return the bytes of a file that a commit needs."""
     try:
-        yield
+        return files.read(path)
     except FileNotFoundError:
         raise missing(files, path) from None
 
 
-def read_required(files: Files, path: str) -> np.ndarray:
-    """Return the bytes of a file that a commit needs."""
-    with required(files, path):
-        return files.read(path)
+def _fill(files: Files, path: str, start: int, buffer: np.ndarray) -> int:
+    """Do as `Files.read_into` does, for a file that a commit needs."""
+    try:
+        return files.read_into(path, start, buffer)
+    except FileNotFoundError:
+        raise missing(files, path) from None
 
 
 def read_packed(files: Files, group: Group) -> list[memoryview]:
@@ -273,28 +283,19 @@ def _read_chunk(files: Files, group: Group, name: str) -> np.ndarray:
     if not (files.remote and array.n_pieces):
         return read_required(files, path)
     content = np.empty(array.nbytes + 5, np.uint8)  # with the size known, all ranges go at once; a byte more is damage
-    with required(files, path):
-        return content[: files.read_into(path, 0, content)]
+    return content[: _fill(files, path, 0, content)]
 
 
 def read_array(files: Files, group: Group, name: str) -> np.ndarray:
     """Return a whole array, read-only, checked against the commit's checksum."""
     array = group.arrays[name]
     if 0 in array.shape:
-        values = np.empty(array.shape, object if array.dtype == TEXT else array.dtype)
-    else:
-        content = _read_chunk(files, group, name)
-        data = content[:-4]
-        if content[-4:].tobytes() != array.checksum.to_bytes(4, "little") or checksum(data) != array.checksum:
-            raise damaged(files, group.chunk_path(name))
-        if array.dtype == TEXT:
-            from numcodecs import VLenUTF8
-
-            values = VLenUTF8().decode(data.tobytes()).reshape(array.shape)
-        else:
-            values = np.require(data.view(np.dtype(array.dtype)), requirements="A").reshape(array.shape)
-    values.flags.writeable = False
-    return values
+        return frozen(np.empty(array.shape, object if array.dtype == TEXT else array.dtype))
+    content = _read_chunk(files, group, name)
+    data = content[:-4]
+    if content[-4:].tobytes() != array.checksum.to_bytes(4, "little") or checksum(data) != array.checksum:
+        raise damaged(files, group.chunk_path(name))
+    return _decoded(data, array.dtype, array.shape)
 
 
 def read_group(files: Files, group: Group) -> dict[str, np.ndarray]:
@@ -319,16 +320,9 @@ def verify_group(files: Files, group: Group) -> None:
         read_array(files, group, name)
 
 
-_PIECES_AT_ONCE = 64  # 4 MiB, when a whole file has to be gone through
-
-
 def read_checked(files: Files, path: str, start: int, buffer: np.ndarray, before: int, after: int) -> None:
     """Fill a buffer of bytes from a file, given the running checksums before and after those bytes."""
-    try:
-        count = files.read_into(path, start, buffer)
-    except FileNotFoundError:
-        raise missing(files, path) from None
-    if count != len(buffer) or checksum(buffer, before) != after:
+    if _fill(files, path, start, buffer) != len(buffer) or checksum(buffer, before) != after:
         raise damaged(files, path)
 
 
@@ -338,6 +332,7 @@ class PieceReader:
     def __init__(self, files: Files, group: Group, name: str) -> None:
         self._files, self._group, self._name, self._array = files, group, name, group.arrays[name]
         self._lock, self._checksums = ProcessLock(), np.empty(0, np.uint32)
+        self.nbytes = _CHECKSUM_BYTES * self._array.n_pieces  # what the cache counts
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return the rows from `start` to `stop`, read-only."""
@@ -351,15 +346,12 @@ class PieceReader:
         first, last = start * row_bytes // PIECE_BYTES, math.ceil(stop * row_bytes / PIECE_BYTES)
         data = np.empty(min(last * PIECE_BYTES, array.nbytes) - first * PIECE_BYTES, np.uint8)
         path = self._group.chunk_path(self._name)
-        with required(self._files, path):
-            count = self._files.read_into(path, first * PIECE_BYTES, data)
+        count = _fill(self._files, path, first * PIECE_BYTES, data)
         before, after = self.checksums()[[first, last]].tolist()  # another thread may have fetched them meanwhile
         if count != len(data) or checksum(data, before) != after:
             raise damaged(self._files, path)
         rows = data[start * row_bytes - first * PIECE_BYTES :][: (stop - start) * row_bytes]
-        values = np.require(rows.view(np.dtype(array.dtype)), requirements="A").reshape(-1, *array.shape[1:])
-        values.flags.writeable = False
-        return values
+        return _decoded(rows, array.dtype, [-1, *array.shape[1:]])
 
     def runs(self, positions: np.ndarray, max_bytes: int) -> list[slice]:
         """Cut rising positions into runs that are read at once. Each has no large gap, and spans few bytes."""
@@ -370,11 +362,6 @@ class PieceReader:
         gaps = (np.diff(starts // PIECE_BYTES) - 1) * PIECE_BYTES
         breaks = (gaps > self._files.max_gap) | (np.diff(starts // max_bytes) > 0)
         return [slice(*ends) for ends in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(positions)])]
-
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        """Return the rows of one such run."""
-        first = int(positions[0])
-        return self.read(first, int(positions[-1]) + 1).take(positions - first, axis=0)
 
     def find(self, value: int) -> int:
         """Return the position of a value in a rising 1-D array that has it, by a binary search over the pieces."""
@@ -403,8 +390,7 @@ class PieceReader:
         path, step = self._group.chunk_path(self._name), _PIECES_AT_ONCE * PIECE_BYTES
         for start in range(0, self._array.nbytes, step):
             data = np.empty(min(step, self._array.nbytes - start), np.uint8)
-            with required(self._files, path):
-                found += running_checksums(data[: self._files.read_into(path, start, data)], found[-1])
+            found += running_checksums(data[: _fill(self._files, path, start, data)], found[-1])
         if len(found) != n_pieces + 1 or found[-1] != self._array.checksum:
             raise damaged(self._files, path)
         return np.array(found, np.uint32)

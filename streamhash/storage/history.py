@@ -40,8 +40,9 @@ def roll_back(store: Store, number: int, force: bool, kind: str | None = None) -
     if files.in_memory:
         raise ValueError("A store in memory keeps no earlier commits. Give the model or the index a store.")
     target = log.read_commit(files, whole_number("commit", number, 1, newest.manifest.number))
+    vacuumed = f"A vacuum has removed the files of commit {number} of {files.location}. Choose a later one."
     if target is None:
-        raise _vacuumed(files, number)
+        raise ValueError(vacuumed)
     if kind and target.kind != kind:
         raise ValueError(f"Commit {number} of {files.location} holds a {target.kind}. Go back to it with StoreHandle.")
     if number == newest.manifest.number:
@@ -54,7 +55,8 @@ def roll_back(store: Store, number: int, force: bool, kind: str | None = None) -
             current = draft.manifest
             if current.changes != start.changes:
                 raise ConflictError(f"The rows of {files.location} changed during the rollback, so none was made.")
-            _require_spared(files, target, current)
+            if not _is_spared(files, target, current):
+                raise ValueError(vacuumed)
             n_revived, entries = _revived(Snapshot(files, target, cache.Owner()), draft)
             if n_revived and not force:
                 raise RejectedChangeError(
@@ -71,16 +73,12 @@ def roll_back(store: Store, number: int, force: bool, kind: str | None = None) -
         change.commit()
 
 
-def _vacuumed(files: Files, number: int) -> ValueError:
-    return ValueError(f"A vacuum has removed the files of commit {number} of {files.location}. Choose a later one.")
-
-
-def _require_spared(files: Files, target: Manifest, current: Manifest) -> None:
+def _is_spared(files: Files, target: Manifest, current: Manifest) -> bool:
     """A vacuum, even one that is still running, spares every commit that was the newest at its fence or later."""
-    if any(stamp_of(path) < current.fence for path in target.paths() - current.paths()):
-        following = log.read_commit(files, target.number + 1)
-        if following is None or following.time < current.fence:
-            raise _vacuumed(files, target.number)
+    if all(stamp_of(path) >= current.fence for path in target.paths() - current.paths()):
+        return True
+    following = log.read_commit(files, target.number + 1)
+    return following is not None and following.time >= current.fence
 
 
 def _revived(target: Snapshot, current: Snapshot) -> tuple[int, Entries]:

@@ -71,15 +71,6 @@ def allowed_ids(ids: ArrayLike, stored: str | None) -> IdSet | None:
     return None if ids is None else IdSet(known_ids(ids, stored))
 
 
-def _hashed(ids: np.ndarray, seed: int) -> np.ndarray:
-    """Return a non-negative hash of each id. It holds only within this process, and differs with the seed."""
-    import pandas as pd
-
-    numbers = np.fromiter(map(hash, ids), np.int64, len(ids)) if ids.dtype == object else ids
-    mixed = pd.util.hash_array(pd.util.hash_array(numbers) + np.uint64(seed))
-    return (mixed >> np.uint64(1)).astype(np.int64)
-
-
 class IdBlock(NamedTuple):
     """Some ids, and for each the number of its row, or a record that says more about that row."""
 
@@ -100,20 +91,21 @@ class Bucket(NamedTuple):
 
     def joined_blocks(self) -> Iterator[IdBlock]:
         """Join small blocks up to what fits the budget, so that each is worth a pass or a write."""
-        copies = (
-            IdBlock(ids.copy(), rows.copy()) for ids, rows in self.blocks()
-        )  # these hold no mapping of a file open
+        copies = (IdBlock(ids.copy(), rows.copy()) for ids, rows in self.blocks())  # they hold no file's mapping open
         return map(join_id_blocks, in_groups(copies, lambda block: len(block.ids), max_ids() // 2))
 
     def dealt(self, count: int, level: int) -> list["Bucket"]:
         """Deal the ids into buckets by a hash that differs at each level. Equal ids stay together and in order."""
+        from pandas.util import hash_array
+
         file, sizes = ScratchFile(), np.zeros(count, np.int64)
         places: list[list[Place]] = [[] for _ in range(count)]
-        for block in self.joined_blocks():
-            buckets = _hashed(block.ids, level) % count
+        for ids, rows in self.joined_blocks():
+            numbers = np.fromiter(map(hash, ids), np.int64, len(ids)) if ids.dtype == object else ids
+            buckets = (hash_array(hash_array(numbers) + np.uint64(level)) >> np.uint64(1)).astype(np.int64) % count
             sizes += np.bincount(buckets, minlength=count)
             for bucket in np.unique(buckets):
-                places[bucket].append(file.write(IdBlock(*(array[buckets == bucket] for array in block))))
+                places[bucket].append(file.write(IdBlock(ids[buckets == bucket], rows[buckets == bucket])))
         return [Bucket(size, partial(map, file.read, own)) for size, own in zip(sizes.tolist(), places, strict=True)]
 
 

@@ -69,17 +69,15 @@ def latest(files: Files, known: int = 0) -> Manifest | None:
 
 def require_latest(files: Files) -> Manifest:
     """Return the newest commit, or raise FileNotFoundError."""
-    manifest = latest(files)
-    if manifest is None:
-        raise FileNotFoundError(f"There is no store at {files.location}: it has no commit.")
-    return manifest
+    if manifest := latest(files):
+        return manifest
+    raise FileNotFoundError(f"There is no store at {files.location}: it has no commit.")
 
 
 def is_store(files: Files) -> bool:
     """Say whether a Zarr hierarchy is one of ours, with or without a commit."""
-    return bool(commit_numbers(files)) or (
-        "zarr.json" in files.names("") and files.read("zarr.json").tobytes() == _ROOT
-    )
+    has_commits = bool(commit_numbers(files))
+    return has_commits or ("zarr.json" in files.names("") and files.read("zarr.json").tobytes() == _ROOT)
 
 
 def lay_out(files: Files) -> None:
@@ -135,17 +133,13 @@ def commit(
             raise outlived(files)
         new = successor(base, new)
         if _create(files, commit_path(new.number), seal(new)):
-            _mark_newest(files, new.number)
+            with suppress(OSError):  # the commit has been made, whatever happens here
+                files.write({f"commits/{new.number:012d}.done": []})
+                files.delete(f"commits/{new.number - 1:012d}.done")
             return base, new
         attempt, known = attempt + 1, new.number  # so each try starts from a later commit, or fails
         logger.info("Another writer took commit %d of %s. Trying again.", new.number, files.location)
         time.sleep(random.uniform(0, 0.002 * min(attempt, 50)))
-
-
-def _mark_newest(files: Files, number: int) -> None:
-    with suppress(OSError):  # the commit has been made, whatever happens here
-        files.write({f"commits/{number:012d}.done": []})
-        files.delete(f"commits/{number - 1:012d}.done")
 
 
 def successor(base: Manifest | None, new: Manifest) -> Manifest:
@@ -193,17 +187,6 @@ def microseconds(age: Age) -> int:
     raise ValueError(f"older_than must be a duration such as '7d', '12h' or '0s', but is {age!r}.")
 
 
-def _groups_before(files: Files, cutoff: int) -> set[str]:
-    """Return the groups on disk whose change began before the cutoff."""
-    paths = set()
-    for folder in FOLDERS:
-        for name in files.names(folder):
-            with suppress(ValueError):  # it is not ours
-                if stamp_of(name) < cutoff:
-                    paths.add(f"{folder}/{name}")
-    return paths
-
-
 def _recent(files: Files, newest: Manifest, cutoff: int) -> tuple[set[str], int]:
     """Return the groups of every commit that has been current since the cutoff, and the first such commit."""
     needed, oldest = newest.paths(), newest
@@ -221,7 +204,12 @@ def vacuum(files: Files, age: int) -> int:
     """Spare what was needed in the last `age` microseconds. Returns the bytes freed."""
     require_exclusive_create(files)
     cutoff = now() - age
-    old = _groups_before(files, cutoff)
+    old = set()  # the groups whose change began before the cutoff
+    for folder in FOLDERS:
+        for name in files.names(folder):
+            with suppress(ValueError):  # it is not ours
+                if stamp_of(name) < cutoff:
+                    old.add(f"{folder}/{name}")
     newest = require_latest(files)
     needed, first_kept = _recent(files, newest, cutoff)
     if old - needed:

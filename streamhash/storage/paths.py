@@ -49,16 +49,12 @@ def folders_above(location: str) -> Iterator[str]:
         yield location
 
 
-def _in_counting_order(entries: list[Entry]) -> list[Entry]:
+def _counting_key(entry: Entry) -> list[int | str]:
     """Sort as people count, so that part-2 comes before part-10."""
-
-    def key(entry: Entry) -> list[int | str]:
-        path = entry.location
-        if is_url(path):
-            path = folder_key(path) if entry.is_folder else file_key(path)
-        return [int(run) if index % 2 else run for index, run in enumerate(re.split(r"(\d+)", path))]
-
-    return sorted(entries, key=key)
+    path = entry.location
+    if is_url(path):
+        path = folder_key(path) if entry.is_folder else file_key(path)
+    return [int(run) if index % 2 else run for index, run in enumerate(re.split(r"(\d+)", path))]
 
 
 def _local_entry(path: str) -> Entry:
@@ -73,23 +69,20 @@ class Listings:
         self.options = options
         self._children: dict[str, list[Entry]] = {}
 
-    def _bucket_of(self, url: str) -> RemoteFiles:
-        return RemoteFiles(split_url(url)[0], self.options)
-
     def is_listed(self, folder: str) -> bool:
         return folder in self._children
 
     def children(self, folder: str) -> list[Entry]:
         """Return the entries of a folder in counting order. There are none if it does not exist."""
         if folder not in self._children:
-            self._children[folder] = _in_counting_order(self._list(folder))
+            self._children[folder] = sorted(self._list(folder), key=_counting_key)
         return self._children[folder]
 
     def _list(self, folder: str) -> list[Entry]:
         if not is_url(folder):
             names = LocalFiles(folder).names("") if os.path.isdir(folder) else []
             return [_local_entry(os.path.join(folder, name)) for name in names]
-        folders, sizes = self._bucket_of(folder).listing(folder_key(folder))
+        folders, sizes = RemoteFiles(split_url(folder)[0], self.options).listing(folder_key(folder))
         markers = {name for name in folders if sizes.get(name) == 0}  # Hadoop marks a folder with an empty object
         entries = [Entry(f"{folder}/{escape(name)}", True) for name in folders]
         return entries + [Entry(f"{folder}/{name}", False) for name in sizes if name not in markers]
@@ -117,11 +110,9 @@ class Listings:
         if not likely_file and self.children(folder):
             return Entry(folder, True)
         try:
-            size = self._bucket_of(file).describe(file_key(file))["size"]
-        except FileNotFoundError:
-            size = None
-        except PermissionError:
-            if not self.children(folder):
+            size = RemoteFiles(split_url(file)[0], self.options).describe(file_key(file))["size"]
+        except (FileNotFoundError, PermissionError) as error:
+            if isinstance(error, PermissionError) and not self.children(folder):
                 raise
             size = None
         if not size and self.children(folder):
@@ -160,7 +151,7 @@ class Listings:
 
 def _only_meaning(text: str, meanings: list[list[Entry]]) -> list[Entry]:
     """Return the entries of the one reading of a URL that finds any, in counting order."""
-    found = {tuple(_in_counting_order(entries)) for entries in meanings if entries}
+    found = {tuple(sorted(entries, key=_counting_key)) for entries in meanings if entries}
     if len(found) > 1:
         raise ValueError(
             f"{text} could mean more than one place, as names exist both with its escapes and with them decoded. "

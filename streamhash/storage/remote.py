@@ -271,9 +271,8 @@ class RemoteFiles(Files):
 
     def describe(self, path: str) -> "ObjectMeta":
         """Return an object's size, ETag and time of change. Raises FileNotFoundError."""
-        client = self.client
         with self.errors(path):
-            return client.head(path)
+            return self.client.head(path)
 
     def exists(self, path: str) -> bool:
         try:
@@ -283,11 +282,14 @@ class RemoteFiles(Files):
         return True
 
     def read(self, path: str) -> np.ndarray:
-        return _joined(self.stream(path))
+        return self.read_range(path, 0, math.inf)
 
-    def read_range(self, path: str, start: int, stop: int, etag: str | None = None) -> np.ndarray:
+    def read_range(self, path: str, start: int, stop: float, etag: str | None = None) -> np.ndarray:
         """Return some of an object's bytes, or fewer if it ends early."""
-        return _joined(self.stream(path, start, stop, etag))
+        content = bytearray()
+        for data in self.stream(path, start, stop, etag):
+            content += data
+        return np.frombuffer(content, np.uint8)
 
     def read_into(self, path: str, start: int, buffer: np.ndarray) -> int:
         def fill(first: int) -> int:
@@ -335,28 +337,29 @@ class RemoteFiles(Files):
         for path, content in contents.items():
             self.upload(path, io.BytesIO(b"".join(content)))
 
-    def upload(self, path: str, file: IO[bytes]) -> None:
-        """Copy a whole file to `path`, replacing any object there."""
+    def upload(self, path: str, file: IO[bytes], before_joining: Callable[[], None] | None = None) -> None:
+        """Copy a whole file to `path`, replacing any object there. `before_joining` follows a large one's last part."""
         size = file.seek(0, io.SEEK_END)
         file.seek(0)
-        if size > MIN_UPLOAD_PART:
-            self._upload_in_parts(path, _parts_of(file, size), size)
-            return
-        client = self.client
+        part_size = upload_part_size(size)
+
+        def parts() -> Iterator[bytes]:
+            while part := file.read(part_size):
+                yield part
+            if before_joining:
+                before_joining()
+
         with self.errors(path):
-            client.put(path, file.read(), use_multipart=False)
+            if size <= MIN_UPLOAD_PART:
+                self.client.put(path, file.read(), use_multipart=False)
+            else:
+                at_once = max(1, _MAX_BYTES_IN_FLIGHT // part_size)
+                self._patient_client(part_size).put(path, parts(), chunk_size=part_size, max_concurrency=at_once)
         logger.debug("Wrote %d bytes to %s", size, self.name_of(path))
 
     def _patient_client(self, size: int) -> "ObjectStore":
         """Return a client for requests that each move this many bytes."""
         return client_for(self.location, self._options, timedelta(seconds=math.ceil(size / _MIN_UPLOAD_RATE)))
-
-    def _upload_in_parts(self, path: str, parts: Iterator[bytes], size: int) -> None:
-        part_size = upload_part_size(size)
-        logger.debug("Writing %d bytes to %s in parts of %d", size, self.name_of(path), part_size)
-        with self.errors(path):
-            at_once = max(1, _MAX_BYTES_IN_FLIGHT // part_size)
-            self._patient_client(part_size).put(path, parts, chunk_size=part_size, max_concurrency=at_once)
 
     def upload_new(self, path: str, file: IO[bytes]) -> bool:
         """Copy a whole file to `path`, unless an object is there. Return whether the object is now this file."""
@@ -366,7 +369,7 @@ class RemoteFiles(Files):
             # A request that was retried can collide with its own success.
             return self.create(path, file.read()) or self._holds(path, file)
         if size > MAX_S3_COPY and self.location.startswith("s3"):
-            return self._upload_and_reserve(path, file, size)
+            return self._upload_and_reserve(path, file)
         # obstore cannot put a condition on an upload in parts, but it can on a copy.
         staged = posixpath.join(posixpath.dirname(path), temporary_name())
         try:
@@ -395,20 +398,19 @@ class RemoteFiles(Files):
         file.seek(0)
         return all(file.read(len(data)) == data for data in self.stream(path)) and not file.read(1)
 
-    def _upload_and_reserve(self, path: str, file: IO[bytes], size: int) -> bool:
+    def _upload_and_reserve(self, path: str, file: IO[bytes]) -> bool:
         """Upload a file that is too large to copy. A small object takes its name just before the parts are joined."""
         is_reserved, marker = None, io.BytesIO(temporary_name().encode())
 
-        def parts() -> Iterator[bytes]:
+        def reserve() -> None:
             nonlocal is_reserved
-            yield from _parts_of(file, size)
             with ThreadPoolExecutor(1) as pool:  # obstore calls this from inside a request, where none can start
                 is_reserved = pool.submit(self.upload_new, path, marker).result()
             if not is_reserved:
                 raise FileExistsError(f"{self.name_of(path)} exists.")
 
         try:
-            self._upload_in_parts(path, parts(), size)
+            self.upload(path, file, reserve)
         except BaseException:
             if is_reserved is False:
                 return False
@@ -452,9 +454,8 @@ class RemoteFiles(Files):
 
     def listing(self, folder: str) -> tuple[list[str], dict[str, int]]:
         """Return the names of the folders in a folder, and the names of its files with their sizes."""
-        client = self.client
         with self.errors(folder):
-            found = client.list_with_delimiter(folder or None)
+            found = self.client.list_with_delimiter(folder or None)
         objects = [item for item in found["objects"] if item["path"] != folder]  # consoles mark a folder by an object
         sizes = {posixpath.basename(item["path"]): item["size"] for item in objects}
         return [posixpath.basename(path) for path in found["common_prefixes"]], sizes
@@ -488,15 +489,3 @@ class RemoteFiles(Files):
 
 def _pause(attempt: int) -> None:
     time.sleep(random.uniform(0.5, 1) * min(_MAX_PAUSE, _FIRST_PAUSE * 2 ** min(attempt, _MAX_RETRIES)))
-
-
-def _parts_of(file: IO[bytes], size: int) -> Iterator[bytes]:
-    while part := file.read(upload_part_size(size)):
-        yield part
-
-
-def _joined(buffers: Iterator[memoryview]) -> np.ndarray:
-    content = bytearray()
-    for data in buffers:
-        content += data
-    return np.frombuffer(content, np.uint8)

@@ -1,8 +1,7 @@
 """Take rows out of a store: out of their segments and a model's sample, and into a data set's log."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,79 +13,47 @@ from streamhash.storage.files import Files
 from streamhash.storage.groups import Group, GroupWriter, read_group
 from streamhash.storage.manifest import DATASET, Manifest, Segment
 from streamhash.storage.segments import Segmenting, has_column, read_deleted, read_live, read_serials, write_segment
-from streamhash.storage.snapshot import NO_SUCCESSOR, Removed, Snapshot, split_serials
+from streamhash.storage.snapshot import NO_SUCCESSOR, Removed, Snapshot
 
 _STRETCH = 1 << 16
 _LOG_GROUP_ENTRIES = 1 << 16  # the log's last group is written again until it has this many
 
-# Segments that may have rows to remove, each with a function that gives their positions. Threads call those.
-Candidates = list[tuple[Segment, Callable[[], np.ndarray]]]
-Finder = Callable[[Snapshot, Sequence[Segment]], Candidates]
 
+class Removal:
+    """Removes the marked rows from whichever segments a commit has. After a lost race, it looks only at new ones.
 
-def by_serials(serials: np.ndarray, snapshot: Snapshot, segments: Sequence[Segment]) -> Candidates:
-    """Find rows by their rising serial numbers. No id is read, so the time hardly depends on the size of the store."""
-    found = split_serials(segments, serials)
-    return [(segment, partial(snapshot.positions_among, segment, offsets)) for segment, offsets in found]
+    The marks are one bit for each serial number, in the stretches of those that have any. No id is read, so the time
+    hardly depends on the size of the store.
+    """
 
-
-def from_serial(first: int, snapshot: Snapshot, segments: Sequence[Segment]) -> Candidates:
-    """Find all rows from a serial number on."""
-
-    def positions_in(segment: Segment) -> np.ndarray:
-        return np.flatnonzero(read_serials(snapshot.files, segment) >= first)
-
-    reaching = [segment for segment in segments if segment.first + segment.extent > first]
-    return [(segment, partial(positions_in, segment)) for segment in reaching]
-
-
-class Marks:
-    """Rows to remove, gathered as one bit for each serial number, in the stretches of those that have any."""
-
-    def __init__(self) -> None:
+    def __init__(self, writer: GroupWriter, serials: np.ndarray | None = None) -> None:
+        self._writer = writer
         self._bits: dict[int, np.ndarray] = {}
+        self._seen: set[tuple[str, int]] = set()
+        self._deletions: dict[tuple[str, int], Group | None] = {}  # None where no row is left
+        if serials is not None:
+            self.mark(serials)
 
-    def add(self, serials: np.ndarray) -> None:
-        """Mark more rows."""
+    def mark(self, serials: np.ndarray) -> None:
+        """Mark more rows, of which some may be gone already."""
         stretches, places = np.divmod(np.sort(serials), _STRETCH)
         numbers, starts = np.unique(stretches, return_index=True)
         for number, own in zip(numbers.tolist(), np.split(places, starts[1:]), strict=False):
-            bits = self._bits.setdefault(number, np.zeros(_STRETCH // 8, np.uint8))
-            np.bitwise_or.at(bits, own >> 3, (1 << (own & 7)).astype(np.uint8))
-
-    def find(self, snapshot: Snapshot, segments: Sequence[Segment]) -> Candidates:
-        """Find the marked rows."""
-
-        def positions_in(segment: Segment, stretches: list[int], stop: int) -> np.ndarray:
-            bits = {one: np.unpackbits(self._bits[one], bitorder="little") for one in stretches}
-            serials = np.concatenate([one * _STRETCH + np.flatnonzero(own) for one, own in bits.items()])
-            own = serials[(serials >= segment.first) & (serials < stop)]
-            return snapshot.positions_among(segment, own - segment.first)
-
-        candidates: Candidates = []
-        stops = [*(one.first for one in segments[1:]), snapshot.manifest.next_serial]
-        for segment, stop in zip(segments, stops, strict=False):
-            spanned = range(segment.first // _STRETCH, stop // _STRETCH + 1)
-            if stretches := [one for one in spanned if one in self._bits]:
-                candidates.append((segment, partial(positions_in, segment, stretches, stop)))
-        return candidates
-
-
-class Removal:
-    """Removes rows from whichever segments a commit has. After a lost race, it looks only at those that are new."""
-
-    def __init__(self, writer: GroupWriter, find: Finder) -> None:
-        self._writer, self._find = writer, find
-        self._seen: set[tuple[str, int]] = set()
-        self._deletions: dict[tuple[str, int], Group | None] = {}  # None where no row is left
+            is_marked = np.zeros(_STRETCH, bool)
+            is_marked[own] = True
+            self._bits[number] = np.packbits(is_marked) | self._bits.get(number, 0)
 
     def left_of(self, snapshot: Snapshot, segments: Sequence[Segment]) -> tuple[Segment, ...]:
         """Return the segments less those rows."""
-        unseen = [segment for segment in segments if _state(segment) not in self._seen]
-        candidates = self._find(snapshot, unseen) if unseen else []
-        largest = max((one.group.nbytes for one, _ in candidates), default=1)
-        in_threads(self._write, candidates, current_budget().tasks_at_once(largest))
-        self._seen.update(map(_state, unseen))
+        candidates = []
+        stops = [*(one.first for one in segments[1:]), snapshot.manifest.next_serial]
+        for segment, stop in zip(segments, stops, strict=False):
+            spanned = range(segment.first // _STRETCH, stop // _STRETCH + 1)
+            if _state(segment) not in self._seen and (stretches := [one for one in spanned if one in self._bits]):
+                candidates.append((segment, stretches, stop))
+        largest = max((segment.group.nbytes for segment, _, _ in candidates), default=1)
+        in_threads(lambda one: self._write(snapshot, *one), candidates, current_budget().tasks_at_once(largest))
+        self._seen.update(map(_state, segments))
         left = []
         for segment in segments:
             if _state(segment) not in self._deletions:
@@ -95,9 +62,11 @@ class Removal:
                 left.append(segment._replace(deleted=deleted))
         return tuple(left)
 
-    def _write(self, candidate: tuple[Segment, Callable[[], np.ndarray]]) -> None:
-        segment, find = candidate
-        positions = find()
+    def _write(self, snapshot: Snapshot, segment: Segment, stretches: list[int], stop: int) -> None:
+        marked = [one * _STRETCH + np.flatnonzero(np.unpackbits(self._bits[one]).view(bool)) for one in stretches]
+        serials = np.concatenate(marked)
+        offsets = serials[(serials >= segment.first) & (serials < stop)] - segment.first
+        positions = snapshot.positions_among(segment, offsets) if len(offsets) else offsets
         if not len(positions := positions[positions >= 0].astype(np.int32)):
             return
         positions = np.union1d(read_deleted(self._writer.files, segment), positions)
@@ -105,6 +74,22 @@ class Removal:
             self._deletions[_state(segment)] = None
         elif len(positions) > segment.size - segment.live:
             self._deletions[_state(segment)] = self._writer.write("deletions", {"positions": positions})
+
+    def applied_to(self, before: Snapshot, replaced: Removed | None = None) -> Manifest:
+        """Return the manifest without those rows. `replaced` has the rising serials of rows with a successor."""
+        writer, left = self._writer, self.left_of(before, before.manifest.segments)
+        manifest = replace(before.manifest, segments=left)
+        if manifest.size == before.size:
+            return before.manifest
+        if manifest.sample:
+            manifest = replace(manifest, sample=_sample_left(before, manifest.sample, left, writer))
+        if manifest.kind == DATASET:
+            serials = lost_rows(writer.files, before.manifest.segments, left)
+            successors = np.full(len(serials), NO_SUCCESSOR)
+            if replaced:
+                successors = replaced.successors[replaced.serials.searchsorted(serials)]
+            manifest = replace(manifest, removals=_logged(manifest.removals, Removed(serials, successors), writer))
+        return manifest
 
 
 def _state(segment: Segment) -> tuple[str, int]:
@@ -121,24 +106,6 @@ def lost_rows(files: Files, before: Sequence[Segment], after: Sequence[Segment])
             is_lost = read_live(files, old) & ~read_live(files, new) if new else read_live(files, old)
             lost.append(read_serials(files, old)[is_lost])
     return np.concatenate(lost)
-
-
-def with_segments_left(
-    before: Snapshot, left: tuple[Segment, ...], writer: GroupWriter, replaced: Removed | None = None
-) -> Manifest:
-    """Return the manifest with what a removal has left. `replaced` has the rising serials of rows with a successor."""
-    manifest = replace(before.manifest, segments=left)
-    if manifest.size == before.size:
-        return before.manifest
-    if manifest.sample:
-        manifest = replace(manifest, sample=_sample_left(before, manifest.sample, left, writer))
-    if manifest.kind == DATASET:
-        serials = lost_rows(writer.files, before.manifest.segments, left)
-        successors = np.full(len(serials), NO_SUCCESSOR)
-        if replaced:
-            successors = replaced.successors[replaced.serials.searchsorted(serials)]
-        manifest = replace(manifest, removals=_logged(manifest.removals, Removed(serials, successors), writer))
-    return manifest
 
 
 def _sample_left(before: Snapshot, sample: Group, left: Sequence[Segment], writer: GroupWriter) -> Group:

@@ -1,28 +1,36 @@
-"""Write rows as segments. That is done where the work runs, so that on a cluster no row passes through the client.
+"""Write rows as segments, and read any of them again, whatever the budget that they were written under.
 
 A dense column is one array of a segment. A sparse one is three, as in CSR but with the size of each row, and a ragged
-one has the size of each bag besides.
+one has the size of each bag besides. Segments are written where the work runs, so no row passes through a client.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from streamhash.arrays.blocks import Arrays, BagBlock, Block, is_sparse, size_of, stack
-from streamhash.arrays.offsets import ceil_div, in_groups
+from streamhash.arrays.bags import BagReader, without_rows
+from streamhash.arrays.blocks import Arrays, BagBlock, Block, csr_of, is_sparse, size_of, stack
+from streamhash.arrays.offsets import ceil_div, in_groups, offsets_of
+from streamhash.arrays.readers import ArrayReader, Converted, CSRReader, Reader
+from streamhash.kernels.jit import frozen
+from streamhash.runtime import cache
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
-from streamhash.runtime.threads import in_turn
+from streamhash.runtime.threads import ProcessLock, in_turn, thread_count
 from streamhash.schema import STRING, Schema
 from streamhash.storage.files import Files, MemoryFiles
-from streamhash.storage.groups import TEXT, Group, GroupWriter, read_array
+from streamhash.storage.groups import TEXT, Group, GroupWriter, PieceReader, read_array
 from streamhash.storage.manifest import Segment, StoredColumn
 
+T = TypeVar("T")
 Columns = Mapping[str, Block]  # the same rows of several columns, by their names
+Written = tuple[list[Segment], dict[str, bytes]]  # a task sends back its segments and, in memory, their files
 
+_ROWS_PER_MARK = 4096  # where a sparse row starts is remembered for one row in so many, which is under a piece
 _MAX_TEXT_IDS = 1 << 17  # a segment's text ids are decoded whole, and so many take the 10 MB that any budget allows
 
 
@@ -156,38 +164,186 @@ def write_rows(
     rows: Rows, to_store: Callable[..., Columns], writer: GroupWriter, segmenting: Segmenting
 ) -> list[Segment]:
     """Write what a function makes of the blocks of a pass, in its tasks."""
-    write = WritingTask(writer, partial(_write_joined, segmenting))
+
+    def write(writer: GroupWriter, batches: list[Columns]) -> list[Segment]:
+        return [write_segment(writer, segmenting, part) for part in _split(_join(batches), segmenting.max_rows)]
+
     task_bytes = segmenting.task_bytes(min(segmenting.max_rows, rows.n))
-    return receive(writer, rows.gather(to_store, write, segmenting.max_rows, task_bytes))
+    return receive(writer, rows.gather(to_store, writing_task(writer, write), segmenting.max_rows, task_bytes))
 
 
-def _write_joined(segmenting: Segmenting, writer: GroupWriter, batches: list[Columns]) -> list[Segment]:
-    return [write_segment(writer, segmenting, rows) for rows in _split(_join(batches), segmenting.max_rows)]
+def writing_task(writer: GroupWriter, write: Callable[[GroupWriter, Any], list[Segment]]) -> Callable[[Any], Written]:
+    """Make a task of a function that writes segments. A store in memory does not travel with it."""
+    return partial(_write_in_task, None if writer.files.in_memory else writer.files, writer.stamp, write)
 
 
-class Written(NamedTuple):
-    """What a task sends back: its segments and, for a store in memory, their files."""
-
-    segments: list[Segment]
-    contents: dict[str, bytes]
-
-
-class WritingTask:
-    """A function that writes segments, as a task. A store in memory does not travel with it."""
-
-    def __init__(self, writer: GroupWriter, write: Callable[[GroupWriter, Any], list[Segment]]) -> None:
-        self._files, self._stamp, self._write = None if writer.files.in_memory else writer.files, writer.stamp, write
-
-    def __call__(self, item: Any) -> Written:
-        in_memory = MemoryFiles()
-        segments = self._write(GroupWriter(self._files or in_memory, self._stamp).checked(), item)
-        return Written(segments, in_memory.contents)
+def _write_in_task(files: Files | None, stamp: str, write: Callable[..., list[Segment]], item: Any) -> Written:
+    in_memory = MemoryFiles()
+    return write(GroupWriter(files or in_memory, stamp).checked(), item), in_memory.contents
 
 
 def receive(writer: GroupWriter, results: Iterable[Written]) -> list[Segment]:
     """Return the segments that some tasks have written, and take in the files that they have sent."""
     segments = []
-    for result in results:
-        segments += result.segments
-        writer.files.write({path: [content] for path, content in result.contents.items()})
+    for own, contents in results:
+        segments += own
+        writer.files.write({path: [content] for path, content in contents.items()})
     return segments
+
+
+def default_rows(column: StoredColumn, n_rows: int) -> np.ndarray:
+    """Return the values of rows whose segment lacks a column."""
+    shape = (n_rows,) if column.width is None else (n_rows, column.width)
+    return np.full(shape, column.default or 0, object if column.dtype == TEXT else column.dtype)
+
+
+def widened(values: np.ndarray, width: int | None) -> np.ndarray:
+    """Return rows with a zero for each value that their column has gained since they were written."""
+    if width is None or values.shape[1] == width:
+        return values
+    return frozen(np.pad(values, ((0, 0), (0, width - values.shape[1]))))
+
+
+def as_sparse_labels(column: StoredColumn, rows: np.ndarray) -> Block:
+    """Return dense rows of labels as a sparse column has them now."""
+    owners, numbers = rows.nonzero()
+    starts = offsets_of(np.count_nonzero(rows, axis=1))
+    return csr_of(rows[owners, numbers].astype(column.dtype), numbers, starts, column.width or 0)
+
+
+def no_rows(column: StoredColumn) -> Reader:
+    """Return a reader of a column that has no rows."""
+    block: Block = default_rows(column, 0)
+    if column.sparse:
+        from scipy import sparse
+
+        block = sparse.csr_array(block)
+    reader = ArrayReader(block)
+    reader.in_memory = False  # like any other reader of a store, so that results are lazy
+    return BagReader(reader, np.zeros(1, np.int64)) if column.ragged else reader
+
+
+class SegmentReaders:
+    """Makes the readers of some segments, and remembers for them what is costly to read again.
+
+    A pickle takes nothing of that along. Its copies in one process share what they have put in the cache.
+    """
+
+    def __init__(self, files: Files, owner: cache.Owner) -> None:
+        self._files, self._owner = files, owner
+        self._locks: dict[str, ProcessLock] = {}  # both by the name of an array
+        self._recent: dict[str, OrderedDict[str, Any]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Files, cache.Owner]]:
+        return SegmentReaders, (self._files, self._owner)
+
+    def live_rows(self, segment: Segment, positions: range, columns: dict[str, StoredColumn]) -> dict[str, Reader]:
+        """Return a reader for each column, of a segment's live rows among those at some positions."""
+        start, stop, deleted = positions.start, positions.stop, read_deleted(self._files, segment)
+        deleted = deleted[(deleted >= start) & (deleted < stop)].astype(np.int64) - start
+        readers = {}
+        for name, column in columns.items():
+            reader = self._values(segment.group, name, column)
+            if column.ragged:
+                sizes = np.zeros(segment.size, np.int64)
+                if has_column(segment.group, name):
+                    sizes = read_array(self._files, segment.group, part_name(name, "bag_sizes"))
+                reader = BagReader(reader, offsets_of(sizes))
+            readers[name] = without_rows(reader.slice(start, stop) if stop - start < segment.size else reader, deleted)
+        return readers
+
+    def _values(self, group: Group, name: str, column: StoredColumn) -> Reader:
+        if name in group.arrays and name == "labels" and column.sparse:  # they were few when it was written
+            dense = _SegmentArray(self, group, name, group.arrays[name].shape[1])
+            reader: Reader = Converted(dense, partial(as_sparse_labels, column), column.width or 0, column.dtype)
+            reader.sparse = True
+            return reader
+        if name in group.arrays:
+            return _SegmentArray(self, group, name, column.width)
+        if not has_column(group, name):
+            return _Defaults(column, group.n_rows)
+        assert column.width is not None
+        values, places = (_SegmentArray(self, group, part_name(name, part)) for part in ("values", "columns"))
+        offsets = _RowOffsets(self, group, part_name(name, "row_sizes"))
+        reader = CSRReader(values, places, offsets, (offsets.shape[0] - 1, column.width))
+        reader.chunk_rows = max(1, reader.shape[0])
+        return reader
+
+    def rows(self, group: Group, name: str, start: int, stop: int) -> np.ndarray:
+        """Return some rows of a stored array."""
+        array = group.arrays[name]
+        if start == 0 and stop >= array.shape[0]:
+            return read_array(self._files, group, name)
+        if start >= stop:
+            return np.empty((0, *array.shape[1:]), object if array.dtype == TEXT else array.dtype)
+        if array.n_pieces:
+            return self.once(group, name, partial(PieceReader, self._files, group, name)).read(start, stop)
+        # This array is read whole. It stays out of the cache, whose share a fit may have filled with its features.
+        fitting = current_budget().part // array.nbytes
+        whole = self._recently(group, name, partial(read_array, self._files, group, name), min(fitting, thread_count()))
+        return whole[start:stop].copy()
+
+    def once(self, group: Group, name: str, compute: Callable[[], T]) -> T:
+        """Return something small that takes a pass over an array to work out."""
+        cached = partial(cache.fetch, (self._owner.name, group.path, name), compute)
+        return self._recently(group, name, cached, thread_count())
+
+    def _recently(self, group: Group, name: str, load: Callable[[], T], n_kept: int) -> T:
+        """Keep what was loaded for the last few segments, since each thread's next block is likely to need it."""
+        with self._locks.setdefault(name, ProcessLock()):
+            recent = self._recent.setdefault(name, OrderedDict())
+            if group.path not in recent:
+                while len(recent) >= max(1, n_kept):
+                    recent.popitem(last=False)
+                recent[group.path] = load()
+            recent.move_to_end(group.path)
+            return recent[group.path]
+
+
+class _SegmentArray(Reader):
+    """One array of a segment. Numbers are read in pieces, and text has to be decoded whole."""
+
+    def __init__(self, readers: SegmentReaders, group: Group, name: str, width: int | None = None) -> None:
+        self._rows, self._width = partial(readers.rows, group, name), width
+        array = group.arrays[name]
+        self.shape = (array.shape[0],) if width is None else (array.shape[0], width)
+        if array.dtype == TEXT:  # consecutive blocks share one decoding, so they need not follow the segments
+            self.dtype, self.chunk_bytes = np.dtype(object), array.nbytes
+        else:
+            self.dtype, self.chunk_rows = np.dtype(array.dtype), max(1, self.shape[0])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return widened(self._rows(start, stop), self._width)
+
+
+class _Defaults(Reader):
+    """A column that a segment lacks."""
+
+    def __init__(self, column: StoredColumn, n_rows: int) -> None:
+        self._column, empty = column, default_rows(column, 0)
+        self.shape, self.dtype = (n_rows, *empty.shape[1:]), empty.dtype
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return default_rows(self._column, max(0, min(stop, self.shape[0]) - start))
+
+
+class _RowOffsets(Reader):
+    """Where each row of a sparse segment starts among its values, worked out from the stored sizes of the rows."""
+
+    def __init__(self, readers: SegmentReaders, group: Group, name: str) -> None:
+        self._sizes = partial(readers.rows, group, name)
+        self._once = partial(readers.once, group, f"marks of {name}")
+        self.shape, self.dtype = (group.arrays[name].shape[0] + 1,), np.dtype(np.int64)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        mark, skipped = divmod(start, _ROWS_PER_MARK)
+        first = self._once(self._marks)[mark] if mark else 0
+        return first + offsets_of(self._sizes(start - skipped, stop - 1))[skipped:]
+
+    def _marks(self) -> np.ndarray:
+        step = 16 * _ROWS_PER_MARK
+        totals = []
+        for start in range(0, self.shape[0] - 1, step):
+            sizes = self._sizes(start, start + step)
+            totals.append(np.add.reduceat(sizes, range(0, len(sizes), _ROWS_PER_MARK), dtype=np.int64))
+        return offsets_of(np.concatenate(totals))

@@ -25,8 +25,7 @@ from streamhash.storage.files import Files
 from streamhash.storage.groups import PIECE_BYTES, Group, PieceReader, read_array
 from streamhash.storage.ids import IdBlock, IdSet, join_id_blocks
 from streamhash.storage.manifest import Manifest, Note, Segment
-from streamhash.storage.readers import SegmentReaders, default_rows, no_rows, widened
-from streamhash.storage.segments import read_live, read_serials
+from streamhash.storage.segments import SegmentReaders, default_rows, no_rows, read_live, read_serials, widened
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -89,12 +88,10 @@ class Snapshot:
 
     def key_page(self, page: Group) -> dict[str, Note]:
         """Return the keys in one page."""
-
-        def read() -> dict[str, Note]:
+        if (keys := self._of_generation.get(page.path)) is None:
             notes = json.loads(self.read_whole(page, "notes").tobytes())
-            return dict(zip(notes, map(Note._make, notes.values()), strict=True))
-
-        return self.for_generation(page.path, read)
+            keys = self._of_generation[page.path] = dict(zip(notes, map(Note._make, notes.values()), strict=True))
+        return keys
 
     def followed_by(self, files: Files, manifest: Manifest) -> "Snapshot":
         """Return the snapshot of a later state of the same store."""
@@ -332,7 +329,8 @@ class Snapshot:
         values, rising = np.empty((len(positions), *array.shape[1:]), array.dtype), positions[order]
 
         def read(run: slice) -> None:
-            values[order[run]] = reader.take(rising[run])
+            first, last = int(rising[run][0]), int(rising[run][-1])
+            values[order[run]] = reader.read(first, last + 1).take(rising[run] - first, axis=0)
 
         runs = reader.runs(rising, current_budget().wave)
         reads = [reader.checksums] * self.files.remote + [partial(read, run) for run in runs]
@@ -373,11 +371,9 @@ class Snapshot:
 
     def stored_bytes(self, name: str) -> int:
         """Return the size of all arrays with this name."""
-
-        def size() -> int:
-            return sum(group.arrays[name].nbytes for group in self.manifest.groups() if name in group.arrays)
-
-        return self.for_commit(("stored bytes", name), size)
+        if (key := ("stored bytes", name)) not in self._of_commit:
+            self._of_commit[key] = sum(one.arrays[name].nbytes for one in self.manifest.groups() if name in one.arrays)
+        return self._of_commit[key]
 
     def each_read(self, read: Callable[[Item], T], items: Sequence[Item], read_bytes: int) -> list[T]:
         """Call a function that reads about this many bytes for each item, as many at once as pays."""

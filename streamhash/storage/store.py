@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -30,14 +30,6 @@ from streamhash.storage.segments import Segmenting
 from streamhash.storage.snapshot import Snapshot
 
 
-class _Replacement(NamedTuple):
-    """What a new generation takes the place of, and on which terms."""
-
-    replaced: Manifest | None
-    overwrite: bool
-    for_data: bool
-
-
 class Store:
     """The commits of a model, an index or a data set. Its `snapshot` is the one that queries use now."""
 
@@ -45,7 +37,9 @@ class Store:
         self.files, self.snapshot = files, Snapshot(files, manifest, cache.Owner())
         if files.in_memory:  # each snapshot has its own view of such files, so that dead ones go with its last reader
             self.files = MemoryFiles()
-        self._replacement: _Replacement | None = None
+        # Until a new generation has committed: the commit that it will replace, and the check of its place.
+        self.replaced: Manifest | None = None
+        self._check_place: Callable[[], object] | None = None
         self._moving, self._committing = ProcessLock(), ProcessLock()
 
     @classmethod
@@ -74,17 +68,15 @@ class Store:
         current = _replaceable(files, overwrite, for_data)
         files.require_writable()
         old = replaced.manifest if replaced else current or Manifest()
-        if replaced and isinstance(files, MemoryFiles) and isinstance(replaced.files, MemoryFiles):
-            files.contents |= replaced.files.contents
-        lasting = {name: getattr(old, name) for name in ("salt", "erased", "n_deleted")}
-        store = cls(files, Manifest(generation=uuid.uuid4().hex, **lasting))
-        store._replacement = _Replacement(old if old.number and not files.in_memory else None, overwrite, for_data)
+        if replaced:
+            _show(replaced, files)
+        store = cls(
+            files, Manifest(generation=uuid.uuid4().hex, salt=old.salt, erased=old.erased, n_deleted=old.n_deleted)
+        )
+        if not files.in_memory:
+            store.replaced = old if old.number else None
+            store._check_place = partial(_replaceable, files, overwrite, for_data)
         return store
-
-    @property
-    def replaced(self) -> Manifest | None:
-        """The commit that this generation will take the place of, until it has done so."""
-        return self._replacement.replaced if self._replacement else None
 
     def to_state(self) -> dict[str, Any]:
         """Describe the opened commit in built-in types: by its place, or for a store in memory by its files."""
@@ -106,7 +98,7 @@ class Store:
 
     def newest(self) -> Snapshot:
         """Return the newest commit, without moving to it."""
-        if self.files.in_memory or self._replacement:
+        if self.files.in_memory or self._check_place:
             return self.snapshot
         manifest = log.latest(self.files, self.snapshot.manifest.number)
         assert manifest
@@ -146,7 +138,7 @@ class Store:
         newest: Manifest | None = (start or self.snapshot).manifest
         if (files := self.files).in_memory:
             return GroupWriter(MemoryFiles(), new_stamp())
-        if self._replacement:
+        if self._check_place:
             log.lay_out(files)
             newest = log.latest(files)
         log.require_exclusive_create(files)
@@ -157,27 +149,26 @@ class Store:
         opened, start = opened or self.snapshot, self.newest()
         self._require_generation(start.manifest, opened.manifest)
         writer = self.new_writer(start)
-        _show(start, writer)
+        _show(start, writer.files)
         return Change(operation, start, writer, self._publish)
 
     def _publish(self, change: Change) -> Outcome:
         with self._committing:
             if isinstance(change.writer.files, MemoryFiles):
                 return self._publish_in_memory(change, change.writer.files)
-            base = self.replaced if self._replacement else change.start.manifest
+            base = self.replaced if self._check_place else change.start.manifest
             newest, new = log.commit(self.files, base, partial(self._next_manifest, change), change.spared)
-            before = change.start.manifest if self._replacement or newest is None else newest
+            before = change.start.manifest if self._check_place or newest is None else newest
             if new is not None:
-                self._replacement = None
+                self.replaced = self._check_place = None
             self.move_to(self._snapshot_of(new or before))
             return Outcome(before, new or before)
 
     def _next_manifest(self, change: Change, newest: Manifest | None) -> Manifest | None:
-        if self._replacement is None:
+        if not self._check_place:
             return change.applied_to(self._snapshot_of(self._require_generation(newest, change.start.manifest)))
-        replaced, overwrite, for_data = self._replacement
-        if _rows_version(newest) != _rows_version(replaced):
-            _replaceable(self.files, overwrite, for_data)
+        if _rows_version(newest) != _rows_version(self.replaced):
+            self._check_place()
             raise ConflictError(
                 f"Rows were added to or deleted from {self.files.location} while it was being replaced, so "
                 "it is left as it is. Run the job again, on data that includes those changes."
@@ -186,9 +177,9 @@ class Store:
 
     def _publish_in_memory(self, change: Change, files: MemoryFiles) -> Outcome:
         newest = self.snapshot
-        _show(newest, change.writer)
+        _show(newest, files)
         if new := change.applied_to(newest):
-            new, self._replacement = log.successor(newest.manifest, new), None
+            new = log.successor(newest.manifest, new)
             self.move_to(newest.followed_by(files.only(new.paths()), new))
         return Outcome(newest.manifest, new or newest.manifest)
 
@@ -293,10 +284,10 @@ def _as_copy(copy: Manifest, empty: Snapshot) -> Manifest:
     return replace(copy, salt=new.salt, erased=new.erased, id_runs=()) if new.erased and new.salt != copy.salt else copy
 
 
-def _show(snapshot: Snapshot, writer: GroupWriter) -> None:
-    """Let a writer see a snapshot's groups. In memory, each of the two has files of its own."""
-    if isinstance(snapshot.files, MemoryFiles) and isinstance(writer.files, MemoryFiles):
-        writer.files.contents |= snapshot.files.contents
+def _show(snapshot: Snapshot, files: Files) -> None:
+    """Let other files have a snapshot's groups too. In memory, each snapshot and each writer has its own."""
+    if isinstance(snapshot.files, MemoryFiles) and isinstance(files, MemoryFiles):
+        files.contents |= snapshot.files.contents
 
 
 def _rows_version(manifest: Manifest | None) -> tuple[str, int] | None:
@@ -334,10 +325,7 @@ class HasStore:
         return self._store
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(vars(self))
-        if "_store" in state:
-            state["_store"] = self._store.to_state()
-        return state
+        return {name: value.to_state() if name == "_store" else value for name, value in vars(self).copy().items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_store" in state:

@@ -112,6 +112,9 @@ def _model(commit: Json, description: Json) -> Json:
     columns = _index_columns(commit) if commit["n_bits"] else {}
     if estimator == "NeuralHashLDL":
         columns["totals"] = ["float64", None, False, False, 0.0]
+    blend = None
+    if "decay" in head:  # equal rows had no weight of their own, and no added row decided a query
+        blend = [head["log_weight"], head["decay"], head["log_weight"], commit["next_serial"], 0, head["chosen_at"], 0]
     checks, follows = description.get("checks", {}), description.get("follows")
     return {
         "kind": estimator,
@@ -125,16 +128,11 @@ def _model(commit: Json, description: Json) -> Json:
             "history": description.get("history", []),
             "novelty": description.get("novelty", []),
         },
-        "blend": _blend(head, commit["next_serial"]) if "decay" in head else None,
+        "blend": blend,
         "checks": checks.get("latest", []),
         "n_checks": checks.get("since_fit", 0),
         "cursor": follows and [follows["position"], follows["spans"], follows["agreed"]],
     }
-
-
-def _blend(head: Json, next_serial: int) -> list[float]:
-    """Equal rows had no weight of their own, and no added row decided a query."""
-    return [head["log_weight"], head["decay"], head["log_weight"], next_serial, 0, head["chosen_at"], 0]
 
 
 def _encoder_of_first_release(description: Json, names: Collection[str]) -> Json:

@@ -7,9 +7,8 @@ from functools import partial
 from streamhash.arrays.offsets import pack
 from streamhash.runtime import progress
 from streamhash.runtime.executors import Executor
-from streamhash.storage.change import Change
+from streamhash.storage.change import Change, Removal, lost_rows, rewrite
 from streamhash.storage.manifest import Manifest, Segment
-from streamhash.storage.removal import Removal, lost_rows, rewrite
 from streamhash.storage.segments import Segmenting, receive, writing_task
 from streamhash.storage.snapshot import Snapshot
 

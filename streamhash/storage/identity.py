@@ -15,17 +15,8 @@ import numpy as np
 
 from streamhash.arrays.offsets import offsets_of
 from streamhash.settings import option
-from streamhash.storage.digests import (
-    Entries,
-    entries_of,
-    last_of_id,
-    look_up,
-    n_runs_to_keep,
-    numbers_of,
-    sorted_parts,
-    with_numbers,
-    write_run,
-)
+from streamhash.storage import digests
+from streamhash.storage.digests import Entries, entries_of, last_of_id, numbers_of, sorted_parts, with_numbers
 from streamhash.storage.groups import GroupWriter
 from streamhash.storage.ids import Bucket, IdBlock, join_id_blocks, max_ids
 from streamhash.storage.manifest import Manifest, Segment
@@ -75,18 +66,18 @@ def with_id_table(writer: GroupWriter, draft: Snapshot, afresh: bool = False) ->
     n_lacking = sum(segment.live for segment in lacking)
     if not draft.schema.ids or _n_out_of_order(lacking) < max(_MAX_SCANNED_ROWS, _MAX_OUT_OF_ORDER * n_lacking):
         return manifest
-    kept = manifest.id_runs[: n_runs_to_keep(manifest.id_runs, n_lacking)]
+    kept = manifest.id_runs[: digests.n_runs_to_keep(manifest.id_runs, n_lacking)]
     start, salt = kept[-1].stop if kept else 0, with_salt(draft).salt
     segments = manifest.segments_from(start)
     entries = _entries(draft.live_ids(segments), salt)
-    run = write_run(writer, entries, sum(segment.live for segment in segments), start, manifest.next_serial)
+    run = digests.write_run(writer, entries, sum(segment.live for segment in segments), start, manifest.next_serial)
     return replace(manifest, salt=salt, id_runs=(*kept, run))
 
 
 def states_of(store: Snapshot, entries: Entries) -> np.ndarray:
     """Return ERASED, RESTORED or NEVER_ERASED for each digest."""
     latest = np.full(len(entries), NEVER_ERASED)  # a number is twice that of its change, plus the state that it gave
-    np.maximum.at(latest, *look_up(store.files, store.array, store.manifest.erased, entries))
+    np.maximum.at(latest, *digests.look_up(store.files, store.array, store.manifest.erased, entries))
     return np.where(latest < 0, NEVER_ERASED, latest % 2)
 
 
@@ -102,10 +93,10 @@ def with_erasures(writer: GroupWriter, draft: Snapshot, entries: Entries, state:
     runs = draft.manifest.erased
     if not len(entries):
         return draft.manifest
-    number, n_kept = runs[-1].stop if runs else 0, n_runs_to_keep(runs, len(entries))
+    number, n_kept = runs[-1].stop if runs else 0, digests.n_runs_to_keep(runs, len(entries))
     earlier = (draft.read_whole(part, "entries") for run in runs[n_kept:] for part in run.parts)
     blocks, size = chain(earlier, [with_numbers(entries, 2 * number + state)]), sum(run.size for run in runs[n_kept:])
-    run = write_run(writer, blocks, size + len(entries), runs[n_kept - 1].stop if n_kept else 0, number + 1)
+    run = digests.write_run(writer, blocks, size + len(entries), runs[n_kept - 1].stop if n_kept else 0, number + 1)
     return replace(draft.manifest, erased=(*runs[:n_kept], run))
 
 
@@ -153,7 +144,6 @@ def ids_to_match(store: Snapshot, written: Sequence[Segment]) -> Bucket:
     keep_rising = _n_out_of_order([*manifest.segments, *written]) == _n_out_of_order(manifest.segments)
     if not store.schema.ids or (keep_rising and not manifest.erased):
         return Bucket(0, lambda: iter(()))
-
     read = partial(store.read_whole, name="ids")
     return Bucket(offsets[-1], lambda: map(IdBlock.counted, (read(one.group) for one in written), offsets))
 

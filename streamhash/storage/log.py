@@ -191,10 +191,7 @@ def _recent(files: Files, newest: Manifest, cutoff: int) -> tuple[set[str], int]
     """Return the groups of every commit that has been current since the cutoff, and the first such commit."""
     needed, oldest = newest.paths(), newest
     present = set(commit_numbers(files))
-    while oldest.time >= cutoff and oldest.number - 1 in present:
-        earlier = read_commit(files, oldest.number - 1)
-        if earlier is None:
-            break
+    while oldest.time >= cutoff and oldest.number - 1 in present and (earlier := read_commit(files, oldest.number - 1)):
         needed |= earlier.paths()
         oldest = earlier
     return needed, oldest.number

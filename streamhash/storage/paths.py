@@ -74,18 +74,17 @@ class Listings:
 
     def children(self, folder: str) -> list[Entry]:
         """Return the entries of a folder in counting order. There are none if it does not exist."""
-        if folder not in self._children:
-            self._children[folder] = sorted(self._list(folder), key=_counting_key)
-        return self._children[folder]
-
-    def _list(self, folder: str) -> list[Entry]:
-        if not is_url(folder):
+        if folder in self._children:
+            return self._children[folder]
+        if is_url(folder):
+            folders, sizes = RemoteFiles(split_url(folder)[0], self.options).listing(folder_key(folder))
+            markers = {name for name in folders if sizes.get(name) == 0}  # Hadoop marks a folder with an empty object
+            entries = [Entry(f"{folder}/{escape(name)}", True) for name in folders]
+            entries += [Entry(f"{folder}/{name}", False) for name in sizes if name not in markers]
+        else:
             names = LocalFiles(folder).names("") if os.path.isdir(folder) else []
-            return [_local_entry(os.path.join(folder, name)) for name in names]
-        folders, sizes = RemoteFiles(split_url(folder)[0], self.options).listing(folder_key(folder))
-        markers = {name for name in folders if sizes.get(name) == 0}  # Hadoop marks a folder with an empty object
-        entries = [Entry(f"{folder}/{escape(name)}", True) for name in folders]
-        return entries + [Entry(f"{folder}/{name}", False) for name in sizes if name not in markers]
+            entries = [_local_entry(os.path.join(folder, name)) for name in names]
+        return self._children.setdefault(folder, sorted(entries, key=_counting_key))
 
     def look_up(self, text: str, likely_file: bool) -> list[Entry]:
         """Return what a path or URL without wildcards names, which is one entry or none."""
@@ -134,8 +133,7 @@ class Listings:
     def _matches_under(self, entry: Entry, parts: list[str]) -> Iterator[Entry]:
         if not parts:
             yield entry
-            return
-        if not entry.is_folder:
+        if not parts or not entry.is_folder:
             return
         part, *rest = parts
         if part == "**":

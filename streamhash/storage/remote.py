@@ -420,9 +420,8 @@ class RemoteFiles(Files):
         return True
 
     def create(self, path: str, content: bytes) -> bool:
-        client = self.client
-        if len(content) > MIN_UPLOAD_PART:  # a conditional write is a single request, however large
-            client = self._patient_client(len(content))
+        # A conditional write is a single request, however large.
+        client = self._patient_client(len(content)) if len(content) > MIN_UPLOAD_PART else self.client
         return self._send(path, lambda: client.put(path, content, mode="create"))
 
     def require_writable(self) -> None:

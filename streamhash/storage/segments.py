@@ -4,7 +4,6 @@ A dense column is one array of a segment. A sparse one is three, as in CSR but w
 one has the size of each bag besides. Segments are written where the work runs, so no row passes through a client.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -93,9 +92,7 @@ def write_segment(
     writer: GroupWriter, segmenting: Segmenting, rows: Columns, serials: np.ndarray | None = None
 ) -> Segment:
     """Write some rows. Without `serials` they are new, and get their numbers when they are appended."""
-    arrays: Arrays = {}
-    for name, block in rows.items():
-        arrays |= _arrays_of(name, block)
+    arrays = {part: array for name, block in rows.items() for part, array in _arrays_of(name, block).items()}
     first, id_range, rising, n_gaps = 0, None, False, 0
     if serials is not None:
         first, n_gaps = int(serials[0]), int(serials[-1] - serials[0]) + 1 - len(serials)
@@ -204,8 +201,8 @@ def widened(values: np.ndarray, width: int | None) -> np.ndarray:
     return frozen(np.pad(values, ((0, 0), (0, width - values.shape[1]))))
 
 
-def as_sparse_labels(column: StoredColumn, rows: np.ndarray) -> Block:
-    """Return dense rows of labels as a sparse column has them now."""
+def _as_sparse(column: StoredColumn, rows: np.ndarray) -> Block:
+    """Return dense rows as a sparse column has them, at its present width."""
     owners, numbers = rows.nonzero()
     starts = offsets_of(np.count_nonzero(rows, axis=1))
     return csr_of(rows[owners, numbers].astype(column.dtype), numbers, starts, column.width or 0)
@@ -213,12 +210,8 @@ def as_sparse_labels(column: StoredColumn, rows: np.ndarray) -> Block:
 
 def no_rows(column: StoredColumn) -> Reader:
     """Return a reader of a column that has no rows."""
-    block: Block = default_rows(column, 0)
-    if column.sparse:
-        from scipy import sparse
-
-        block = sparse.csr_array(block)
-    reader = ArrayReader(block)
+    empty = default_rows(column, 0)
+    reader = ArrayReader(_as_sparse(column, empty) if column.sparse else empty)
     reader.in_memory = False  # like any other reader of a store, so that results are lazy
     return BagReader(reader, np.zeros(1, np.int64)) if column.ragged else reader
 
@@ -232,7 +225,7 @@ class SegmentReaders:
     def __init__(self, files: Files, owner: cache.Owner) -> None:
         self._files, self._owner = files, owner
         self._locks: dict[str, ProcessLock] = {}  # both by the name of an array
-        self._recent: dict[str, OrderedDict[str, Any]] = {}
+        self._recent: dict[str, dict[str, Any]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Files, cache.Owner]]:
         return SegmentReaders, (self._files, self._owner)
@@ -255,7 +248,7 @@ class SegmentReaders:
     def _values(self, group: Group, name: str, column: StoredColumn) -> Reader:
         if name in group.arrays and name == "labels" and column.sparse:  # they were few when it was written
             dense = _SegmentArray(self, group, name, group.arrays[name].shape[1])
-            reader: Reader = Converted(dense, partial(as_sparse_labels, column), column.width or 0, column.dtype)
+            reader: Reader = Converted(dense, partial(_as_sparse, column), column.width or 0, column.dtype)
             reader.sparse = True
             return reader
         if name in group.arrays:
@@ -277,11 +270,16 @@ class SegmentReaders:
         if start >= stop:
             return np.empty((0, *array.shape[1:]), object if array.dtype == TEXT else array.dtype)
         if array.n_pieces:
-            return self.once(group, name, partial(PieceReader, self._files, group, name)).read(start, stop)
+            return self.once(group, name, partial(self._pieces, group, name)).read(start, stop)
         # This array is read whole. It stays out of the cache, whose share a fit may have filled with its features.
         fitting = current_budget().part // array.nbytes
         whole = self._recently(group, name, partial(read_array, self._files, group, name), min(fitting, thread_count()))
         return whole[start:stop].copy()
+
+    def _pieces(self, group: Group, name: str) -> PieceReader:
+        reader = PieceReader(self._files, group, name)
+        reader.checksums()  # this takes the whole file if the group has no table of them
+        return reader
 
     def once(self, group: Group, name: str, compute: Callable[[], T]) -> T:
         """Return something small that takes a pass over an array to work out."""
@@ -291,12 +289,10 @@ class SegmentReaders:
     def _recently(self, group: Group, name: str, load: Callable[[], T], n_kept: int) -> T:
         """Keep what was loaded for the last few segments, since each thread's next block is likely to need it."""
         with self._locks.setdefault(name, ProcessLock()):
-            recent = self._recent.setdefault(name, OrderedDict())
-            if group.path not in recent:
-                while len(recent) >= max(1, n_kept):
-                    recent.popitem(last=False)
-                recent[group.path] = load()
-            recent.move_to_end(group.path)
+            recent = self._recent.setdefault(name, {})  # the least recently used comes first
+            while group.path not in recent and len(recent) >= max(1, n_kept):
+                del recent[next(iter(recent))]
+            recent[group.path] = recent.pop(group.path) if group.path in recent else load()
             return recent[group.path]
 
 
@@ -342,8 +338,6 @@ class _RowOffsets(Reader):
 
     def _marks(self) -> np.ndarray:
         step = 16 * _ROWS_PER_MARK
-        totals = []
-        for start in range(0, self.shape[0] - 1, step):
-            sizes = self._sizes(start, start + step)
-            totals.append(np.add.reduceat(sizes, range(0, len(sizes), _ROWS_PER_MARK), dtype=np.int64))
+        blocks = (self._sizes(start, start + step) for start in range(0, self.shape[0] - 1, step))
+        totals = [np.add.reduceat(sizes, range(0, len(sizes), _ROWS_PER_MARK), dtype=np.int64) for sizes in blocks]
         return offsets_of(np.concatenate(totals))

@@ -246,9 +246,7 @@ class Snapshot:
             positions = np.empty(0, np.int64)
         else:
             positions = np.flatnonzero(wanted.contains(self.ids_in(segment)))
-        if segment.deleted and len(positions):
-            return positions[read_live(self.files, segment)[positions]]
-        return positions
+        return positions[read_live(self.files, segment)[positions]] if segment.deleted and len(positions) else positions
 
     def scanned_for(self, ids: np.ndarray) -> Iterator[IdBlock]:
         """Yield the ids and the serial numbers of the live rows that have these ids, and that no table of ids has."""

@@ -23,7 +23,6 @@ import google_crc32c
 import numpy as np
 
 from streamhash.errors import StoreError
-from streamhash.kernels.jit import frozen
 from streamhash.runtime import cache
 from streamhash.runtime.threads import ProcessLock, in_flight
 from streamhash.storage.files import Content, Files
@@ -290,7 +289,9 @@ def read_array(files: Files, group: Group, name: str) -> np.ndarray:
     """Return a whole array, read-only, checked against the commit's checksum."""
     array = group.arrays[name]
     if 0 in array.shape:
-        return frozen(np.empty(array.shape, object if array.dtype == TEXT else array.dtype))
+        empty = np.empty(array.shape, object if array.dtype == TEXT else array.dtype)
+        empty.flags.writeable = False
+        return empty
     content = _read_chunk(files, group, name)
     data = content[:-4]
     if content[-4:].tobytes() != array.checksum.to_bytes(4, "little") or checksum(data) != array.checksum:

@@ -139,6 +139,15 @@ class Features:
         """The names of all raw columns that have one."""
         return list(dict.fromkeys([*(self.numbers or ()), *self.dates, *self.categories, *self.text]))
 
+    def columns_behind(self, feature: int) -> Sequence[str]:
+        """Return the names of the raw columns of which one has given a feature."""
+        first_text = self.width - self.text_width * bool(self.text)
+        if feature >= first_text - self.category_width * bool(self.categories):
+            return self.text if feature >= first_text else self.categories
+        if self.dates and feature >= self.time_columns[0]:
+            return self.dates
+        return [self.numbers[feature % self.n_numbers]] if self.numbers else []
+
     def kinds(self) -> dict[str, list[str]]:
         """Return the names of the raw columns of each kind that there is."""
         numbers = [name for name in self.numbers or () if name.rpartition("[")[0] not in self.vectors]

@@ -54,6 +54,12 @@ class _Ingestion:
             units, vote_units = [], units
         files = ledger.plan(units, ledger.versions_of(units), self._replaces, named_files(paths))
         votes, self._insisted = ledger.plan_votes(vote_units, bool(reading.raters)), files.insisted
+        advice = (
+            f"Put new rows in a file of their own, pass {option('replace', True)} to update rows by their ids, or "
+            f"start afresh with {option('overwrite', True)}."
+        )
+        if vote_units:  # they may be for items that only the changed file has
+            files.require_unchanged(advice)
         for version in files.moved + votes.moved:
             publisher.add(Delivery([version]))
         publisher.added["skipped"] = files.n_skipped + votes.n_skipped
@@ -67,10 +73,7 @@ class _Ingestion:
         finally:
             publisher.commit_unless_overwriting()
             self._reading.bad_rows.report()
-        files.require_unchanged(
-            f"Put new rows in a file of their own, pass {option('replace', True)} to update rows by their ids, or "
-            f"start afresh with {option('overwrite', True)}."
-        )
+        files.require_unchanged(advice)
         if not publisher.schema:
             raise ValueError(f"The files have no rows, so nothing was written to {location}.")
         return to_dataset(all_examples_in(self._store.snapshot), Added(**publisher.added), self._store)

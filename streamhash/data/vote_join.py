@@ -149,10 +149,10 @@ class VoteJoin:
         differ, ends = "HAVING min(print) <> max(print)", "arg_min(place, print), arg_max(place, print)"
         if (differing := self.found("items", differ)).n_ids:
             places = one_row(self._database, f"SELECT {ends} FROM items GROUP BY id {differ} ORDER BY id LIMIT 1")
-            names = items.schema.features.numbers or () if items.schema.features else ()
-            first, second = (as_dense(items.features.read(row, row + 1))[0, : len(names)] for row in places)
-            columns = np.flatnonzero(~np.isclose(first, second, 0, 0, equal_nan=True))
-            column = f" in the column {names[columns[0]]!r}" if len(columns) else ""
+            first, second = (as_dense(items.features.read(row, row + 1))[0] for row in places)
+            unequal, features = np.flatnonzero(~np.isclose(first, second, 0, 0, equal_nan=True)), items.schema.features
+            names = features.columns_behind(unequal[0]) if features and len(unequal) else ()
+            column = f" in the column {' or '.join(map(repr, names))}" if names else ""
             raise ValueError(
                 f"The rows of {differing.in_words()}, differ{column} in {self._of_items}, but each vote must repeat "
                 "its item's columns. Mend them, or if some columns describe the votes, name those in "

@@ -220,3 +220,36 @@ def test_votes_are_counted_again_if_another_run_came_first(deliver, monkeypatch)
 
     monkeypatch.setattr(ingest.Publisher, "commit", overtaken)
     assert (counts(deliver(VOTES[120:])), rivals) == (newest(VOTES), [])
+
+
+def test_an_earlier_export_that_grows_does_not_overrule_a_later_one(tmp_path):
+    long = VOTES.merge(ITEMS)
+    first, second, more = long[:120], long[120:190], long[190:]
+    paths = [saved(votes, "csv", tmp_path, f"week-{week}") for week, votes in enumerate([first, second])]
+    sh.ingest(paths, tmp_path / "data", raters="who", **JOIN)
+    saved(pd.concat([first, more]), "csv", tmp_path, "week-0")
+    with pytest.raises(ValueError, match=r"week-0.csv has changed .* overrule the later ones in .*week-1.csv"):
+        sh.ingest(paths[0], tmp_path / "data")
+    assert newest(first, more, second) != newest(second, first, more)
+    assert counts(sh.ingest(paths, tmp_path / "data")) == newest(first, more, second)
+    assert sh.ingest(paths, tmp_path / "data").added.files == 0
+
+
+def test_a_changed_file_of_items_is_named_before_the_votes_that_need_it(tmp_path):
+    options = JOIN | {"raters": "who"}
+    old, new = (saved(votes, "csv", tmp_path, f"votes-{len(votes)}") for votes in (VOTES[:20], VOTES[20:30]))
+    sh.ingest(saved(ITEMS[:20], "csv", tmp_path), tmp_path / "data", labels_from=old, **options)
+    items = saved(ITEMS, "csv", tmp_path)
+    with pytest.raises(ValueError, match=r"has changed since .* replace=True"):
+        sh.ingest(items, tmp_path / "data", labels_from=new)
+    assert counts(sh.ingest(items, tmp_path / "data", labels_from=new, replace=True)) == newest(VOTES[:30])
+
+
+@pytest.mark.parametrize("missing", ["auto", "fill"])
+@pytest.mark.parametrize("column", ["x", "day", "shop", "note"])
+def test_the_column_in_which_the_votes_of_an_item_differ_is_named(column, missing):
+    values = {"x": [1, 2], "day": ["2026-01-01", "2026-01-02"], "shop": ["a", "b"], "note": ["so good", "so bad"]}
+    table = pd.DataFrame({name: pair if name == column else pair[0] for name, pair in values.items()})
+    kinds = {"features": "x", "dates": "day", "categories": "shop", "text": "note", "missing": missing}
+    with pytest.raises(ValueError, match=f"differ in the column '{column}' in"):
+        sh.read(table.assign(item=1, who=["a", "b"], answer=["a", "b"]), raters="who", **JOIN, **kinds)

@@ -19,7 +19,7 @@ from streamhash.estimators.neural import NeuralEstimator
 from streamhash.index.rows import MAX_BITS
 from streamhash.learning.network.layers import CROSS_ENTROPY
 from streamhash.metrics import mean_of, padded
-from streamhash.model.model import Model
+from streamhash.model.model import Learn
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import map_rows
@@ -47,9 +47,6 @@ class BagEstimator(StoredEstimator):
     takes_bags = True
     _label_kind = SETS
 
-    def _scores(self, model: Model, bags: ArrayLike) -> Result:
-        raise NotImplementedError
-
     def decision_function(self, bags: ArrayLike) -> Result:
         """Score each label of each bag.
 
@@ -64,7 +61,25 @@ class BagEstimator(StoredEstimator):
             The scores. A positive one speaks for the label, and a network's is the logarithm of its odds. It is a Dask
             array if the instances are lazy, and otherwise a NumPy array.
         """
-        return self._scores(self._model, bags)
+        raise NotImplementedError
+
+    def predict(self, bags: ArrayLike) -> Result:
+        """Give each bag its set of labels.
+
+        `MIMLH` gives the labels with a positive score, or the top one if there is none and the model has several. A
+        network gives those above a threshold from held-out bags, and the top one if every bag of the fit had a label.
+
+        Parameters
+        ----------
+        bags : Bags, list of 2-D arrays, frame or path
+            Each has a row for each instance. A table also needs the column of bags that the fit had.
+
+        Returns
+        -------
+        array of shape (n_bags, n_labels)
+            A 1 for each label that a bag gets, and else a 0. It is a Dask array if the instances are lazy.
+        """
+        raise NotImplementedError
 
     def instance_scores(self, bags: ArrayLike) -> Result:
         """Say how strongly each instance speaks for each label.
@@ -190,20 +205,14 @@ class MIMLH(BagEstimator):
         self.alpha = alpha
         self.random_state = random_state
 
-    def _check_params(self) -> None:
-        generator(self.random_state)
-        self._recipe(0)
-
-    def _passes(self) -> int:
-        return 3 if self.embed_labels else 2
-
-    def _recipe(self, seed: int) -> Recipe:
+    def _learner(self) -> tuple[Learn, int]:
         n_hashes = whole_number("n_hashes", self.n_hashes, 1)
         window = whole_number("window", self.window, 2)
         whole_number("n_hashes × window", n_hashes * window, 1, MAX_BITS)
         hasher = one_of("hasher", self.hasher, "auto", "wta", "hyperplane")
         standardize = one_of("standardize", self.standardize, "auto", True, False)
-        return Recipe(
+        recipe = partial(
+            Recipe,
             hashing=one_of("hashing", self.hashing, "instance", "bag", None),
             learner=one_of("learner", self.learner, "nn", "svm"),
             hasher=None if hasher == "auto" else hasher,
@@ -216,11 +225,12 @@ class MIMLH(BagEstimator):
             cost=_positive("C", self.C) or _AUTO_COST,
             gamma=_positive("gamma", self.gamma),
             alpha=_positive("alpha", self.alpha),
-            seed=seed,
         )
 
-    def _learn(self, rows: Rows, schema: Schema) -> Learned:
-        return learn_mimlh(rows, self._recipe(int(generator(self.random_state).integers(2**32))))
+        def learn(rows: Rows, schema: Schema) -> Learned:
+            return learn_mimlh(rows, recipe(seed=int(generator(self.random_state).integers(2**32))))
+
+        return learn, 3 if self.embed_labels else 2
 
     def fit(
         self,
@@ -254,29 +264,16 @@ class MIMLH(BagEstimator):
         """
         return self._fit(Store.create(open_files(store, storage_options), overwrite), bags, y)
 
-    def _scores(self, model: Model, bags: ArrayLike) -> Result:
-        return self._map(bags, Stages.predict, np.float64)
-
     def _map(self, bags: ArrayLike, method: Callable[[Stages, BagBlock], np.ndarray], dtype: type) -> Result:
         model = self._model
         stages, output = cast(Stages, model.encoder), Output(model.schema.n_labels, dtype)
         names = model.schema.label_names
         return map_rows(model.features(bags), partial(method, stages), output, "Predicting", stages.row_bytes, names)
 
+    def decision_function(self, bags: ArrayLike) -> Result:
+        return self._map(bags, Stages.predict, np.float64)
+
     def predict(self, bags: ArrayLike) -> Result:
-        """Give each bag the labels with a positive score, or its top label if it has none and there are several.
-
-        Parameters
-        ----------
-        bags : Bags, list of 2-D arrays, frame or path
-            Each has a row for each instance. A table also needs the column of bags that the fit had.
-
-        Returns
-        -------
-        array of shape (n_bags, n_labels)
-            It has a 1 for each label that a bag gets, and a 0 for the others. It is a Dask array if the instances are
-            lazy, and otherwise a NumPy array.
-        """
         return self._map(bags, Stages.labels, np.int8)
 
     @property
@@ -294,7 +291,7 @@ class NeuralHashMIML(BagEstimator, NeuralEstimator):
     """Predicts the labels of bags, says which instances caused them, and finds the stored bags that are alike.
 
     One network scores each instance, and a bag's score is their soft maximum. Another looks at the bag as a whole.
-    Held-out bags decide for each label how far each is trusted, and how far the nearest stored bags overrule both.
+    Held-out bags decide for each label how far each is trusted, and how far near stored bags are blended in.
 
     Wherever a method that it shares with `NeuralHashLDL` speaks of rows, it takes bags: `Bags`, or a list of 2-D
     arrays. The labels are a list of tags for each bag, or 0/1 or −1/+1 of the shape (n_bags, n_labels).
@@ -336,10 +333,6 @@ class NeuralHashMIML(BagEstimator, NeuralEstimator):
 
     __module__ = "streamhash"
 
-    def _scores(self, model: Model, bags: ArrayLike) -> Result:
-        odds = CROSS_ENTROPY.scores_of, Output(model.schema.n_labels, np.float64)
-        return model.predict(bags, self._voters(model), odds)
-
     def predict_proba(self, bags: ArrayLike) -> Result:
         """Predict the probability of each label of each bag.
 
@@ -351,24 +344,13 @@ class NeuralHashMIML(BagEstimator, NeuralEstimator):
         Returns
         -------
         array of shape (n_bags, n_labels)
-            The probabilities, each from 0 to 1. It is a Dask array if the instances are lazy, and otherwise a NumPy
-            array.
+            The probabilities, each from 0 to 1. It is a Dask array if the instances are lazy.
         """
-        return super().predict(bags)
+        return self._model.predict(bags, self._voters())
+
+    def decision_function(self, bags: ArrayLike) -> Result:
+        model = self._model
+        return model.predict(bags, self._voters(), (CROSS_ENTROPY.scores_of, Output(model.schema.n_labels, np.float64)))
 
     def predict(self, bags: ArrayLike) -> Result:
-        """Give each bag the labels that are more probable than not, and its top label if every bag of the fit had one.
-
-        Parameters
-        ----------
-        bags : Bags, list of 2-D arrays, frame or path
-            Each has a row for each instance. A table also needs the column of bags that the fit had.
-
-        Returns
-        -------
-        array of shape (n_bags, n_labels)
-            It has a 1 for each label that a bag gets, and a 0 for the others. It is a Dask array if the instances are
-            lazy, and otherwise a NumPy array.
-        """
-        model = self._model
-        return model.decide(bags, self._voters(model))
+        return self._model.decide(bags, self._voters())

@@ -10,16 +10,14 @@ import numpy as np
 from streamhash.arrays.blocks import ArrayLike, Result
 from streamhash.data.inputs import examples_to_fit, new_examples, settled
 from streamhash.display import Facts, as_html, as_text, columns_in_words
-from streamhash.encoders.base import Learned
 from streamhash.errors import ConflictError, share, whole_number
 from streamhash.estimators.sklearn_bases import BaseEstimator, TransformerMixin, derive_from_sklearn
 from streamhash.index.hamming import FollowingIndex, HammingIndex
-from streamhash.index.rows import n_words
+from streamhash.index.rows import MAX_BITS, n_words
 from streamhash.index.upkeep import History, StoredRows, keys_of
-from streamhash.model.model import Method, Model, Voters
+from streamhash.model.model import Learn, Method, Model, Voters
 from streamhash.model.sync import Synced, refit, sync
-from streamhash.runtime.passes import Rows
-from streamhash.schema import Features, Schema
+from streamhash.schema import Features
 from streamhash.storage.change import Admission
 from streamhash.storage.manifest import Check
 from streamhash.storage.paths import Location, Options, open_files
@@ -59,10 +57,10 @@ def number_or_auto(name: str, value: object) -> int | None:
 class StoredEstimator(History, BaseEstimator):
     """An estimator whose whole fitted state lies in a store.
 
-    A subclass says which kind of labels it learns, checks its parameters in `_check_params`, and learns its encoder in
-    `_learn`.
+    A subclass says which kind of labels it learns, and in `_learner` how it learns its encoder.
     """
 
+    random_state: Seed
     takes_bags: ClassVar[bool] = False  # whether an example is a bag of instances, and not a single row
     takes_gaps: ClassVar[bool] = False  # whether it learns from the gaps of a table as they are
     _label_kind: ClassVar[str]
@@ -75,22 +73,14 @@ class StoredEstimator(History, BaseEstimator):
         elif self._pinned is not None:
             super().__setattr__("_pinned", self._pinned | {name})
 
-    def _check_params(self) -> None:
-        """Refuse bad parameters."""
-        raise NotImplementedError
-
-    def _passes(self) -> int:
-        """Return about how many passes over the rows `_learn` makes, for the progress bar."""
-        raise NotImplementedError
-
-    def _learn(self, rows: Rows, schema: Schema) -> Learned:
-        """Learn from the columns "features" and "labels"."""
+    def _learner(self) -> tuple[Learn, int]:
+        """Refuse bad parameters. Return what learns the encoder from rows, and about how many passes that makes."""
         raise NotImplementedError
 
     def _method(self) -> Method:
         """Check the parameters, and say how they ask for a model to be fitted."""
-        self._check_params()
-        return Method(self._stored_class().__name__, self._stored_params(), self._learn, self._passes())
+        generator(self.random_state)
+        return Method(self._stored_class().__name__, self._stored_params(), *self._learner())
 
     @classmethod
     def _stored_class(cls) -> "type[StoredEstimator]":
@@ -252,29 +242,52 @@ class StoredEstimator(History, BaseEstimator):
         return self._model.schema.label_names
 
 
-class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
+class CodeNames:
+    """A transformer whose output is codes."""
+
+    def _code_length(self) -> int:
+        raise NotImplementedError
+
+    def get_feature_names_out(self, input_features: ArrayLike = None) -> np.ndarray:
+        """Name the columns that `transform` gives, for scikit-learn's `set_output`.
+
+        Parameters
+        ----------
+        input_features : list of str, optional
+            If they are given, they must be the names of the features of the fit.
+
+        Returns
+        -------
+        array of str
+            A name for each 64-bit word of a code.
+        """
+        from sklearn.base import OneToOneFeatureMixin
+
+        words = range(n_words(self._code_length()))
+        OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # which checks them
+        return np.array([f"{type(self).__name__.lower()}{word}" for word in words], object)
+
+
+class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows, CodeNames):
     """An estimator that keeps the code and the labels of every row, and predicts from Hamming neighbours.
 
-    A subclass has the parameter `n_bits`, and says in `_neighbours` how many rows a prediction uses.
+    A subclass has the parameter `n_bits`, and says in `_voters` which rows a prediction uses.
     """
 
     n_bits: int
     recall: float | Literal["auto"] = 1.0  # also for a subclass or a pickle that lacks the parameter
-
-    def _neighbours(self, model: Model) -> int:
-        """Return how many neighbours a prediction uses."""
-        raise NotImplementedError
+    _max_bits: ClassVar[int] = MAX_BITS
 
     def _voters(self, model: Model) -> Voters:
-        return Voters(self._neighbours(model), self._recall())
+        raise NotImplementedError
 
     def _recall(self) -> float | Literal["auto"]:
         return share("recall", self.recall)
 
     def _method(self) -> Method:
-        method = super()._method()
+        n_bits = whole_number("n_bits", self.n_bits, 1, self._max_bits)
         self._recall()
-        return method._replace(n_bits=int(self.n_bits))
+        return super()._method()._replace(n_bits=n_bits)
 
     def __sklearn_tags__(self) -> "Tags":
         tags = super().__sklearn_tags__()
@@ -329,7 +342,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         """Index more rows in one commit. The encoder stays as it is.
 
         An id names one row, so one that the model has is refused. One that was deleted is allowed again. In a model
-        with a network, the rows may have new classes or tags, and each decides a query that has its very features.
+        with a network, the rows may have new classes or tags.
 
         Parameters
         ----------
@@ -404,7 +417,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         """
         from streamhash.model.files import add_files  # the parsers would slow the start of every query
 
-        return add_files(self._opened, paths, self._voters(self._model), replace, force, storage_options, options)
+        read_options = ReadOptions.passed_to("add_files", options)
+        return add_files(self._opened, paths, read_options, storage_options, self._voters(self._model), replace, force)
 
     def sync(self, data: "Dataset | Location", *, force: bool = False, storage_options: Options = None) -> Synced:
         """Take in whatever an ingested data set has gained, corrected or lost, in one commit. A rerun does nothing.
@@ -462,20 +476,8 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows):
         """
         return self._model.encode(X)
 
-    def get_feature_names_out(self, input_features: ArrayLike = None) -> np.ndarray:
-        """Name the columns that `transform` gives, for scikit-learn's `set_output`.
-
-        Parameters
-        ----------
-        input_features : list of str, optional
-            If they are given, they must be the names of the features of the fit.
-
-        Returns
-        -------
-        array of str
-            A name for each 64-bit word of a code.
-        """
-        return code_names(self, self._model.manifest.n_bits, input_features)
+    def _code_length(self) -> int:
+        return self._model.manifest.n_bits
 
     def kneighbors(
         self, X: ArrayLike, n_neighbors: int | None = None, *, allowed: ArrayLike = None
@@ -624,15 +626,7 @@ def restore(cls: type[Estimator], store: Store) -> Estimator:
 
 def check_params(estimator: StoredEstimator) -> None:
     """Refuse bad parameters without a fit."""
-    estimator._check_params()
-
-
-def code_names(estimator: object, n_bits: int, input_features: ArrayLike) -> np.ndarray:
-    """Name the words of an estimator's codes as scikit-learn names new features, after checking those of the input."""
-    from sklearn.base import OneToOneFeatureMixin
-
-    OneToOneFeatureMixin.get_feature_names_out(estimator, input_features)
-    return np.array([f"{type(estimator).__name__.lower()}{word}" for word in range(n_words(n_bits))], object)
+    estimator._method()
 
 
 def _as_json(value: object) -> Any:

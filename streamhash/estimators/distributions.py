@@ -1,21 +1,18 @@
 """The estimators of label distributions that have no network."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from streamhash.arrays.blocks import ArrayLike
 from streamhash.arrays.inputs import require_same_rows
 from streamhash.data.inputs import labels_for
 from streamhash.encoders import bcldl
-from streamhash.encoders.base import Learned
 from streamhash.encoders.ridge import learn_ridge
 from streamhash.encoders.ridge_tuning import Regression
 from streamhash.errors import one_of, whole_number
 from streamhash.estimators.base import IndexedEstimator, Seed, generator, number_or_auto
-from streamhash.index.rows import MAX_BITS
 from streamhash.metrics import mean_of
-from streamhash.model.model import Model, Voters
-from streamhash.runtime.passes import Rows
-from streamhash.schema import DISTRIBUTIONS, Schema
+from streamhash.model.model import Learn, Model, Voters
+from streamhash.schema import DISTRIBUTIONS
 
 
 class HashedLDL(IndexedEstimator):
@@ -49,21 +46,11 @@ class _BinaryCoding(HashedLDL):
     """Learns the bits of Wang and Geng, "Binary Coding based Label Distribution Learning" (IJCAI 2018)."""
 
     max_samples: int | None
-    random_state: Seed
-    _max_bits: ClassVar[int] = MAX_BITS
 
-    def _check_params(self) -> None:
-        generator(self.random_state)
-        if self.max_samples is not None:
-            whole_number("max_samples", self.max_samples, 1)
-        whole_number("n_bits", self.n_bits, 1, self._max_bits)
-
-    def _passes(self) -> int:
-        return int(self.n_bits) + 1
-
-    def _learn(self, rows: Rows, schema: Schema) -> Learned:
-        max_samples = None if self.max_samples is None else int(self.max_samples)
-        return bcldl.learn_bcldl(rows, int(self.n_bits), max_samples, generator(self.random_state))
+    def _learner(self) -> tuple[Learn, int]:
+        n_bits = int(self.n_bits)
+        max_samples = None if self.max_samples is None else whole_number("max_samples", self.max_samples, 1)
+        return lambda rows, _: bcldl.learn_bcldl(rows, n_bits, max_samples, generator(self.random_state)), n_bits + 1
 
 
 class BCLDL(_BinaryCoding):
@@ -120,12 +107,12 @@ class BCLDL(_BinaryCoding):
         self.recall = recall
         self.random_state = random_state
 
-    def _check_params(self) -> None:
-        whole_number("n_neighbors", self.n_neighbors, 1)
-        super()._check_params()
+    def _learner(self) -> tuple[Learn, int]:
+        self._voters()
+        return super()._learner()
 
-    def _neighbours(self, model: Model) -> int:
-        return whole_number("n_neighbors", self.n_neighbors, 1)
+    def _voters(self, model: Model | None = None) -> Voters:
+        return Voters(whole_number("n_neighbors", self.n_neighbors, 1), self._recall())
 
 
 class BCTable(_BinaryCoding):
@@ -169,11 +156,8 @@ class BCTable(_BinaryCoding):
         self.recall = recall
         self.random_state = random_state
 
-    def _neighbours(self, model: Model) -> int:
-        return 1
-
     def _voters(self, model: Model) -> Voters:
-        return super()._voters(model)._replace(from_table=True)
+        return Voters(1, self._recall(), from_table=True)
 
 
 class RidgeHashLDL(HashedLDL):
@@ -234,29 +218,22 @@ class RidgeHashLDL(HashedLDL):
         self.recall = recall
         self.random_state = random_state
 
-    def _check_params(self) -> None:
-        whole_number("n_bits", self.n_bits, 1, MAX_BITS)
-        whole_number("n_landmarks", self.n_landmarks, 1)
+    def _learner(self) -> tuple[Learn, int]:
+        n_landmarks = whole_number("n_landmarks", self.n_landmarks, 1)
         one_of("standardize", self.standardize, "auto", True, False)
-        generator(self.random_state)
-        number_or_auto("n_neighbors", self.n_neighbors)
-        one_of("kernel", self.kernel, "linear", "rbf")
+        has_neighbours = number_or_auto("n_neighbors", self.n_neighbors) is not None
+        n_passes = 2 if one_of("kernel", self.kernel, "linear", "rbf") == "rbf" else 1
+        settings = int(self.n_bits), self.kernel, self.standardize, n_landmarks, has_neighbours
+        return lambda rows, _: learn_ridge(rows, *settings, generator(self.random_state), self._regressions), n_passes
 
-    def _passes(self) -> int:
-        return 2 if self.kernel == "rbf" else 1
-
-    def _neighbours(self, model: Model) -> int:
-        return number_or_auto("n_neighbors", self.n_neighbors) or model.fitted.chosen["n_neighbors"]
-
-    def _learn(self, rows: Rows, schema: Schema) -> Learned:
-        settings = int(self.n_bits), self.kernel, self.standardize, int(self.n_landmarks)
-        has_neighbours = self.n_neighbors != "auto"
-        return learn_ridge(rows, *settings, has_neighbours, generator(self.random_state), self._regressions)
+    def _voters(self, model: Model) -> Voters:
+        k = number_or_auto("n_neighbors", self.n_neighbors) or model.fitted.chosen["n_neighbors"]
+        return Voters(k, self._recall())
 
     @property
     def n_neighbors_(self) -> int:
         """The number of neighbours that predictions use: `n_neighbors`, or what the fit chose for "auto"."""
-        return self._neighbours(self._model)
+        return self._voters(self._model).k
 
     @property
     def standardize_(self) -> bool:

@@ -18,10 +18,9 @@ from streamhash.errors import share, whole_number
 from streamhash.estimators.base import IndexedEstimator, Seed, generator, number_or_auto
 from streamhash.estimators.distributions import HashedLDL
 from streamhash.estimators.sklearn_bases import ClassifierMixin
-from streamhash.index.rows import MAX_BITS
 from streamhash.learning.network.train import Wishes
 from streamhash.model.heads import Head
-from streamhash.model.model import DEFAULT_NEIGHBOURS, Method, Model, Voters
+from streamhash.model.model import DEFAULT_NEIGHBOURS, Learn, Method, Model, Voters
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
@@ -57,32 +56,24 @@ class NeuralEstimator(IndexedEstimator):
         self.recall = recall
         self.random_state = random_state
 
-    def _check_params(self) -> None:
-        whole_number("n_bits", self.n_bits, 1, MAX_BITS)
-        self._neighbours()
-        _layers(self.hidden)
-        number_or_auto("epochs", self.epochs)
-        if self.max_samples is not None:
-            number_or_auto("max_samples", self.max_samples)
-        generator(self.random_state)
-
-    def _neighbours(self, model: Model | None = None) -> int:
-        return whole_number("n_neighbors", self.n_neighbors, 0)
+    def _voters(self, model: Model | None = None) -> Voters:
+        return Voters(whole_number("n_neighbors", self.n_neighbors, 0), self._recall())
 
     def _recall(self) -> float | Literal["auto"]:
         return "auto" if self.recall == "auto" else super()._recall()
 
     def _method(self) -> Method:
-        return super()._method()._replace(blend_neighbours=Voters(self._neighbours()).searched)
+        return super()._method()._replace(blend_neighbours=self._voters().searched)
 
-    def _passes(self) -> int:
-        return 3 if self.takes_bags else 2  # the shuffle, and each kind of network
+    def _learner(self) -> tuple[Learn, int]:
+        hidden, epochs = _layers(self.hidden), number_or_auto("epochs", self.epochs)
+        max_samples = None if self.max_samples is None else number_or_auto("max_samples", self.max_samples)
 
-    def _learn(self, rows: Rows, schema: Schema) -> Learned:
-        seed = int(generator(self.random_state).integers(2**31))
-        wishes = Wishes(_layers(self.hidden), number_or_auto("epochs", self.epochs), seed)
-        size = min(rows.n, number_or_auto("max_samples", self.max_samples or "auto") or rows.n)
-        return learn_network(rows, schema, int(self.n_bits), size, wishes)
+        def learn(rows: Rows, schema: Schema) -> Learned:
+            wishes = Wishes(hidden, epochs, int(generator(self.random_state).integers(2**31)))
+            return learn_network(rows, schema, int(self.n_bits), min(rows.n, max_samples or rows.n), wishes)
+
+        return learn, 3 if self.takes_bags else 2  # the shuffle, and each kind of network
 
     def fit(
         self,
@@ -95,7 +86,7 @@ class NeuralEstimator(IndexedEstimator):
         overwrite: bool = False,
         storage_options: Options = None,
     ) -> Self:
-        """Learn the network, index every row, and choose how far near rows overrule the network.
+        """Learn the network, index every row, and choose how far near rows are blended in.
 
         The rows may come in any order. They are read twice, however many epochs there are.
 
@@ -123,6 +114,12 @@ class NeuralEstimator(IndexedEstimator):
             The fitted model.
         """
         return self._fit(Store.create(open_files(store, storage_options), overwrite), X, y, ids, sample_weight)
+
+    def compact(self) -> None:
+        had_cells = self._model.manifest.cells
+        super().compact()
+        if self._model.manifest.cells and not had_cells:
+            self._model.choose_effort(self._voters())
 
     def predict_top(self, X: ArrayLike, k: int = 5) -> TopLabels:
         """Predict the best few labels of each row. This takes little memory, however many labels there are.
@@ -164,8 +161,7 @@ class NeuralEstimator(IndexedEstimator):
         array of shape (n_rows, n_labels)
             True for each label that is in a row's set. It is a Dask array if `X` is lazy.
         """
-        model = self._model
-        return model.cover(X, self._voters(model), share("coverage", coverage))
+        return self._model.cover(X, self._voters(), share("coverage", coverage))
 
     def novelty(self, X: ArrayLike) -> Result:
         """Say how unlike the stored rows each row is.
@@ -202,8 +198,7 @@ class NeuralEstimator(IndexedEstimator):
             each label. A row's weights sum to 1, and its weighted labels sum to its prediction. With more than 32
             labels, one column `labels` has a dict of the five strongest in their place.
         """
-        model = self._model
-        return model.explain(X, self._voters(model), whole_number("n_neighbors", n_neighbors, 0))
+        return self._model.explain(X, self._voters(), whole_number("n_neighbors", n_neighbors, 0))
 
     @property
     def history_(self) -> "pd.DataFrame":
@@ -228,11 +223,13 @@ def _layers(hidden: object) -> tuple[int, ...] | None:
 
 
 class NeuralHashLDL(NeuralEstimator, HashedLDL):
-    """Predicts label distributions with a small network, which the nearest stored rows overrule where they know better.
+    """Predicts label distributions with a small network, and finds the stored rows that are alike.
+
+    The nearest stored rows are blended in only as far as that lowered the held-out loss, which on much data is not at
+    all. An added row with a query's own features corrects that query.
 
     A row's code holds both the network's prediction and the row's content, so its neighbours are alike in both. The
-    labels are shares, percentages or counts. Whatever is "auto" is chosen on held-out rows, and the same rows and
-    seed give the same model under any budget.
+    labels are shares, percentages or counts. The same rows and seed give the same model under any budget.
 
     Parameters
     ----------
@@ -289,11 +286,10 @@ class NeuralHashLDL(NeuralEstimator, HashedLDL):
 
 
 class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
-    """Predicts a class or a set of labels with a small network, which the nearest stored rows overrule.
+    """Predicts a class or a set of labels with a small network, and uses the stored rows as `NeuralHashLDL` does.
 
     The labels are a 1-D array of classes, as integers or text, a list of tags for each row, or a dense or sparse matrix
-    of 0 and 1. There may be a million of them. A row's code holds both the network's prediction and the row's content,
-    so its neighbours are alike in both. Held-out rows decide how far they overrule the network.
+    of 0 and 1. There may be a million of them.
 
     Parameters
     ----------
@@ -360,8 +356,7 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
         Returns
         -------
         array of shape (n_rows, n_labels)
-            The probabilities, in the order of `classes_`. For classes, each row sums to 1. It is a Dask array if `X` is
-            lazy, and otherwise a NumPy array.
+            The probabilities, in the order of `classes_`. A row of classes sums to 1. It is a Dask array if X is lazy.
         """
         return super().predict(X)
 
@@ -382,8 +377,7 @@ class NeuralHashClassifier(ClassifierMixin, NeuralEstimator):
             The class of each row, or for label sets a 0 or a 1 for each label. With more than 10,000 labels, the sets
             are sparse, and have up to 100 each. It is a Dask array if `X` is lazy.
         """
-        model = self._model
-        return model.decide(X, self._voters(model))
+        return self._model.decide(X, self._voters())
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
         """Measure the share of rows whose class, or whose whole set of labels, is predicted.

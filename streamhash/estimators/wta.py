@@ -12,14 +12,14 @@ from streamhash.arrays.blocks import ArrayLike, Result, as_features
 from streamhash.arrays.inputs import as_matrix
 from streamhash.encoders.wta import MAX_WINDOW, WTAHash, draw_windows
 from streamhash.errors import one_of, whole_number
-from streamhash.estimators.base import Seed, code_names, generator
+from streamhash.estimators.base import CodeNames, Seed, generator
 from streamhash.index.rows import n_words
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import map_rows
 
 
-class WTAHasher(TransformerMixin, BaseEstimator):
+class WTAHasher(CodeNames, TransformerMixin, BaseEstimator):
     """Winner-take-all hashing: codes that keep the order of a row's features and nothing else.
 
     Each symbol is the place of the largest of a few random features. The first wins a tie.
@@ -147,8 +147,7 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         Returns
         -------
         array of shape (n_rows, n_words)
-            The codes, as ⌈n_bits_ / 64⌉ words of uint64. It is a Dask array if `X` is lazy, and otherwise a NumPy
-            array.
+            The codes, as ⌈n_bits_ / 64⌉ words of uint64. It is a Dask array if `X` is lazy.
         """
         column, output = self._column(X), Output(n_words(self.n_bits_), np.uint64)
         return map_rows(column, partial(self._hash.encode, onehot=self._onehot), output, "Encoding")
@@ -164,27 +163,14 @@ class WTAHasher(TransformerMixin, BaseEstimator):
         Returns
         -------
         array of shape (n_rows, n_hashes)
-            The place of the largest feature in each window, as uint16. It is a Dask array if `X` is lazy, and otherwise
-            a NumPy array.
+            The place of the largest feature in each window, as uint16. It is a Dask array if `X` is lazy.
         """
         column = self._column(X)
         return map_rows(column, self._hash.symbols, Output(len(self._hash.windows), np.uint16), "Encoding")
 
-    def get_feature_names_out(self, input_features: ArrayLike = None) -> np.ndarray:
-        """Name the columns that `transform` gives, for scikit-learn's `set_output`.
-
-        Parameters
-        ----------
-        input_features : array of shape (n_features,), optional
-            The names of the input's columns. They are only checked against those of the fit.
-
-        Returns
-        -------
-        array of shape (n_words,)
-            A name for each 64-bit word of a code.
-        """
+    def _code_length(self) -> int:
         check_is_fitted(self)
-        return code_names(self, self.n_bits_, input_features)
+        return self.n_bits_
 
 
 def _given_windows(permutations: np.ndarray, window: int, n_features: int) -> np.ndarray:

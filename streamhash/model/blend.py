@@ -1,4 +1,4 @@
-"""Choose how far near rows overrule a network, and how hard they are looked for.
+"""Choose how far near rows are blended with a network, and how hard they are looked for.
 
 The choice is made on the sample of stored rows that the network has not seen: at the end of a fit, and again when its
 rows change.
@@ -17,8 +17,8 @@ from streamhash.kernels.jit import frozen
 from streamhash.kernels.votes import blended, share_places
 from streamhash.learning.network.ensemble import fit_odds
 from streamhash.learning.network.layers import COUNT_DIVERGENCE, Loss
+from streamhash.model.checks import mean_and_error
 from streamhash.model.corrections import n_deciding
-from streamhash.model.drift import mean_and_error
 from streamhash.model.sample import Equals, flat_predictions, search_for, shares_of_new, stored_sample, votes_by_margins
 from streamhash.runtime.budget import release_freed_memory
 from streamhash.storage.change import Change
@@ -97,8 +97,17 @@ def choose_blend_again(change: Change, network: NeuralHash, k: int) -> None:
     change.apply(with_blend)
 
 
+def choose_effort_again(change: Change, network: NeuralHash, k: int) -> None:
+    """Let a blend that searches exactly try the cells that a store has just been given. Its weights stay."""
+    old = change.start.manifest.blend
+    if old and old.recall == 1:
+        chosen = _chosen_again(change.start, network, k)
+        blend = old._replace(recall=chosen.recall, by_margins=chosen.by_margins)
+        change.apply(lambda now: replace(now.manifest, blend=blend) if now.manifest.blend == old else now.manifest)
+
+
 def _chosen_again(draft: Snapshot, network: NeuralHash, k: int) -> Blend:
-    """Rows with labels that the network lacks have no say in how far it is overruled."""
+    """Rows with labels that the network lacks have no say in its blend."""
     sample, manifest, blend = stored_sample(draft), draft.manifest, draft.manifest.blend
     assert blend
     has_new_labels, (log_weight, decay), odds = draft.schema.n_labels > network.n_labels, _USUAL_ALONE, [1.0, 0.0]

@@ -1,6 +1,6 @@
 """A model's place in the data set that it follows: how far it has come, and which of its rows are which of those."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -39,11 +39,6 @@ def untaken(cursor: Cursor, data: Snapshot) -> list[range]:
     starts = [0, *(span.stop for span in cursor.spans)]
     stops = [*(span.start for span in cursor.spans), data.manifest.next_serial]
     return [serials for serials in map(range, starts, stops) if serials]
-
-
-def n_own_rows(cursor: Cursor, model: Manifest) -> int:
-    """Count the rows that have ever been added to the model from elsewhere."""
-    return model.next_serial - sum(span.n_rows for span in cursor.spans)
 
 
 def within(ranges: Sequence[range], numbers: np.ndarray) -> np.ndarray:
@@ -115,9 +110,3 @@ def require_followed(model: Manifest, data: Snapshot) -> None:
         raise ValueError(f"{problem} {advise_afresh()}")
     if data.schema.labels is None:
         raise ValueError(f"{where} has no labels. Ingest its files again with {option('labels')}.")
-
-
-def took_only_files(model: Snapshot, file_keys: Collection[str]) -> bool:
-    """Say whether additions of these files account for every change of a model's rows since its fit."""
-    added = [key for key, note in model.keys.items() if note.kind == "add"]
-    return set(added) <= set(file_keys) and len(added) >= model.manifest.changes

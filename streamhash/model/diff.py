@@ -15,16 +15,7 @@ from streamhash.arrays.blocks import Matrix, fingerprints, is_sparse
 from streamhash.arrays.labels import vote_totals
 from streamhash.data.history import examples_in, receipts_in
 from streamhash.data.ledger import MOVED, TAKEN, Ledger
-from streamhash.model.cursor import (
-    advise_afresh,
-    heirs,
-    is_ahead_of_rollback,
-    model_serials,
-    n_own_rows,
-    took_only_files,
-    untaken,
-    within,
-)
+from streamhash.model.cursor import advise_afresh, heirs, is_ahead_of_rollback, model_serials, untaken, within
 from streamhash.model.model import Model
 from streamhash.schema import DEFAULT
 from streamhash.settings import option
@@ -186,7 +177,7 @@ def find_divergence(model: Model, data: Snapshot, cursor: Cursor) -> Divergence:
     heirs_of_held = heirs(pending)[was_deleted | was_given]
     changes, lasting, n_own = OwnChanges(), OwnChanges(), 0
     found = [[np.empty(0, np.int64)] * 3]
-    for rows in _pairings(model, data, _own_ids(snapshot, cursor, tracked)):
+    for rows in _pairings(model, data, _own_ids(snapshot, tracked)):
         own, is_new = rows.model & ~within(tracked, rows.serials), rows.data & within(lacked, rows.serials)
         in_data, lacking = rows.has(rows.data), rows.data & ~rows.has(rows.model)
         replaced = own & rows.has(is_new)
@@ -204,9 +195,9 @@ def find_divergence(model: Model, data: Snapshot, cursor: Cursor) -> Divergence:
     return Divergence(changes, lasting, replaced, deleted, kept_out, n_own)
 
 
-def _own_ids(snapshot: Snapshot, cursor: Cursor, tracked: Sequence[range]) -> IdSet | None:
+def _own_ids(snapshot: Snapshot, tracked: Sequence[range]) -> IdSet | None:
     """Return the ids of the rows that came from elsewhere, or None if they are too many to hold."""
-    if n_own_rows(cursor, snapshot.manifest) > max_ids():
+    if snapshot.manifest.next_serial - sum(map(len, tracked)) > max_ids():
         return None
     found = [np.empty(0, snapshot.id_dtype)]
     for segment in snapshot.manifest.segments:
@@ -260,7 +251,9 @@ class Comparison:
             )
         has_changed = manifest.changes or manifest.next_serial > manifest.size
         are_too_many = self.untraced.count > self.n_forgotten
-        if (has_changed and are_too_many) or not took_only_files(model.snapshot, data.keys):
+        added = {key for key, note in model.snapshot.keys.items() if note.kind == "add"}
+        took_only_files = added <= data.keys.keys() and len(added) >= manifest.changes  # which account for every change
+        if (has_changed and are_too_many) or not took_only_files:
             self.changes.added = self.untraced
         if data.schema.id_kind == DEFAULT:  # such a data set can only have grown
             self.changes.added, self.changes.replaced = self.extra, self.differing

@@ -13,8 +13,7 @@ from streamhash.index.rows import weighted_labels
 from streamhash.index.search import serials_query
 from streamhash.index.votes import totals_query
 from streamhash.model.corrections import SHARE, corrections_of
-from streamhash.model.heads import Head
-from streamhash.model.listing import listed_vote
+from streamhash.model.heads import Head, listed_vote
 from streamhash.runtime.budget import batches
 from streamhash.schema import FEW_LABELS, STRING, unused_name
 from streamhash.storage.snapshot import Snapshot

@@ -1,10 +1,10 @@
 """Open the files of a fit, and give a model the files that it does not have yet."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -84,21 +84,15 @@ class _Addition(NamedTuple):
 
 
 def add_files(
-    store: Store,
-    paths: Paths,
-    voters: Voters,
-    replacing: bool,
-    force: bool,
-    storage_options: Options,
-    options: Mapping[str, Any],
+    store: Store, paths: Paths, options: ReadOptions, storage: Options, voters: Voters, replacing: bool, force: bool
 ) -> Added:
     """Append the rows of the files that a model lacks, each file in a commit of its own."""
     model = Model(store, store.catch_up())  # others may have added some of the files
-    reading = ReadState.start(ReadOptions.passed_to("add_files", options), model.schema)
+    reading = ReadState.start(options, model.schema)
     require_files("add_files", paths, reading.options.labels_from)
     if not model.schema.ids and reading.options.ids is None:  # the model numbers its rows itself
         reading = replace(reading, roles=with_companions(["features", "labels"]))
-    found = with_own_votes(find_units(paths, reading.options, storage_options), reading)
+    found = with_own_votes(find_units(paths, reading.options, storage), reading)
     units, vote_units = [] if found.are_long else found.rows, found.votes
     ledger, named, additions = Ledger(model.snapshot.keys, store.files.location), named_files(paths), []
     for unit, versions in zip(units, ledger.versions_of(units), strict=True):

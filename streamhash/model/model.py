@@ -25,11 +25,9 @@ from streamhash.index.writing import append_rows, index_first_rows, rows_to_inde
 from streamhash.learning.network.bags import BagPredictor
 from streamhash.learning.network.layers import Loss
 from streamhash.model import blend, corrections
+from streamhash.model.checks import Contender, Judge, require_harmless_rows, warn_of_fall
 from streamhash.model.cursor import first_cursor
-from streamhash.model.drift import Judge, warn_of_fall
-from streamhash.model.harm import Contender, require_harmless_rows
-from streamhash.model.heads import Head
-from streamhash.model.listing import listed_vote
+from streamhash.model.heads import Head, listed_vote
 from streamhash.model.sample import covering_sets, extend_sample, lumped, threshold_for
 from streamhash.runtime import progress, queries
 from streamhash.runtime.blocks import Column, for_batches
@@ -60,6 +58,7 @@ DEFAULT_NEIGHBOURS = 64  # of a network
 _LISTED_NUMBERS = 32  # that a listed neighbour takes, with a usual few labels
 _LARGEST_SET = 100  # that is predicted as a sparse row
 
+Learn = Callable[[Rows, Schema], Learned]
 Finish = tuple[Callable[[np.ndarray], np.ndarray], Output]  # a function of some answers, and what it gives
 
 
@@ -83,7 +82,7 @@ class Method(NamedTuple):
     estimator: str
     params: dict[str, Any]
     # Learns the encoder from rows and their schema, in about so many passes.
-    learn: Callable[[Rows, Schema], Learned]
+    learn: Learn
     n_passes: int
     n_bits: int = 0  # the length of the codes, or 0 if no rows are kept
     blend_neighbours: int | None = None  # for a network, the number of neighbours that its blend is chosen for
@@ -422,6 +421,12 @@ class Model:
     def delete(self, ids: ArrayLike, keys: Sequence[str], voters: Voters) -> int:
         """Delete rows, whatever that does to the predictions. Returns how many there were."""
         return self.store.delete(ids, keys, partial(self._follow_rows, voters))
+
+    def choose_effort(self, voters: Voters) -> None:
+        """Choose again how hard a network's neighbours are searched for, now that the store has cells."""
+        with self.change("compact") as change:
+            blend.choose_effort_again(change, self.network, voters.searched)
+            change.commit()
 
     def _follow_rows(self, voters: Voters, change: Change) -> None:
         if self.manifest.blend and change.draft.manifest.tally != change.start.manifest.tally:

@@ -6,21 +6,19 @@ Where labels are sparse, a row keeps a column for each of its own, and lumps all
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 
 from streamhash.arrays.blocks import Arrays, Block, Matrix, stack
 from streamhash.arrays.labels import as_sparse_sets
 from streamhash.arrays.readers import ArrayReader
+from streamhash.encoders.base import Encoded
 from streamhash.encoders.neural import HeldOutSample, NeuralHash, join_samples, max_rows, sample_of
 from streamhash.index.rows import weighted_labels
 from streamhash.index.search import serials_query
 from streamhash.index.votes import totals_query
 from streamhash.learning.sampling import pick_rows, picked
-from streamhash.model.heads import Head
-from streamhash.model.listing import ListedRows, distances_by_margins
+from streamhash.model.heads import Head, ListedRows, distances_by_margins
 from streamhash.runtime import progress, queries
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import batches
@@ -95,10 +93,14 @@ def extend_sample(change: Change, rows: Rows, network: NeuralHash) -> None:
         manifest = draft.manifest
         if drawn is None and draft.schema.n_labels == change.start.schema.n_labels:
             return manifest
-        parts = [_thinned(stored_sample(draft), draft.size, manifest.next_serial)]
+        # Rows are dropped at random, so that each that stays stands for as many as it should in a store of this size.
+        old, random = stored_sample(draft), np.random.default_rng([manifest.next_serial, 1])
+        share = max(1.0, draft.size / max_rows(old.labels.shape[1]))
+        kept = old.take(random.random(old.size) * share < old.shares)
+        parts = [kept._replace(shares=np.maximum(kept.shares, share))]
         if drawn:
             serials = drawn.serials + manifest.next_serial - rows.n
-            placed = drawn._replace(serials=serials, margins=drawn.margins[:, : parts[0].margins.shape[1]])
+            placed = drawn._replace(serials=serials, margins=drawn.margins[:, : old.margins.shape[1]])
             parts.append(placed.take(draft.is_live(serials)))  # some were replaced at once
         sample = join_samples([lumped(part, network) for part in parts] if manifest.has_sparse_labels else parts)
         return replace(manifest, sample=change.writer.write("weights", sample._asdict()))
@@ -128,13 +130,6 @@ def _sample_of_addition(rows: Rows, network: NeuralHash, start: Snapshot) -> Hel
     return sample._replace(shares=sample.shares * share)
 
 
-def _thinned(sample: HeldOutSample, n_stored: int, seed: int) -> HeldOutSample:
-    """Drop rows at random, so that each that stays stands for as many as it should in a store of this size."""
-    share = max(1.0, n_stored / max_rows(sample.labels.shape[1]))
-    kept = sample.take(np.random.default_rng([seed, 1]).random(sample.size) * share < sample.shares)
-    return kept._replace(shares=np.maximum(kept.shares, share))
-
-
 def search_for(
     snapshot: Snapshot, sample: HeldOutSample, k: int, summarise: Summarise, width: int, recall: float = 1.0
 ) -> np.ndarray:
@@ -144,70 +139,65 @@ def search_for(
     they lack the other rows of its day.
     """
     if sample.is_lumped or "days" in snapshot.manifest.columns:
-        return _list_for(snapshot, sample, k, partial(_of_listed, summarise), width, recall)
-    snapshot = snapshot.apart()
-    query, row_bytes = totals_query(snapshot, 2 * k, recall), 8 * _CURVES * (snapshot.manifest.n_bits + 1)
-    query = query.of_codes(lambda rows, totals: summarise(rows.sample, totals), Output(width, float), row_bytes)
-    return _run(snapshot, sample, query)
+        return _list_for(snapshot, sample, k, lambda found: summarise(found.sample, found.totals()), width, recall)
+    query, row_bytes = totals_query(snapshot.apart(), 2 * k, recall), 8 * _CURVES * (snapshot.manifest.n_bits + 1)
+    return _run(snapshot, sample, query, summarise, width, row_bytes)
 
 
-def _list_for(
-    draft: Snapshot, sample: HeldOutSample, k: int, finish: Callable[..., np.ndarray], width: int, recall: float = 1.0
+def _run(
+    snapshot: Snapshot, sample: HeldOutSample, query: Query, finish: Callable, width: int, row_bytes: int
 ) -> np.ndarray:
-    """Return what a function makes of a snapshot, some sampled rows, and their neighbours' distances and serials."""
-    snapshot, k = draft.apart(), k * (4 if "days" in draft.manifest.columns else 2)
-    row_bytes = 8 * (3 * k + snapshot.manifest.n_bits + 1) * (sample.labels.shape[1] + _CURVES)
-    query, output = serials_query(snapshot, k, recall=recall), Output(width, float)
-    query = query.of_codes(lambda rows, *found: finish(snapshot, rows.sample, *found), output, row_bytes)
-    return _run(snapshot, sample, query)
-
-
-def _run(snapshot: Snapshot, sample: HeldOutSample, query: Query) -> np.ndarray:
-    width = query.outputs[0].width
-    reader = ArrayReader(np.arange(sample.size)[:, None])
+    """Return `finish(rows, *answers)` for the rows of a sample. Their numbers travel in the place of predictions."""
+    reader, output = ArrayReader(np.arange(sample.size)[:, None]), Output(width, float)
+    query = query.of_codes(lambda rows, *answers: finish(sample.take(rows.prediction), *answers), output, row_bytes)
+    column = Column(reader, lambda numbers: Encoded(sample.codes[numbers[:, 0]], numbers[:, 0]), 8 * width)
     with current_executor(snapshot.files.in_memory) as executor:
         reader.lazy = executor.remote
     with progress.hidden():
-        return np.asarray(queries.run(Column(reader, partial(_SampleBlock.of, sample), 8 * width), query, "Judging")[0])
+        return np.asarray(queries.run(column, query, "Judging")[0])
 
 
-class _SampleBlock:
-    """Some rows of a sample, as a block."""
+class _ListedSample:
+    """Some rows of a sample, and the stored rows that a search has listed for each."""
 
-    def __init__(self, sample: HeldOutSample) -> None:
-        self.sample, self.codes, self.shape = sample, sample.codes, sample.codes.shape
+    def __init__(self, snapshot: Snapshot, sample: HeldOutSample, distances: np.ndarray, serials: np.ndarray) -> None:
+        self.snapshot, self.sample, self.distances, self.serials = snapshot, sample, distances, serials
+        own = sample.serials[:, None]
+        self.is_equal = distances == sample.own_distances[:, None]  # see `Equals`
+        self.is_own, self.counts = serials == own, serials != own  # the mask of the other rows that count
+        if "days" in snapshot.manifest.columns:
+            self.counts &= snapshot.take("days", serials) != snapshot.take("days", own)
+        if sample.is_lumped:
+            labels = lump(snapshot.take_sets(serials), sample.columns.repeat(serials.shape[1], axis=0))
+            self.labels = labels.reshape(*serials.shape, labels.shape[1])
+        else:
+            self.labels = snapshot.take("labels", serials)
 
-    @classmethod
-    def of(cls, sample: HeldOutSample, numbers: np.ndarray) -> "_SampleBlock":
-        return cls(sample.take(numbers[:, 0]))
+    def totals(self) -> np.ndarray:
+        """Return the count and the sums of the votes at each distance, with each row's own among them."""
+        counts = self.counts | self.is_own
+        votes = weighted_labels(self.labels[counts], self.snapshot.take("weights", self.serials[counts]))
+        totals = np.zeros((len(counts), self.snapshot.manifest.n_bits + 1, 1 + votes.shape[1]))
+        np.add.at(totals, (counts.nonzero()[0], self.distances[counts]), np.column_stack([np.ones(len(votes)), votes]))
+        return totals
 
-    def __getitem__(self, rows: slice) -> "_SampleBlock":
-        return _SampleBlock(self.sample.take(rows))
-
-    @staticmethod
-    def stacked(blocks: list["_SampleBlock"]) -> "_SampleBlock":
-        return _SampleBlock(join_samples([block.sample for block in blocks]))
-
-
-def _neighbours_of(snapshot: Snapshot, sample: HeldOutSample, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a mask of the listed rows that count, which those of a row's own day do not, and the labels of all."""
-    own, counts = sample.serials[:, None], np.ones(serials.shape, bool)
-    if "days" in snapshot.manifest.columns:
-        counts = (snapshot.take("days", serials) != snapshot.take("days", own)) | (serials == own)
-    if not sample.is_lumped:
-        return counts, snapshot.take("labels", serials)
-    labels = lump(snapshot.take_sets(serials), sample.columns.repeat(serials.shape[1], axis=0))
-    return counts, labels.reshape(*serials.shape, labels.shape[1])
+    def voters(self, k: int, meeting_equals: bool) -> ListedRows:
+        """Return the listed rows, of which k have a weight."""
+        differs = (self.labels != self.sample.labels[:, None]).any(axis=2)
+        are_met = meeting_equals & (self.is_equal & differs).any(axis=1) & (self.sample.own_distances == 0)
+        counts = self.counts & (~self.is_equal | are_met[:, None])
+        listed = ListedRows.of(self.snapshot, self.distances, self.serials)
+        return listed._replace(weights=listed.weights * counts * (counts.cumsum(axis=1) <= k))
 
 
-def _of_listed(
-    summarise: Summarise, snapshot: Snapshot, sample: HeldOutSample, distances: np.ndarray, serials: np.ndarray
+def _list_for(
+    draft: Snapshot, sample: HeldOutSample, k: int, finish: Callable, width: int, recall: float = 1.0
 ) -> np.ndarray:
-    counts, labels = _neighbours_of(snapshot, sample, serials)
-    votes = weighted_labels(labels[counts], snapshot.take("weights", serials[counts]))
-    totals = np.zeros((len(serials), snapshot.manifest.n_bits + 1, 1 + votes.shape[1]))
-    np.add.at(totals, (counts.nonzero()[0], distances[counts]), np.column_stack([np.ones(len(votes)), votes]))
-    return summarise(sample, totals)
+    """Return what a function makes of each `_ListedSample`, which is `width` numbers for each row."""
+    snapshot, k = draft.apart(), k * (4 if "days" in draft.manifest.columns else 2)
+    row_bytes = 8 * (3 * k + snapshot.manifest.n_bits + 1) * (sample.labels.shape[1] + _CURVES)
+    query = serials_query(snapshot, k, recall=recall)
+    return _run(snapshot, sample, query, lambda *found: finish(_ListedSample(snapshot, *found)), width, row_bytes)
 
 
 class Equals:
@@ -234,66 +224,50 @@ def answers_for(
     snapshot: Snapshot, head: Head, k: int, sample: HeldOutSample, meeting_equals: bool, recall: float = 1.0
 ) -> np.ndarray:
     """Predict each row of a sample from the other stored rows, with or without those that have its features."""
+
+    def of_listed(found: _ListedSample) -> np.ndarray:
+        assert head.blend
+        shares = found.voters(k, meeting_equals).shares(head.blend, head.n_learned)
+        of_network = (1 - shares.sum(axis=1, keepdims=True)) * found.sample.predictions
+        return of_network + np.einsum("qk,qkl->ql", shares, found.labels)
+
+    def of_totals(rows: HeldOutSample, totals: np.ndarray) -> np.ndarray:
+        equals = Equals(rows, totals)
+        if not head.blend:  # its codes follow the labels, so equal ones say nothing of the features
+            totals[:, 0] = equals.totals
+        elif meeting_equals:
+            equals.put_back(totals)
+        sums = np.einsum("qd,qdv->qv", head.weights(totals[:, :, 0], k), totals)
+        return head.answer(sums[:, 1:], rows.predictions) if head.blend else sums[:, 1:] / sums[:, :1]
+
     if not (k and recall):
         return sample.predictions
     if sample.is_lumped:
-        finish = partial(_lumped_answers, head, k, meeting_equals)
-        return _list_for(snapshot, sample, k, finish, sample.labels.shape[1], recall)
-    return search_for(snapshot, sample, k, partial(_answers, head, k, meeting_equals), sample.labels.shape[1], recall)
-
-
-def _answers(head: Head, k: int, meeting_equals: bool, sample: HeldOutSample, totals: np.ndarray) -> np.ndarray:
-    equals = Equals(sample, totals)
-    if not head.blend:  # its codes follow the labels, so equal ones say nothing of the features
-        totals[:, 0] = equals.totals
-    elif meeting_equals:
-        equals.put_back(totals)
-    sums = np.einsum("qd,qdv->qv", head.weights(totals[:, :, 0], k), totals)
-    return head.answer(sums[:, 1:], sample.predictions) if head.blend else sums[:, 1:] / sums[:, :1]
-
-
-def _listed_for(
-    k: int, meeting_equals: bool, snapshot: Snapshot, sample: HeldOutSample, distances: np.ndarray, serials: np.ndarray
-) -> tuple[ListedRows, np.ndarray]:
-    """Return the neighbours of some rows, of which k have a weight, and their lumped labels. See `Equals`."""
-    (counts, labels), is_equal = _neighbours_of(snapshot, sample, serials), distances == sample.own_distances[:, None]
-    disagree = (is_equal & (labels != sample.labels[:, None]).any(axis=2)).any(axis=1) & (sample.own_distances == 0)
-    counts &= (serials != sample.serials[:, None]) & (~is_equal | (meeting_equals & disagree[:, None]))
-    listed = ListedRows.of(snapshot, distances, serials)
-    return listed._replace(weights=listed.weights * counts * (counts.cumsum(axis=1) <= k)), labels
-
-
-def _lumped_answers(head: Head, k: int, meeting_equals: bool, *found: Any) -> np.ndarray:
-    assert head.blend
-    (listed, labels), predictions = _listed_for(k, meeting_equals, *found), found[1].predictions
-    shares = listed.shares(head.blend, head.n_learned)
-    return (1 - shares.sum(axis=1, keepdims=True)) * predictions + np.einsum("qk,qkl->ql", shares, labels)
+        return _list_for(snapshot, sample, k, of_listed, sample.labels.shape[1], recall)
+    return search_for(snapshot, sample, k, of_totals, sample.labels.shape[1], recall)
 
 
 def votes_by_margins(draft: Snapshot, sample: HeldOutSample, k: int, recall: float, decays: np.ndarray) -> np.ndarray:
     """Return for each decay and row the sums of its neighbours' votes by margins, and last those of its equals."""
+
+    def sums_of(found: _ListedSample) -> np.ndarray:
+        rows, serials, counts, is_equal = found.sample, found.serials, found.counts, found.is_equal
+        others, equals = (mask & (mask.cumsum(axis=1) <= k) for mask in (counts & ~is_equal, counts & is_equal))
+        by_margins = distances_by_margins(rows.codes, rows.margins, found.snapshot.take("codes", serials))
+        weights = np.stack([*(others * np.exp(-decay * by_margins) for decay in decays), equals], axis=1)
+        votes = np.concatenate([found.labels, np.ones((*serials.shape, 1))], axis=2)
+        return ((weights * found.snapshot.take("weights", serials)[:, None]) @ votes).reshape(rows.size, -1)
+
     width = sample.labels.shape[1] + 1
-    sums = _list_for(draft, sample, k, partial(_votes_by_margins, k, decays), (len(decays) + 1) * width, recall)
+    sums = _list_for(draft, sample, k, sums_of, (len(decays) + 1) * width, recall)
     return sums.reshape(sample.size, -1, width).swapaxes(0, 1)
-
-
-def _votes_by_margins(
-    k: int, decays: np.ndarray, snapshot: Snapshot, sample: HeldOutSample, distances: np.ndarray, serials: np.ndarray
-) -> np.ndarray:
-    (counts, labels), is_equal = _neighbours_of(snapshot, sample, serials), distances == sample.own_distances[:, None]
-    counts &= serials != sample.serials[:, None]
-    others, equals = (mask & (mask.cumsum(axis=1) <= k) for mask in (counts & ~is_equal, counts & is_equal))
-    by_margins = distances_by_margins(sample.codes, sample.margins, snapshot.take("codes", serials))
-    weights = np.stack([*(others * np.exp(-decay * by_margins) for decay in decays), equals], axis=1)
-    votes = np.concatenate([labels, np.ones((*serials.shape, 1))], axis=2)
-    return ((weights * snapshot.take("weights", serials)[:, None]) @ votes).reshape(len(serials), -1)
 
 
 def shares_of_new(draft: Snapshot, sample: HeldOutSample, k: int, blend: Blend, n_learned: int) -> np.ndarray:
     """Return for each row of a lumped sample the share, by a blend's weights, of its neighbours with new labels."""
 
-    def share(*found: Any) -> np.ndarray:
-        listed, _ = _listed_for(k, True, *found)
+    def share(found: _ListedSample) -> np.ndarray:
+        listed = found.voters(k, meeting_equals=True)
         return (listed.have_new(n_learned) * listed.shares_alone(blend.log_weight, blend.decay)).sum(1, keepdims=True)
 
     return _list_for(draft, sample, k, share, 1)[:, 0]

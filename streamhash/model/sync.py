@@ -11,18 +11,17 @@ from streamhash.arrays.blocks import stack
 from streamhash.data.history import all_examples_in, examples_in, open_data_set, position_of, receipts_in
 from streamhash.encoders.base import Encoded
 from streamhash.errors import ConflictError, RejectedChangeError, warn
+from streamhash.model.checks import require_learning, require_no_worse
 from streamhash.model.cursor import (
     advance,
     advise_afresh,
     heirs,
     is_ahead_of_rollback,
     model_serials,
-    n_own_rows,
     require_followed,
     untaken,
     within,
 )
-from streamhash.model.harm import require_learning, require_no_worse
 from streamhash.model.model import Method, Model, Voters
 from streamhash.model.sample import lump, lumped, lumped_predictions
 from streamhash.settings import option
@@ -168,7 +167,7 @@ def _new_rows(data: Snapshot, ranges: Sequence[range]) -> tuple[list[tuple[range
 
 def _has_files_by_other_ways(model: Snapshot, data: Snapshot, cursor: Cursor) -> bool:
     """Say whether a model with no ids was given files of the data set directly. Only a comparison finds their rows."""
-    if data.schema.ids or not n_own_rows(cursor, model.manifest):
+    if data.schema.ids or model.manifest.next_serial == sum(span.n_rows for span in cursor.spans):
         return False
     from streamhash.model.diff import files_taken  # pandas is slow to import
 

@@ -7,7 +7,6 @@ import pytest
 from changing import LABELS, Shop, make_rows
 
 import streamhash as sh
-from streamhash.model import drift
 
 
 def day(number, n_rows=150):
@@ -92,7 +91,7 @@ def test_a_network_alone_is_not_held_to_the_figure_of_its_blend():
 
 
 def test_a_large_model_judges_the_whole_sample_only_after_a_bad_first_look(monkeypatch):
-    monkeypatch.setattr(drift, "_COMPARISONS", 1)
+    monkeypatch.setattr("streamhash.model.checks._COMPARISONS", 1)
     model = sh.RidgeHashLDL().fit(*day(0, 1000))
     with warnings.catch_warnings(action="error"):
         for number in range(1, 21):

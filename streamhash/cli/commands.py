@@ -13,6 +13,7 @@ import streamhash as sh
 from streamhash.cli.options import Learning, Reading, Recall, new_estimator
 from streamhash.cli.session import summarise, tell
 from streamhash.cli.text import check_in_words, described, erased_in_words, kinds_in_words, print_report, printable
+from streamhash.display import join_names
 
 _MAX_COLUMNS = 10_000  # sets of more labels are written as tags
 _OVER_LIMIT = 3  # the exit status, which a script can tell from that of an error
@@ -54,7 +55,8 @@ def ingest(data: Data, to: Target, reading: Reading, overwrite: Overwrite = Fals
     dataset = sh.ingest(data, to, overwrite=overwrite, replace=replace, **reading.arguments())
     assert dataset.added
     unit = "bags" if isinstance(dataset.features, sh.Bags) else "rows"
-    _report_kinds(to)
+    if not dataset.added.skipped:  # else an earlier run has shown them
+        _report_kinds(to)
     _report_added(dataset.added, unit, f"{to} holds {described(dataset)}")
 
 
@@ -89,25 +91,27 @@ def fit(data: Data, to: NewModel, learning: Learning, reading: Reading, overwrit
 def add(model: ModelPath, data: Data, reading: Reading, replace: Replace = False, force: Force = False) -> None:
     """Add rows with no refit. Files that the model has are skipped."""
     loaded = _load(model, needs_rows=True)
-    before = loaded.commit_
+    before = loaded.commit_, loaded.label_names_
     added = loaded.add_files(data, replace=replace, force=force, **reading.arguments())
-    _report_checks(loaded, before)
+    _report_news(loaded, *before)
     _report_added(added, "rows", f"{model} holds {len(loaded.index_)} rows")
 
 
-def _report_checks(model: Any, before: int) -> None:
-    """Say how a model did on the rows that it has been given since a commit."""
-    if model.commit_ > before:
-        for check in model.checks_.query(f"commit > {before}").to_dict("records"):
+def _report_news(model: Any, commit: int, labels: list[str] | None) -> None:
+    """Say how a model did on the rows that it has been given since a commit, and which labels it lacked then."""
+    if model.commit_ > commit:
+        for check in model.checks_.query(f"commit > {commit}").to_dict("records"):
             summarise(f"Before {check_in_words(check)}.")
+    if labels and (new := model.label_names_[len(labels) :]):
+        summarise(f"New labels: {join_names(new)}.")
 
 
 def sync(model: ModelPath, data: Ingested, force: Force = False) -> None:
     """Take in whatever the model's data set has gained, corrected or lost."""
     loaded = _load(model, needs_rows=True)
-    before = loaded.commit_
+    before = loaded.commit_, loaded.label_names_
     synced = loaded.sync(data, force=force)
-    _report_checks(loaded, before)
+    _report_news(loaded, *before)
     counts = f"Added {synced.added}, replaced {synced.replaced} and deleted {synced.deleted} rows."
     summarise(f"{counts} {model} holds {len(loaded.index_)} rows.")
 

@@ -49,7 +49,9 @@ class Reading:
     classes: Annotated[str | None, _name("Column with one class, or one vote, in each row.")] = None
     tags: Annotated[str | None, _name("Column with any number of labels in each row, as a list or as text.")] = None
     labels_from: Annotated[Several, Option(metavar="PATH", help="Table of labels or votes, joined by the ids.")] = None
-    raters: Annotated[str | None, _name("Column that says who cast each vote. A rater's newest vote counts.")] = None
+    raters: Annotated[
+        str | None, _name("Column that says who cast each vote. A rater's last vote in the files counts.")
+    ] = None
     weights: Annotated[str | None, _name("Column that says how much each row counts.")] = None
     separator: Annotated[str | None, Option(help="Character between cells, or 'tab'. Found unaided by default.")] = None
     decimal: Annotated[str | None, Option(help="Decimal mark: '.' or ','.")] = None

@@ -92,6 +92,8 @@ class _Ingestion:
         if reading.schema:
             require_stored_ids(data, "give the votes to")
         unseen = [unit for unit, _ in votes.new]
+        if vote_units is None and reading.schema and all(_has_labels_alone(unit, reading) for unit in unseen):
+            vote_units = unseen  # these only bring further votes for stored items
         units = Units([unit for unit, _ in new], vote_units) if vote_units else Units(unseen, unseen)
         joined = join_votes(units, reading, data, unseen, self._replaces, self._publisher.salt)
         files = list(dict.fromkeys([*(version for _, versions in new for version in versions), *votes.new_files]))
@@ -158,7 +160,7 @@ class _Ingestion:
             progress.advance(len(files))
         elif stream.of_instances:
             together = [(unit, files)]
-            while waiting and not _has_labels_alone(waiting[0][0], reading):
+            while waiting and not (reading.corrects and _has_labels_alone(waiting[0][0], reading)):
                 together.append(waiting.popleft())
             bags = gather([unit for unit, _ in together], reading)
             if not self._replaces and (bag := first_stored_bag(self._store.snapshot, bags)) is not None:
@@ -267,5 +269,5 @@ def ingest(
 
 def _has_labels_alone(unit: Unit, reading: ReadState) -> bool:
     with suppress(EmptyFileError), warnings_held_back():  # the warnings come again when the rows are read
-        return reading.corrects and open_stream(unit, reading).schema.features is None
+        return open_stream(unit, replace(reading, corrects=True)).schema.features is None
     return False

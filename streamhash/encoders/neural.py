@@ -253,7 +253,7 @@ class NeuralHash(Encoder):
         return chances if n_labels == self.n_labels else np.pad(chances, ((0, 0), (0, n_labels - self.n_labels)))
 
     def encode_with_margins(self, block: Block) -> Encoded:
-        """Also say how far each bit is from its cut. See `model/listing.py`."""
+        """Also say how far each bit is from its cut. See `model/heads.py`."""
         return Encoded.stacked([self.encode_as_if(*self.predictor.predict(batch)) for batch in self._batches(block)])
 
     def encode_as_if(self, predictions: np.ndarray, content: Prepared) -> Encoded:

@@ -131,7 +131,7 @@ def load(store: "Location", *, commit: int | None = None, storage_options: "Opti
     if kind == INDEX:
         raise ValueError(f"{location} holds an index, not a model. Open it with HammingIndex.open.")
     if kind == DATASET:
-        raise ValueError(f"{location} holds ingested data, not a model.")
+        raise ValueError(f"{location} holds ingested data, not a model. Open it with read.")
     if kind not in _CLASS_NAMES.values():  # a name from a store is never imported
         raise StoreError(f"{location} holds a {kind}, which this streamhash lacks. Upgrade it.")
     return restore(_find_class(kind), opened)

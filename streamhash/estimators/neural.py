@@ -115,12 +115,6 @@ class NeuralEstimator(IndexedEstimator):
         """
         return self._fit(Store.create(open_files(store, storage_options), overwrite), X, y, ids, sample_weight)
 
-    def compact(self) -> None:
-        had_cells = self._model.manifest.cells
-        super().compact()
-        if self._model.manifest.cells and not had_cells:
-            self._model.choose_effort(self._voters())
-
     def predict_top(self, X: ArrayLike, k: int = 5) -> TopLabels:
         """Predict the best few labels of each row. This takes little memory, however many labels there are.
 

@@ -97,15 +97,6 @@ def choose_blend_again(change: Change, network: NeuralHash, k: int) -> None:
     change.apply(with_blend)
 
 
-def choose_effort_again(change: Change, network: NeuralHash, k: int) -> None:
-    """Let a blend that searches exactly try the cells that a store has just been given. Its weights stay."""
-    old = change.start.manifest.blend
-    if old and old.recall == 1:
-        chosen = _chosen_again(change.start, network, k)
-        blend = old._replace(recall=chosen.recall, by_margins=chosen.by_margins)
-        change.apply(lambda now: replace(now.manifest, blend=blend) if now.manifest.blend == old else now.manifest)
-
-
 def _chosen_again(draft: Snapshot, network: NeuralHash, k: int) -> Blend:
     """Rows with labels that the network lacks have no say in its blend."""
     sample, manifest, blend = stored_sample(draft), draft.manifest, draft.manifest.blend

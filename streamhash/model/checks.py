@@ -95,9 +95,9 @@ class Judge:
         """Return the check of `n_rows` new rows that follows from a sample of them, if there is one."""
         if not weights.any():
             return None
-        held_out, n_sampled, losses, of_others = self.held_out_loss, len(weights), [], []
+        held_out, n_sampled, losses, of_others = self.held_out_loss, int(np.count_nonzero(weights)), [], []
         usual, usual_error = (held_out, 0.0) if held_out is not None else _earlier_loss(self.snapshot.manifest)
-        for rows in batches(n_sampled, labels.shape[1]):
+        for rows in batches(len(weights), labels.shape[1]):
             predicted = np.asarray(self.predict(Column(_reader_of(features[rows]))))
             losses.append(self.loss.per_row(as_dense(labels[rows]).astype(np.float64), predicted))
             if usual is None:  # any model does as well on its own rows as on random others
@@ -106,7 +106,7 @@ class Judge:
         if usual is None and n_sampled >= _FEW_ROWS:
             usual, usual_error = mean_and_error(np.concatenate(of_others), weights)
         fell = False
-        if usual is not None and np.count_nonzero(weights) >= _FEW_ROWS:
+        if usual is not None and n_sampled >= _FEW_ROWS:
             fell = loss > _CLEAR_RATIO * usual + _CLEAR_ERRORS * float(np.hypot(error, usual_error)) + 1e-6
         numbers = _short(loss), _short(error), held_out, None if usual is None else _short(usual)
         return Check(0, "", n_rows, n_sampled, *numbers, bool(fell))

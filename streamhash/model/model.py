@@ -422,12 +422,6 @@ class Model:
         """Delete rows, whatever that does to the predictions. Returns how many there were."""
         return self.store.delete(ids, keys, partial(self._follow_rows, voters))
 
-    def choose_effort(self, voters: Voters) -> None:
-        """Choose again how hard a network's neighbours are searched for, now that the store has cells."""
-        with self.change("compact") as change:
-            blend.choose_effort_again(change, self.network, voters.searched)
-            change.commit()
-
     def _follow_rows(self, voters: Voters, change: Change) -> None:
         if self.manifest.blend and change.draft.manifest.tally != change.start.manifest.tally:
             blend.choose_blend_again(change, self.network, voters.searched)

@@ -135,7 +135,13 @@ def _sync(model: Model, data: Snapshot, voters: Voters, force: bool) -> Synced:
         counts = replace(counts, added=n_added - change.n_erased)
         change.note(dict.fromkeys(data.keys, SYNCED))
         change.apply(advanced)
-        model.commit(change, voters, force, bool(model.schema.weights))
+        try:
+            model.commit(change, voters, force, bool(model.schema.weights))
+        except RejectedChangeError as error:
+            raise RejectedChangeError(
+                f"{error} If not, they are still in {data.files.location}: correct them there with "
+                f"{option('replace', True)}, or find the commit before them in its history and roll it back."
+            ) from None
     if plan.warning:
         warn(plan.warning)
     return counts

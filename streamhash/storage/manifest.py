@@ -131,11 +131,11 @@ class Blend(NamedTuple):
     chosen_at: int
     n_lost: int
     # Once there are new labels: the first two numbers for neighbours that have no network beside them, and the slope
-    # and the intercept that calibrate the log-odds of a new label. See `model/listing.py`.
+    # and the intercept that calibrate the log-odds of a new label. See `model/heads.py`.
     alone: tuple[float, ...] | None = None
     # The least effort of a search that predicts about as well as an exact one. At 0, no search is needed.
     recall: float = 1.0
-    # If that takes weighing the neighbours by margins, the first three numbers for it. See `model/listing.py`.
+    # If that takes weighing the neighbours by margins, the first three numbers for it. See `model/heads.py`.
     by_margins: tuple[float, ...] | None = None
 
 

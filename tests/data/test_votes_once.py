@@ -253,3 +253,10 @@ def test_the_column_in_which_the_votes_of_an_item_differ_is_named(column, missin
     kinds = {"features": "x", "dates": "day", "categories": "shop", "text": "note", "missing": missing}
     with pytest.raises(ValueError, match=f"differ in the column '{column}' in"):
         sh.read(table.assign(item=1, who=["a", "b"], answer=["a", "b"]), raters="who", **JOIN, **kinds)
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_later_votes_need_not_repeat_the_columns_of_their_items(tmp_path, form):
+    votes = VOTES.assign(time=range(200))
+    sh.ingest(saved(votes[:120].merge(ITEMS), form, tmp_path), tmp_path / "data", raters="who", exclude="time", **JOIN)
+    assert counts(sh.ingest(saved(votes[120:], form, tmp_path, "later"), tmp_path / "data")) == newest(VOTES)

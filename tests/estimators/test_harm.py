@@ -53,7 +53,7 @@ def test_wrong_labels_reach_a_follower_by_no_way(tmp_path, estimator):
     ):
         shop.correct(wrong)
         for follow in [model.sync, model.refit] if len(wrong) == 400 else [model.refit]:
-            with pytest.raises(sh.RejectedChangeError):
+            with pytest.raises(sh.RejectedChangeError, match="roll it back" if follow == model.sync else None):
                 follow(shop.data)
     assert sh.load(shop.model).commit_ == 1
     sh.read(shop.data).rollback(1)

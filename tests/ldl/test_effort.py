@@ -9,7 +9,6 @@ from distributed import get_task_stream
 from oracles import make_data, what_was_learned
 
 import streamhash as sh
-from streamhash.index.cells import build
 from streamhash.learning.network import shuffle
 from streamhash.model import blend
 from streamhash.model.heads import distances_by_margins
@@ -174,19 +173,3 @@ def test_margins_make_up_for_a_quick_search(counts_as_large, tmp_path):
     entries = model.explain(queries[:50], 3)
     parts = entries.iloc[:, 5:].mul(entries.weight, axis=0).groupby(entries.row).sum()
     np.testing.assert_allclose(parts, answers, atol=1e-6)
-
-
-def test_the_first_cells_of_a_model_that_has_grown_lower_its_effort(counts_as_large, monkeypatch):
-    monkeypatch.setattr(build, "MIN_ROWS", 5000)
-    model = sh.NeuralHashLDL(hidden=[], epochs=3).fit(*clusters(3000, 1))
-    model.add(*clusters(3000, 3))
-    queries, labels = clusters(3000, 2)
-    assert chosen_recall(model) == 1
-    exact = model.predict(queries)
-    model.compact()
-    assert 0 < chosen_recall(model) < 1
-    assert kl(labels, model.predict(queries)) < 1.02 * kl(labels, exact)
-    np.testing.assert_allclose(having(model, recall=1.0).predict(queries), exact)
-    commit = model.commit_
-    model.compact()
-    assert model.commit_ == commit

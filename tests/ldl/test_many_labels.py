@@ -292,3 +292,12 @@ def test_the_command_writes_tags_and_the_best_labels(tmp_path, monkeypatch):
     np.testing.assert_allclose(top.score, scores.ravel())
     sets = model.predict(pd.read_parquet("new.parquet"))
     assert pd.read_csv("sets.csv").tags.tolist() == [";".join(model.classes_[row > 0]) for row in sets]
+
+
+def test_the_command_names_new_tags_and_counts_only_the_rows_that_it_judged(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sh.fit_files(sh.NeuralHashClassifier(epochs=2), table_of(300, 5), tags="topics", store="model")
+    table_of(3, 5, 1, 300).assign(topics=["nuetral", sh.load("model").classes_[0], "nuetral"]).to_csv("new.csv")
+    report = CliRunner().invoke(app, ["add", "model", "new.csv"]).output
+    assert "on 1 of 3 new rows" in report
+    assert "New labels: nuetral." in report

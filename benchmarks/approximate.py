@@ -1,9 +1,11 @@
 """Search to a recall against faiss's IVF and HNSW. It is a part of `search`.
 
-Recall is the share of the k results that are no farther than the true k-th neighbour.
+Recall is the share of the k results that are no farther than the true k-th neighbour. HNSW takes minutes to build, and
+STREAMHASH_HNSW=0 leaves it out.
 """
 
 import hashlib
+import os
 import tempfile
 from bisect import bisect_left
 from functools import partial
@@ -62,21 +64,20 @@ def least_effort(search, radii, recall):
 def against_peers(title, index, build, codes, queries, true, recall):
     """Return the rows of a table. `build` is our time to build, and `true` has the exact distances."""
     queries, radii = queries[:N_QUERIES], true[:N_QUERIES, K - 1 : K]
-    (ivf_build, ivf), hnsw = timed(ivf_of, codes), hnsw_of(codes)
+    ivf_build, ivf = timed(ivf_of, codes)
     n_probes = least_effort(partial(search_ivf, ivf, queries), radii, recall)
-    ef = least_effort(partial(search_hnsw, hnsw, queries), radii, recall)
-    runs = [
-        partial(index.search, queries, K, recall=recall),
-        partial(search_hnsw, hnsw, queries, ef),
-        *(partial(search_ivf, ivf, queries, n_probes, by_list) for by_list in (False, True)),
-    ]
-    reached = [f"{recall_of(run(), radii):.3f}" for run in runs]
-    ours, by_hnsw, *ivf_times = median_times(*runs, repeats=9)
-    by_ivf, reached[2] = min(zip(ivf_times, reached[2:], strict=True))
+    runs = [(f"streamhash, `recall={recall}`", duration(build), partial(index.search, queries, K, recall=recall))]
+    for by_list in (False, True):
+        title_of_ivf = f"IVF, nprobe {n_probes}{', by list' * by_list}"
+        runs.append((title_of_ivf, duration(ivf_build), partial(search_ivf, ivf, queries, n_probes, by_list)))
+    if os.environ.get("STREAMHASH_HNSW") != "0":
+        search = partial(search_hnsw, hnsw_of(codes), queries)
+        ef = least_effort(search, radii, recall)
+        runs.append((f"HNSW, efSearch {ef}", "minutes", partial(search, ef)))
+    taken = median_times(*(run for _, _, run in runs), repeats=9)
     return [
-        (title, f"streamhash, `recall={recall}`", reached[0], duration(ours), "", duration(build)),
-        ("", f"IVF, nprobe {n_probes}", reached[2], duration(by_ivf), times(by_ivf / ours), duration(ivf_build)),
-        ("", f"HNSW, efSearch {ef}", reached[1], duration(by_hnsw), times(by_hnsw / ours), "minutes"),
+        (title, name, f"{recall_of(run(), radii):.3f}", duration(seconds), times(seconds / taken[0]), built)
+        for (name, built, run), seconds in zip(runs, taken, strict=True)
     ]
 
 

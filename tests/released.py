@@ -1,6 +1,6 @@
 """Ask a released store or pickle for its answers, and change it, through the public interface alone.
 
-0.2.0 ran these same functions to record `stores/0.2.0/answers.json`, so what they return must keep its meaning.
+Each release ran these same functions to record its `answers.json`, so what they return must keep its meaning.
 """
 
 import json
@@ -15,8 +15,8 @@ import scipy.sparse
 
 import streamhash as sh
 
-STORES, PICKLES = Path(__file__).parent / "stores", Path(__file__).parent / "pickles" / "0.2.0-states"
-FILES = STORES / "0.2.0" / "files"
+STORES, PICKLES = Path(__file__).parent / "stores", Path(__file__).parent / "pickles"
+FILES = STORES / "0.2.0" / "files"  # later releases name theirs relative to this folder too
 ATTRIBUTES = [
     *("n_features_in_", "feature_names_in_", "label_names_", "classes_", "commit_", "checks_", "history_"),
     *("n_neighbors_", "standardize_", "hasher_", "n_bits_"),
@@ -24,7 +24,7 @@ ATTRIBUTES = [
 METHODS = ["predict", "predict_proba", "decision_function", "instance_scores", "novelty", "transform", "symbols"]
 TABLE = pd.DataFrame(
     {"body": ["fine day", "dull", ""], "forum": ["a", None, "b"], "x": [1.25, 0.5, -0.75], "age": [30, np.nan, 60]}
-)
+).assign(day=["2026-01-05", "2026-03-14", "2025-12-31"])
 
 
 def plain(value):
@@ -51,8 +51,8 @@ def copied(name, folder):
 def unpickled(name, folder):
     """Load a pickle. That of a stored model has protocol 0, so that it can be pointed at a copy of its store."""
     content = (PICKLES / f"{name}.pickle").read_bytes()
-    if name.startswith("stored_"):
-        content = content.replace(b"/exports/stores", bytes(copied(f"0.2.0/{name[7:]}", folder).parent))
+    if store := name.partition("/stored_")[2]:
+        content = content.replace(b"/exports/stores", bytes(copied(f"{name[:5]}/{store}", folder).parent))
     return pickle.loads(content)
 
 
@@ -104,7 +104,7 @@ def rows_of(thing, case):
 def answers_of(thing, case):
     answers = rows_of(thing, case)
     if not isinstance(thing, sh.Dataset | sh.HammingIndex):
-        methods = METHODS if answers.get("rows") != 0 else ["transform"]
+        methods = METHODS + case.get("methods", []) if answers.get("rows") != 0 else ["transform"]
         queries = inputs_for(thing, case, 0)
         answers |= {name: plain(getattr(thing, name)(queries)) for name in methods if hasattr(thing, name)}
     return answers

@@ -1,4 +1,4 @@
-"""Every store that a release wrote, and a pickle of each state of a model, answers and changes as it did in 0.2.0.
+"""Every store that a release wrote, and a pickle of each state of a model, answers and changes as it did then.
 
 Neither they nor their answers are ever regenerated. Only the public interface is used here.
 """
@@ -7,6 +7,7 @@ import json
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from released import (
     PICKLES,
@@ -25,9 +26,14 @@ from released import (
 
 import streamhash as sh
 
-STORED, PICKLED = (
-    json.loads((folder / "answers.json").read_text(encoding="utf-8")) for folder in (STORES / "0.2.0", PICKLES)
-)
+
+def cases_in(folder):
+    return json.loads((folder / "answers.json").read_text(encoding="utf-8"))
+
+
+STORED = cases_in(STORES / "0.2.0") | cases_in(STORES / "0.3.0")
+PICKLE_FOLDERS = ["0.2.0-states", "0.3.0"]
+PICKLED = {f"{one}/{name}": case for one in PICKLE_FOLDERS for name, case in cases_in(PICKLES / one).items()}
 
 
 def having(key):
@@ -45,7 +51,7 @@ def assert_same(found, expected, where="result"):
         for number, pair in enumerate(zip(found, expected, strict=True)):
             assert_same(*pair, f"{where}[{number}]")
     elif isinstance(expected, float):
-        assert abs(found - expected) <= 1e-5, where
+        assert abs(found - expected) <= 1e-5 or np.isnan([found, expected]).all(), where
     else:
         assert found == expected, where
 
@@ -60,7 +66,9 @@ def assert_as_recorded(thing, case):
 
 def test_every_fixture_has_its_answers():
     assert {path.parent.relative_to(STORES).as_posix() for path in STORES.glob("*/*/commits")} == STORED.keys()
-    assert {path.stem for path in PICKLES.glob("*.pickle")} == PICKLED.keys()
+    assert {
+        f"{one}/{path.stem}" for one in PICKLE_FOLDERS for path in (PICKLES / one).glob("*.pickle")
+    } == PICKLED.keys()
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -145,3 +153,14 @@ def test_a_pickle_answers_and_takes_changes(name, tmp_path):
         assert take_files(thing, None, case["old_files"]) == 0
     assert change(thing, case, None, tmp_path) == case["counts"]
     assert_same(rows_of(pickle.loads(pickle.dumps(thing)), case), case["changed"])
+
+
+def test_an_erased_id_stays_out_and_an_earlier_commit_can_be_restored(tmp_path):
+    store = copied("0.3.0/data_table", tmp_path)
+    again = pd.read_csv(STORES / "0.3.0" / "files" / "table-1.csv")[:5].assign(x=9.5)
+    again.to_csv(tmp_path / "again.csv", index=False)
+    added = sh.ingest(tmp_path / "again.csv", store, replace=True).added
+    assert (added.replaced, added.erased) == (4, 1)
+    data = sh.read(store)
+    data.rollback(1, force=True)
+    assert plain(sh.read(store).ids) == [f"row-{number}" for number in range(60)]

@@ -50,9 +50,6 @@ def still_accepts(released, current):
 def test_the_released_interface_still_stands():
     current = {line.split("(")[0]: line for line in interface()}
     for released in (HERE / "interface.txt").read_text(encoding="utf-8").splitlines():
-        released = released.replace("missing='error'", "missing='auto'")  # the changelog has upgrade steps for these
-        if released.startswith("Neural"):
-            released = released.replace("recall=1.0", "recall='auto'")
         assert still_accepts(released, current[released.split("(")[0]]), released
 
 

@@ -31,14 +31,13 @@ def size(name: str, minimum: str = "0") -> int | None:
     try:
         parsed = _parse_bytes(setting)
     except (ValueError, AttributeError, TypeError):
-        raise ValueError(f"{_title(name)} must be a size such as '2GB', but is {setting!r}.") from None
-    if parsed < _parse_bytes(minimum):
-        raise ValueError(f"{_title(name)} must be at least {minimum}, but is {setting!r}.")
-    return parsed
-
-
-def _title(name: str) -> str:
-    return option(name) if name == "memory" else f"streamhash.{name}"
+        wanted = "a size such as '2GB'"
+    else:
+        if parsed >= _parse_bytes(minimum):
+            return parsed
+        wanted = f"at least {minimum}"
+    title = option(name) if name == "memory" else f"streamhash.{name}"
+    raise ValueError(f"{title} must be {wanted}, but is {setting!r}.")
 
 
 @lru_cache

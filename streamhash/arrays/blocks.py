@@ -4,7 +4,7 @@ A check brings a block of raw values into the form that the kernels take, or nam
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -27,6 +27,7 @@ Sparse: TypeAlias = "sparse.csr_array"
 
 # A block of any kind: a matrix, a 1-D array, or an object such as `BagBlock` that slices and stacks by rows.
 Block: TypeAlias = Any
+Convert: TypeAlias = Callable[[Block], Block]
 
 # What a query returns: a NumPy array for rows in memory, and a Dask array for lazy rows.
 Result: TypeAlias = "np.ndarray | da.Array"
@@ -220,6 +221,11 @@ def stack(blocks: Sequence[Block], axis: int = 0) -> Block:
     if any(map(np.ma.isMaskedArray, blocks)):
         return np.ma.concatenate(blocks, axis)
     return np.concatenate(blocks, axis)
+
+
+def chained(first: Convert, second: Convert, block: Block) -> Block:
+    """Apply two conversions in turn. Unlike a closure, a `partial` of this pickles."""
+    return second(first(block))
 
 
 def size_of(value: object) -> int:

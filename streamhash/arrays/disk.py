@@ -9,7 +9,7 @@ import os
 import re
 import struct
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -48,11 +48,9 @@ def map_by_path(view: np.memmap) -> Reader:
         whole = whole.base
     if isinstance(whole.base, mmap.mmap) and whole.mode != "c" and whole.filename and view.size:
         reader = MappedReader(view, whole)
-        try:
+        with suppress(OSError, TypeError, ValueError):  # the file has been removed or replaced
             if all(reader.read(row, row + 1).tobytes() == view[row].tobytes() for row in (0, len(view) - 1)):
                 return reader
-        except (OSError, TypeError, ValueError):  # the file has been removed or replaced
-            pass
     return ArrayReader(np.asarray(view))
 
 
@@ -61,16 +59,12 @@ class ChunkedReader(Reader):
 
     lazy = True
 
-    def __init__(self, array: ArrayLike) -> None:
+    def __init__(self, array: ArrayLike, max_chunks_at_once: int = _ZARR_CONCURRENCY) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
         if array.chunks:
             self.chunk_rows = array.chunks[0]
-            self.chunk_bytes = self._chunks_at_once(array) * math.prod(array.chunks) * array.dtype.itemsize
-
-    def _chunks_at_once(self, array: ArrayLike) -> int:
-        """Return how many chunks a read of one row holds in memory together."""
-        across = math.prod(map(ceil_div, array.shape[1:], array.chunks[1:]))
-        return min(across, _ZARR_CONCURRENCY)
+            across = math.prod(map(ceil_div, array.shape[1:], array.chunks[1:]))  # the chunks that one row lies in
+            self.chunk_bytes = min(across, max_chunks_at_once) * math.prod(array.chunks) * array.dtype.itemsize
 
     def take(self, index: Any) -> np.ndarray:
         return self.array[index]
@@ -80,7 +74,8 @@ class HDF5Reader(ChunkedReader):
     """An h5py dataset. In another process, or once its file is closed, it is reopened by its path."""
 
     def __init__(self, dataset: "h5py.Dataset") -> None:
-        super().__init__(dataset)
+        # HDF5 decodes one chunk at a time, and reads straight out of a chunk that has no filter.
+        super().__init__(dataset, 1 if dataset.id.get_create_plist().get_nfilters() else 0)
         self._path, self._name = os.path.abspath(dataset.file.filename), dataset.name
         self.in_memory = dataset.file.driver in ("core", "fileobj")
         if dataset.file.mode != "r":
@@ -88,27 +83,20 @@ class HDF5Reader(ChunkedReader):
         if self.dtype.kind in "OS":
             self.dtype = np.dtype(object)
 
-    def _chunks_at_once(self, array: "h5py.Dataset") -> int:
-        """HDF5 decodes one chunk at a time, and reads straight out of a chunk that has no filter."""
-        return 1 if array.id.get_create_plist().get_nfilters() else 0
-
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "array": None}
 
     def take(self, index: Any) -> np.ndarray:
         import h5py
 
-        if self.array:  # a dataset is false once its file is closed
-            return self._take_from(self.array, index)
-        try:
-            file = h5py.File(self._path, "r")
-        except BlockingIOError:  # the process that sent this reader has the file open for writing
-            file = h5py.File(self._path, "r", locking=False)
-        with file:
-            return self._take_from(file[self._name], index)
-
-    def _take_from(self, dataset: "h5py.Dataset", index: Any) -> np.ndarray:
-        return (dataset.asstr("utf-8") if self.dtype == object else dataset)[index]
+        with ExitStack() as opened:
+            if not (dataset := self.array):  # a dataset is false once its file is closed
+                try:
+                    file = h5py.File(self._path, "r")
+                except BlockingIOError:  # the process that sent this reader has the file open for writing
+                    file = h5py.File(self._path, "r", locking=False)
+                dataset = opened.enter_context(file)[self._name]
+            return (dataset.asstr("utf-8") if self.dtype == object else dataset)[index]
 
 
 class Packing(NamedTuple):
@@ -158,11 +146,9 @@ def _numbers(attribute: Any) -> list[float]:
         if isinstance(item, int | float):
             numbers.append(item)
         elif isinstance(item, str | bytes):
-            try:
+            with suppress(ValueError, struct.error):  # a marker such as "NA" equals no stored number
                 is_base64 = len(item) == 12 and item[-1:] == "="
                 numbers += struct.unpack("<d", base64.b64decode(item)) if is_base64 else [float(item)]
-            except (ValueError, struct.error):  # a marker such as "NA" equals no stored number
-                continue
     return numbers
 
 
@@ -369,16 +355,14 @@ def _open_source_file(dataset: "h5py.Dataset", name: str, where: str) -> "h5py.F
     raise ValueError(f"{where} takes its values from {name}, which is absent. Put that file beside it.")
 
 
-def _absent_from_source(
-    file: "h5py.File", name: str, selection: "h5py.h5s.SpaceID", where: str, depth: int
-) -> str | None:
+def _absent_from_source(file: "h5py.File", name: str, space: "h5py.h5s.SpaceID", where: str, depth: int) -> str | None:
     import h5py
 
     source, title, rows = file.get(name), f"{name} in {file.filename}", None
     if not isinstance(source, h5py.Dataset):
         raise ValueError(f"{where} takes its values from {title}, but that file has no such dataset.")
-    if selection.get_select_type() == h5py.h5s.SEL_HYPERSLABS and not _is_unlimited(selection):
-        first, last = selection.get_select_bounds()
+    if space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and not _is_unlimited(space):
+        first, last = space.get_select_bounds()
         rows = range(first[0], last[0] + 1)
         if any(index >= size for index, size in zip(last, source.shape, strict=False)):
             raise ValueError(f"{where} takes more values from {title} than its shape {source.shape} holds.")

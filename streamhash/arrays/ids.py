@@ -71,14 +71,9 @@ def _require_all(block: np.ndarray, good: ArrayLike, wanted: str) -> None:
         raise BadRow("ids", row, f"is {block[row : row + 1].tolist()[0]!r}, which is not {wanted}.")
 
 
-def _refuse_masked(block: np.ndarray, wanted: str) -> None:
-    """The mask of a lazy array shows only once a block has been computed."""
-    if np.ma.is_masked(block):
-        _require_all(block, ~np.ma.getmaskarray(block), wanted)
-
-
 def _as_int64(block: np.ndarray) -> np.ndarray:
-    _refuse_masked(block, "an integer")
+    if np.ma.is_masked(block):  # the mask of a lazy array shows only once a block has been computed
+        _require_all(block, ~np.ma.getmaskarray(block), "an integer")
     if block.dtype == object:
         whole = [isinstance(one, int | np.integer) and not isinstance(one, bool) for one in block]
         _require_all(block, whole, "an integer like the first id")
@@ -88,7 +83,8 @@ def _as_int64(block: np.ndarray) -> np.ndarray:
 
 
 def _as_strings(block: np.ndarray) -> np.ndarray:
-    _refuse_masked(block, "a string")
+    if np.ma.is_masked(block):
+        _require_all(block, ~np.ma.getmaskarray(block), "a string")
     strings = np.asarray(block).astype(object)
     _require_all(strings, [isinstance(one, str) for one in strings], "a string: ids are all integers or all strings")
     return strings

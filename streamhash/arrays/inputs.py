@@ -194,11 +194,14 @@ def as_reader(array: ArrayLike, name: str) -> Reader:
     if is_instance(array, "h5py", "Dataset") or is_instance(array, "zarr", "Array"):
         return stored_reader(array, name)
     if is_instance(array, "dask.array", "Array"):
-        return _dask_reader(array)
+        return getattr(array, "direct_reader", None) or DaskReader(array, lineage_of(array).names)
     if is_instance(array, "dask.dataframe", "Series"):
         return DaskReader((array.astype(array.dtype.type) if array.dtype.kind in "iu" else array).to_dask_array())
     if is_instance(array, "xarray", "DataArray"):
-        return _xarray_reader(array, name)
+        names = _xarray_names(array)
+        reader = DaskReader(array.data) if names and array.chunks is not None else as_reader(array.data, name)
+        reader.names = names or reader.names
+        return reader
     if is_frame(array):
         return _frame_reader(array, name)
     try:
@@ -210,27 +213,11 @@ def as_reader(array: ArrayLike, name: str) -> Reader:
     return ArrayReader(values)
 
 
-def _dask_reader(array: ArrayLike) -> Reader:
-    if not has_lineage(array):
-        return DaskReader(array)
-    return array.direct_reader or DaskReader(array, array.lineage.names)
-
-
 def _xarray_names(array: ArrayLike) -> list[str] | None:
     """The coordinate of the second dimension names the columns."""
     if array.ndim == 2 and array.dims[1] in array.coords:
         return names_of(array.coords[array.dims[1]].values.tolist())
     return None
-
-
-def _xarray_reader(array: ArrayLike, name: str) -> Reader:
-    """Return a reader of an xarray. Dask data stays lazy."""
-    names = _xarray_names(array)
-    if array.chunks is None:
-        reader = as_reader(array.data, name)
-        reader.names = names
-        return reader
-    return DaskReader(array.data, names) if names else _dask_reader(array.data)
 
 
 def column_names(array: ArrayLike) -> list[str] | None:
@@ -263,17 +250,14 @@ def as_matrix(array: ArrayLike, name: str, wanted: list[str] | None = None) -> R
     if reader.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, but have dtype {reader.dtype}.")
     if len(reader.shape) != 2:
-        advice = _advice_for_1d(name) if len(reader.shape) == 1 else ""
-        raise ValueError(f"{name} must be a 2-D array of rows, but have shape {reader.shape}.{advice}")
+        advice = " Reshape your data: with .reshape(1, -1) for a single row, or .reshape(-1, 1) for a single column."
+        if name == "labels" or name.startswith("y_"):
+            advice = " Each label needs a column: one-hot encode classes, as with pandas.get_dummies."
+        problem = f"{name} must be a 2-D array of rows, but have shape {reader.shape}."
+        raise ValueError(problem + advice if len(reader.shape) == 1 else problem)
     if not reader.shape[1]:
         raise ValueError(f"{name} have no columns.")
     return reader
-
-
-def _advice_for_1d(name: str) -> str:
-    if name == "labels" or name.startswith("y_"):
-        return " Each label needs a column: one-hot encode classes, as with pandas.get_dummies."
-    return " Reshape your data: with .reshape(1, -1) for a single row, or .reshape(-1, 1) for a single column."
 
 
 def in_order(reader: Reader, wanted: list[str] | None, where: str) -> Reader:

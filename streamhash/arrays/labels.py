@@ -1,6 +1,6 @@
 """The three kinds of labels, which are distributions, classes and sets, and the checks of each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,20 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.blocks import (
-    ArrayLike,
-    BadRow,
-    Block,
-    Matrix,
-    Result,
-    Sparse,
-    as_dense,
-    canonical,
-    csr_of,
-    is_instance,
-    is_sparse,
-    require_finite,
-)
+from streamhash.arrays import blocks
+from streamhash.arrays.blocks import ArrayLike, BadRow, Block, Convert, Matrix, Sparse, as_dense, csr_of, is_sparse
 from streamhash.arrays.ids import is_integer_id
 from streamhash.arrays.inputs import as_reader
 from streamhash.arrays.offsets import offsets_of
@@ -36,8 +24,8 @@ _NO_SET = "labels are all 0/1, or all −1/+1."
 class TopLabels(NamedTuple):
     """The best labels of each row, and their scores."""
 
-    labels: Result
-    scores: Result
+    labels: blocks.Result
+    scores: blocks.Result
 
 
 def as_distributions(block: Block, name: str = "labels") -> np.ndarray:
@@ -45,7 +33,7 @@ def as_distributions(block: Block, name: str = "labels") -> np.ndarray:
     degrees = np.ascontiguousarray(as_dense(block), np.float64)
     sums = np.einsum("ij->i", degrees)
     if len(degrees) and not (degrees.min() >= 0 and sums.min() > 0 and sums.max() < np.inf):
-        require_finite(degrees, name)
+        blocks.require_finite(degrees, name)
         row = int(((degrees < 0).any(axis=1) | (sums == 0) | (sums == np.inf)).argmax())
         column = int(degrees[row].argmin())
         if degrees[row, column] < 0:
@@ -90,13 +78,13 @@ def are_label_sets(labels: Matrix) -> bool:
 
 def sets_of(numbers: np.ndarray, sizes: np.ndarray, n_labels: int) -> Sparse:
     """Return sparse rows of 0 and 1, from the numbers of their labels and how many of those belong to each row."""
-    sets = canonical(csr_of(np.ones(len(numbers), np.bool_), np.array(numbers), offsets_of(sizes), n_labels))
+    sets = blocks.canonical(csr_of(np.ones(len(numbers), np.bool_), np.array(numbers), offsets_of(sizes), n_labels))
     return csr_of(sets.data.view(np.int8), sets.indices, sets.indptr, n_labels)
 
 
 def as_sparse_sets(block: Block, name: str = "labels") -> Sparse:
     """Do `as_label_sets`, as sparse rows. Those that are sparse already never become dense."""
-    if is_sparse(block) and ((block := canonical(block.tocsr())).data == 1).all():
+    if is_sparse(block) and ((block := blocks.canonical(block.tocsr())).data == 1).all():
         return csr_of(np.ones(block.nnz, np.int8), block.indices, block.indptr, block.shape[1])
     if is_sparse(block) and (block.data != -1).all():
         entry = int(np.argmax(block.data != 1))
@@ -135,7 +123,8 @@ def _as_sets_of_rows(block: Block) -> np.ndarray:
         raise BadRow(fault.array, fault.row, f"{fault.problem} Give classes as a 1-D array.", fault.column) from None
 
 
-def _with_one_class(labels: Block) -> Block:
+def _as_one_hot(block: Block, as_sets: Convert = as_float_sets) -> Matrix:
+    labels = as_sets(block)
     counts = labels.sum(axis=1)
     if (counts != 1).any():
         row = int(np.argmax(counts != 1))
@@ -143,17 +132,9 @@ def _with_one_class(labels: Block) -> Block:
     return labels
 
 
-def _as_one_hot(block: Block) -> np.ndarray:
-    return _with_one_class(as_float_sets(block))
-
-
-def _as_sparse_one_hot(block: Block) -> Sparse:
-    return _with_one_class(as_sparse_sets(block))
-
-
 # For each kind of labels, what converts a block of them, to float64 or to sparse rows, or raises `BadRow`.
-LABEL_CHECKS = {DISTRIBUTIONS: as_distributions, CLASSES: _as_one_hot, SETS: _as_sets_of_rows}
-SPARSE_CHECKS = {CLASSES: _as_sparse_one_hot, SETS: as_sparse_sets}
+LABEL_CHECKS: dict[str, Convert] = {DISTRIBUTIONS: as_distributions, CLASSES: _as_one_hot, SETS: _as_sets_of_rows}
+SPARSE_CHECKS: dict[str, Convert] = {CLASSES: partial(_as_one_hot, as_sets=as_sparse_sets), SETS: as_sparse_sets}
 
 
 def tag_reader(y: ArrayLike, are_expected: bool = False) -> Reader | None:
@@ -161,7 +142,7 @@ def tag_reader(y: ArrayLike, are_expected: bool = False) -> Reader | None:
 
     Unless tags `are_expected`, lists of one length are a table if they have only −1, 0 and 1, or any fraction.
     """
-    is_column = is_instance(y, "pandas", "Series") or (isinstance(y, np.ndarray) and y.ndim == 1)
+    is_column = blocks.is_instance(y, "pandas", "Series") or (isinstance(y, np.ndarray) and y.ndim == 1)
     if not (isinstance(y, list | tuple) or (is_column and y.dtype.kind == "O")):
         return None
     if not len(y) or not all(isinstance(row, _LISTS) for row in y):
@@ -175,9 +156,7 @@ def tag_reader(y: ArrayLike, are_expected: bool = False) -> Reader | None:
 
 def class_reader(y: ArrayLike) -> Reader | None:
     """Return a reader of labels that are one class for each row, or None if they are a table."""
-    if len(getattr(y, "shape", ())) == 2:
-        return None
-    if isinstance(y, list | tuple) and y and np.ndim(y[0]):
+    if len(getattr(y, "shape", ())) == 2 or (isinstance(y, list | tuple) and y and np.ndim(y[0])):
         return None
     reader = as_reader(np.array(y, object) if isinstance(y, list | tuple) else y, "labels")  # so 1 stays apart from "1"
     return reader if len(reader.shape) == 1 else None
@@ -261,17 +240,11 @@ def extended(labels: Labels, new: Sequence[str], where: str) -> Labels:
     return replace(labels, count=len(names), names=names, classes=names if are_text else classes)
 
 
-def as_labels(
-    inner: Reader, convert: Callable[[Block], Sparse], n_labels: int, names: list[str] | None = None
-) -> Reader:
+def as_labels(inner: Reader, convert: Convert, n_labels: int, names: list[str] | None = None) -> Reader:
     """Show the sparse rows that a function makes of each block, which are dense if the labels are few."""
-    reader = Converted(inner, partial(_converted, convert), n_labels, np.int8, names, mapped=False)
+    reader = Converted(inner, partial(blocks.chained, convert, dense_if_few), n_labels, np.int8, names, mapped=False)
     reader.sparse = n_labels > FEW_LABELS
     return reader
-
-
-def _converted(convert: Callable[[Block], Sparse], block: Block) -> Matrix:
-    return dense_if_few(convert(block))
 
 
 def classes_as_labels(reader: Reader, classes: Sequence[Class]) -> Reader:

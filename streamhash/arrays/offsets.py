@@ -59,10 +59,8 @@ def overlaps(offsets: np.ndarray, start: int, stop: int) -> list[tuple[int, int,
     n_ranges = len(offsets) - 1
     first = min(int(np.searchsorted(offsets, start, "right")), n_ranges) - 1
     last = min(max(int(np.searchsorted(offsets, stop)), first + 1), n_ranges)
-    edges = offsets[first : last + 1].tolist()
-    return [
-        (first + step, max(0, start - low), min(high, stop) - low) for step, (low, high) in enumerate(pairwise(edges))
-    ]
+    ranges = enumerate(pairwise(offsets[first : last + 1].tolist()), first)
+    return [(number, max(0, start - low), min(high, stop) - low) for number, (low, high) in ranges]
 
 
 def split_among(numbers: np.ndarray, offsets: np.ndarray) -> list[tuple[int, np.ndarray]]:

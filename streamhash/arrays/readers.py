@@ -1,18 +1,20 @@
 """The reader, which gives any range of an array's rows on request, and the views that rearrange other readers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from streamhash.arrays.blocks import ArrayLike, Block, checked_csr, fill_gaps, float_type, is_sparse, stack
+from streamhash.arrays.blocks import ArrayLike, Block, Convert, checked_csr, fill_gaps, float_type, is_sparse, stack
 from streamhash.arrays.offsets import offsets_of, overlaps
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_Names = list[str] | None
 
 
 class Reader:
@@ -22,7 +24,7 @@ class Reader:
     shape: tuple[int, ...]
     dtype: np.dtype
     sparse = False
-    names: list[str] | None = None  # the names of the columns, or the one name of a 1-D array
+    names: _Names = None  # the names of the columns, or the one name of a 1-D array
     in_memory = False  # Whether the rows are in this process. Other readers pickle as a location, never as data.
     # Whether the rows lie in a local file just as they would in memory, so that a copy is no quicker to read.
     mapped = False
@@ -87,7 +89,7 @@ class ArrayReader(Reader):
 
     in_memory = True
 
-    def __init__(self, array: ArrayLike, names: list[str] | None = None) -> None:
+    def __init__(self, array: ArrayLike, names: _Names = None) -> None:
         self.array, self.names = array, names
         self.shape, self.dtype, self.sparse = array.shape, array.dtype, is_sparse(array)
 
@@ -125,12 +127,9 @@ class FrameReader(Reader):
 
     def rounded_column(self) -> str | None:
         """Return the name of a column of integers that the common dtype cannot hold exactly, if there is one."""
-        if self.dtype.kind != "f" or not self.shape[0]:
-            return None
-        for name, column in self._frame.items():
-            if column.dtype.kind in "iu" and ((column > 2**53) | (column < -(2**53))).any():
-                return str(name)
-        return None
+        integers = ((name, column) for name, column in self._frame.items() if column.dtype.kind in "iu")
+        rounded = (str(name) for name, column in integers if ((column > 2**53) | (column < -(2**53))).any())
+        return next(rounded, None) if self.dtype.kind == "f" else None
 
 
 class Ones(Reader):
@@ -175,15 +174,9 @@ class Converted(View):
     """
 
     def __init__(
-        self,
-        inner: Reader,
-        convert: Callable[[Block], Block],
-        n_columns: int,
-        dtype: DTypeLike,
-        names: list[str] | None = None,
-        mapped: bool = True,
+        self, inner: Reader, convert: Convert, width: int, dtype: DTypeLike, names: _Names = None, mapped: bool = True
     ) -> None:
-        super().__init__(inner, (inner.shape[0], n_columns))
+        super().__init__(inner, (inner.shape[0], width))
         self._convert, self.dtype, self.names, self.mapped = convert, np.dtype(dtype), names, mapped and inner.mapped
 
     @property
@@ -371,9 +364,7 @@ class WithoutRows(View):
         if start >= stop:
             return self.inner.read(0, 0)
         low, high = self._inner_row(start), self._inner_row(stop - 1) + 1
-        is_kept = np.ones(high - low, bool)
-        is_kept[self._gone_between(low, high)] = False
-        return self.inner.read(low, high)[is_kept]
+        return self.inner.read(low, high)[np.delete(np.arange(high - low), self._gone_between(low, high))]
 
     def slice(self, start: int, stop: int) -> Reader:
         """Consecutive slices take all inner rows between them, as the planner needs for a Dask array."""

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from streamhash.arrays.blocks import BadRow, Block, Matrix, float_type
+from streamhash.arrays.blocks import BadRow, Block, Convert, Matrix, chained, float_type
 from streamhash.arrays.offsets import ceil_div
 from streamhash.arrays.readers import Reader
 from streamhash.errors import warn
-from streamhash.runtime.budget import COPIES_OF_BLOCK, Budget, batches, current_budget
+from streamhash.runtime.budget import COPIES_OF_BLOCK, batches, current_budget
 from streamhash.runtime.threads import in_threads
 from streamhash.settings import option
 
@@ -24,7 +24,7 @@ _TEXT_BYTES = 100  # a generous size for a Python string
 _MAX_QUIET_READS = 3  # chunks that do not line up with blocks are read up to twice, which is no cause for a warning
 
 T = TypeVar("T")
-Prepare = Callable[[Block], Block]
+Prepare = Convert
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,11 @@ class Column:
 
     def then(self, function: Prepare, row_bytes: float) -> "Column":
         """Add a step to `prepare` that takes `row_bytes` more for each row."""
-        return Column(self.reader, partial(_chained, self.prepare, function), self.extra_row_bytes + row_bytes)
+        return Column(self.reader, partial(chained, self.prepare, function), self.extra_row_bytes + row_bytes)
 
     def preparer(self) -> "Preparer":
         """Return all that a task needs of this column besides its rows."""
         return Preparer(self.prepare, self.reader.names)
-
-
-def _chained(first: Prepare, second: Prepare, block: Block) -> Block:
-    return second(first(block))
 
 
 class Preparer(NamedTuple):
@@ -109,20 +105,15 @@ def cut(columns: Sequence[Column], max_rows: int | None = None) -> list[int]:
     block_bytes = min(budget.block, max(_MIN_BLOCK_BYTES, n_rows * row_bytes / _MIN_BLOCKS))
     step = max(1, min(int(block_bytes / row_bytes), max_rows or n_rows))
     chunk_rows = leader.chunk_rows if leader.chunk_rows * row_bytes <= budget.part else 1
-    if stored := leader.boundaries():
-        longest = max(2 * step, chunk_rows, _min_dask_rows(columns, budget, max_rows))
-        return _follow_chunks(stored, step, longest)
-    return leader.even_boundaries(max(chunk_rows, step - step % chunk_rows))
-
-
-def _min_dask_rows(columns: Sequence[Column], budget: Budget, max_rows: int | None) -> int:
-    leader = columns[0]
-    if not leader.reader.on_dask:
-        return 1
-    row_bytes = sum(column.row_bytes for column in columns)
-    if leader.reader.sparse:  # its size is unknown, and the dense size that stands in for it is far too large
-        row_bytes -= leader.stored_row_bytes
-    return min(_MIN_DASK_ROWS, max_rows or _MIN_DASK_ROWS, int(2 * budget.block / max(1, row_bytes)))
+    stored, longest = leader.boundaries(), max(2 * step, chunk_rows)
+    if not stored:
+        return leader.even_boundaries(max(chunk_rows, step - step % chunk_rows))
+    if leader.on_dask:
+        if leader.sparse:  # its size is unknown, and the dense size that stands in for it is far too large
+            row_bytes -= columns[0].stored_row_bytes
+        rows_that_fit = int(2 * budget.block / max(1, row_bytes))
+        longest = max(longest, min(_MIN_DASK_ROWS, max_rows or _MIN_DASK_ROWS, rows_that_fit))
+    return _follow_chunks(stored, step, longest)
 
 
 def _follow_chunks(stored: list[int], step: int, longest: int) -> list[int]:
@@ -144,7 +135,8 @@ def read_bytes(columns: Sequence[Column], boundaries: list[int]) -> int:
 
     Chunks that do not fit the budget are refused. Those that would be decoded many times get a warning.
     """
-    largest = max(column.reader.chunk_bytes for column in columns)
+    readers = [column.reader for column in columns]
+    largest = max(reader.chunk_bytes for reader in readers)
     if not largest:
         return 0
     budget, n_rows = current_budget(), boundaries[-1]
@@ -152,10 +144,7 @@ def read_bytes(columns: Sequence[Column], boundaries: list[int]) -> int:
     advice = f"Store the rows again in chunks of at most {block_rows:,} whole rows"
     budget.require({"one stored chunk of the input": largest}, advice)
     sizes = [n_rows * column.stored_row_bytes for column in columns]
-    reads = [
-        max(1, min(column.reader.chunk_rows, n_rows) / block_rows) if column.reader.chunk_bytes else 1
-        for column in columns
-    ]
+    reads = [max(1, min(reader.chunk_rows, n_rows) / block_rows) if reader.chunk_bytes else 1 for reader in readers]
     if sum(sizes) > _MIN_BLOCKS * _MIN_BLOCK_BYTES and (times := np.average(reads, weights=sizes)) > _MAX_QUIET_READS:
         warn(
             f"The input's chunks span more rows than a block, so each pass reads it about {times:.0f} times. "

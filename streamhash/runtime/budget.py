@@ -86,11 +86,6 @@ class Budget(NamedTuple):
         """Return how many shards of this size can be read while another is searched."""
         return max(0, (self.work - self.search_state) // max(1, 2 * shard_bytes) - 1)
 
-    @property
-    def blocks_at_once(self) -> int:
-        """How many blocks a search may read and encode at once."""
-        return self.tasks_at_once(2 * COPIES_OF_BLOCK * self.block)
-
     def tasks_at_once(self, task_bytes: float) -> int:
         """Return how many tasks of this size fit into `work`. One is always allowed."""
         return max(1, int(self.work // max(1, task_bytes)))

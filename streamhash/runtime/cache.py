@@ -117,14 +117,11 @@ def hold(needs: Mapping[str, float], advice: str) -> Iterator[None]:
 
 def hold_leftovers() -> AbstractContextManager[None]:
     """Let a small cache give way, in the searches that end a long job, to what its earlier phases have left behind."""
-    return _hold_from_cache("the samples and the kernels", _LEFTOVERS)
+    return hold({"the samples and the kernels": min(_LEFTOVERS, current_budget().cache)}, "Use a smaller model")
 
 
 def hold_weights(size: int) -> AbstractContextManager[None]:
     """Let the cache give way to a model's weights during a query. They are loaded already, so nothing is refused."""
-    return _hold_from_cache("the weights", size) if size > _SMALL_WEIGHTS else nullcontext()
-
-
-def _hold_from_cache(name: str, size: int) -> AbstractContextManager[None]:
-    """Set aside what is in memory already, as far as the cache can give way."""
-    return hold({name: min(size, current_budget().cache)}, "Use a smaller model")
+    if size <= _SMALL_WEIGHTS:
+        return nullcontext()
+    return hold({"the weights": min(size, current_budget().cache)}, "Use a smaller model")

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from distributed import Client, Queue
 
 T = TypeVar("T")
+_Keys = Sequence[Key]
 
 _UNKNOWN_SLOTS = 64  # planned for while a cluster has no workers, so that those that come find enough tasks
 _MAX_IDLE_SECONDS = 10  # a scheduler that sees no task for long may shut down
@@ -71,9 +72,7 @@ class Executor(ExitStack[None]):
         """Call a leading job's function on each item: on those workers, or else on this process's threads."""
         return in_threads(function, items, current_budget().tasks_at_once(task_bytes))
 
-    def run(
-        self, graph: Graph, keys: Sequence[Key], task_bytes: float, steps: float = 1, watched: Sequence[Key] = ()
-    ) -> list[Any]:
+    def run(self, graph: Graph, keys: _Keys, task_bytes: float, steps: float = 1, watched: _Keys = ()) -> list[Any]:
         """Compute `keys`, with as many tasks at once as fit the budget.
 
         The progress bar moves by `steps` in all as the `watched` tasks finish, which by default are `keys`.
@@ -101,7 +100,7 @@ class Executor(ExitStack[None]):
         with futures.ThreadPoolExecutor(at_once) as pool:
             return dask.threaded.get(tasks, keys, pool=pool, **options)
 
-    def keep(self, graph: Graph, keys: Sequence[Key], task_bytes: float) -> tuple[list[Node], int]:
+    def keep(self, graph: Graph, keys: _Keys, task_bytes: float) -> tuple[list[Node], int]:
         """Compute `keys` and hold their results. Returns nodes that give those, and their bytes."""
         values = self.run(graph, keys, task_bytes, steps=0)
         return list(map(as_node, values)), size_of(values)
@@ -115,6 +114,7 @@ class _Processes(Executor):
     """Runs graphs on a pool of processes that serves all passes. Nothing can be kept where its tasks run."""
 
     remote = True
+    room = 0
 
     def __init__(self, pool: futures.Executor | None) -> None:
         super().__init__(pool=pool)
@@ -122,10 +122,6 @@ class _Processes(Executor):
         if pool is None:
             self._pool = futures.ProcessPoolExecutor(self.slots, dask.multiprocessing.get_context())
             self.callback(self._pool.shutdown, cancel_futures=True)
-
-    @property
-    def room(self) -> int:
-        return 0
 
     def _compute(self, tasks: dict[Key, Any], keys: list[Key], at_once: int, options: dict[str, Any]) -> Any:
         pool: Any = self._pool
@@ -202,9 +198,7 @@ class _Cluster(Executor):
         with self._waiting():
             return [first, *(result.value for result in self._client.gather(sent))]
 
-    def run(
-        self, graph: Graph, keys: Sequence[Key], task_bytes: float, steps: float = 1, watched: Sequence[Key] = ()
-    ) -> list[Any]:
+    def run(self, graph: Graph, keys: _Keys, task_bytes: float, steps: float = 1, watched: _Keys = ()) -> list[Any]:
         from distributed import as_completed
 
         self._last_graph = time.monotonic()
@@ -221,7 +215,7 @@ class _Cluster(Executor):
                     progress.advance(steps / len(wanted))
             return self._client.gather(results)
 
-    def keep(self, graph: Graph, keys: Sequence[Key], task_bytes: float) -> tuple[list[Node], int]:
+    def keep(self, graph: Graph, keys: _Keys, task_bytes: float) -> tuple[list[Node], int]:
         tasks, kept = graph.for_cluster(keys), []
         if isinstance(tasks, dict) and (slots := [w for w, n in self._client.nthreads().items() for _ in range(n)]):
             # Later passes wait for the worker that holds the most, and Dask's own choice is often uneven.

@@ -85,7 +85,8 @@ class NamedArray(da.Array):
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         rebuild, args = super().__dask_postpersist__()
-        return _rebuild_persisted, (rebuild, args, self.lineage)
+        lineage = self.lineage
+        return lambda graph, **options: named(rebuild(graph, *args, **options), lineage), ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         rebuild, args, *state = cast(tuple[Any, ...], super().__reduce__())
@@ -127,12 +128,6 @@ def _picked(names: list[str], rows: Any, columns: list[Any]) -> list[str] | None
     except (IndexError, TypeError):  # Dask also takes floats as indices
         return None
     return picked.tolist() if np.ndim(picked) == 1 else None
-
-
-def _rebuild_persisted(
-    graph: Any, rebuild: Callable[..., da.Array], args: tuple[Any, ...], lineage: Lineage, **options: Any
-) -> NamedArray:
-    return named(rebuild(graph, *args, **options), lineage)
 
 
 def _rebuild_pickled(

@@ -5,7 +5,7 @@ binary tree over the blocks. So the size of the parts, which follows the number 
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -63,9 +63,9 @@ class _Pass(NamedTuple):
     """What the tasks of one pass share."""
 
     function: Callable[..., Any]
-    combine: _Combine[Any]
     preparers: dict[str, Preparer]
-    numbered: bool
+    numbered: bool = False
+    combine: _Combine[Any] = add
 
 
 def _apply(job: _Pass, boundaries: list[int], numbers: range, *inputs: Reader | Sequence[Block]) -> Any:
@@ -169,13 +169,13 @@ class Rows(ExitStack[None]):
                 total = combine(total, result)
                 del result
             return total
-        graph, job = self._inputs.branch(), self._job(function, names, combine, numbered)
+        graph, job = self._inputs.branch(), _Pass(function, self._preparers(names), numbered, combine)
         if len(names) == 1 and 0 < result_bytes * len(self.parts) <= _SMALL_RESULTS:
             of_parts = [partial(_apply, job, part, range(len(part) - 1)) for part in self.parts]
             if small := self.executor.call_on_kept(of_parts, self._nodes[names[0]]):
                 progress.advance(1)
                 return _combine_all(small, combine)
-        keys = parts = self._add_parts(graph, job)
+        keys = parts = self._add_tasks(graph, job)
         while len(keys) > 1:
             calls = [(results_of(keys[start : start + _FAN_IN]), combine) for start in range(0, len(keys), _FAN_IN)]
             keys = graph.add("combine", _combine_all, calls)
@@ -190,13 +190,7 @@ class Rows(ExitStack[None]):
     ) -> Iterator[T]:
         """Make one pass as `reduce` does, but yield each block's result in order. A few are computed at a time."""
         graph = self._inputs.branch()
-        job = graph.shared(self._job(function, names, numbered=numbered))
-        calls = [
-            (job, part, range(number, number + 1), *(self._nodes[name][index] for name in names))
-            for index, part in enumerate(self.parts)
-            for number in range(len(part) - 1)
-        ]
-        keys = graph.add("map", _apply, calls)
+        keys = self._add_tasks(graph, _Pass(function, self._preparers(names), numbered), for_each_block=True)
         task_bytes = self._task_bytes + _COPIES_OF_RESULT * result_bytes
         # Where the tasks run in other processes, only their results take room in this one.
         wave_bytes = 2 * max(result_bytes, self.block_bytes) if self.executor.remote else task_bytes
@@ -210,34 +204,34 @@ class Rows(ExitStack[None]):
     ) -> list[T]:
         """Make one pass over all columns, and finish the results of about `max_rows` rows together, where they are."""
         graph = self._inputs.branch()
-        parts = self._add_parts(graph, self._job(partial(_in_list, function), list(self.columns)))
+        parts = self._add_tasks(graph, _Pass(partial(_in_list, function), self._preparers(self.columns)))
         groups = pack([part[-1] - part[0] for part in self.parts], max_rows)
         keys = graph.add("finish", _joined_lists, [(finish, results_of(parts[group])) for group in groups])
         return self.executor.run(graph, keys, max(task_bytes, self._task_bytes), watched=[*parts, *keys])
 
-    def _job(
-        self, function: Callable[..., Any], names: Sequence[str], combine: _Combine[Any] = add, numbered: bool = False
-    ) -> _Pass:
-        return _Pass(function, combine, {name: self.columns[name].preparer() for name in names}, numbered)
+    def _preparers(self, names: Iterable[str]) -> dict[str, Preparer]:
+        return {name: self.columns[name].preparer() for name in names}
 
-    def _add_parts(self, graph: Graph, job: _Pass) -> list[Key]:
-        shared = graph.shared(job)
-        calls = [
-            (shared, part, range(len(part) - 1), *(self._nodes[name][index] for name in job.preparers))
-            for index, part in enumerate(self.parts)
-        ]
-        return graph.add("part", _apply, calls)
+    def _add_tasks(self, graph: Graph, job: _Pass, for_each_block: bool = False) -> list[Key]:
+        """Add a task for each part, or for each of its blocks."""
+        shared, calls = graph.shared(job), []
+        for part, *inputs in zip(self.parts, *(self._nodes[name] for name in job.preparers), strict=True):
+            size = 1 if for_each_block else len(part) - 1
+            calls += [(shared, part, range(first, first + size), *inputs) for first in range(0, len(part) - 1, size)]
+        return graph.add("map" if for_each_block else "part", _apply, calls)
 
     def keep(self, name: str) -> None:
         """Hold a column for many passes: in memory within the budget, then in a scratch file. The rest is reread."""
         column = self.columns[name]
-        if self.n and _costs_nothing(column):
-            return
+        reader = column.reader
+        is_array = self.n and isinstance(reader, ArrayReader) and not reader.sparse
+        if is_array and np.may_share_memory(column.prepare(reader.read(0, 2)), reader.read(0, self.n)):
+            return  # its blocks are mere views of an array in memory
         room = self.executor.room
         if not self.executor.remote:
             cache.make_room(min(room, int(self.n * column.row_bytes)))
         in_memory = kept = self._keep_parts(name, 0, list, room)
-        can_spill = not (self.executor.remote or column.reader.in_memory or column.reader.mapped)
+        can_spill = not (self.executor.remote or reader.in_memory or reader.mapped)
         if kept < len(self.parts) and can_spill and (room := spill_room()):
             try:
                 file = self.enter_context(closing(ScratchFile()))
@@ -264,11 +258,3 @@ class Rows(ExitStack[None]):
             parts_that_fit = (room - used) * (done - first) // max(1, used)
             wave = max(0, min(4 * wave, parts_that_fit))
         return done
-
-
-def _costs_nothing(column: Column) -> bool:
-    """Say whether the column's blocks are mere views of an array in memory."""
-    reader = column.reader
-    if not isinstance(reader, ArrayReader) or reader.sparse:
-        return False
-    return np.may_share_memory(column.prepare(reader.read(0, 2)), reader.array)

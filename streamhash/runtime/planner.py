@@ -1,10 +1,9 @@
-"""The Dask graphs of jobs: task graphs for passes, and lazy arrays for the results of queries.
+"""The Dask graphs of jobs: task graphs for passes, and the pieces that lazy arrays are made of.
 
 It uses only what Dask documents, so it works with both of Dask's array classes.
 """
 
 import copy
-import operator
 import uuid
 from collections import ChainMap
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.typing import Key
 
 from streamhash.arrays.blocks import Block, is_sparse, stack
-from streamhash.arrays.inputs import DaskReader, PendingRows
+from streamhash.arrays.inputs import DaskReader
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import ArrayReader, Reader
 from streamhash.runtime.threads import TaskContext
@@ -36,7 +35,7 @@ def _unique(prefix: str) -> str:
     return f"{prefix}-{uuid.uuid4().hex}"
 
 
-def _split(reader: Reader, boundaries: list[int]) -> tuple[list[Reader], "da.Array | None"]:
+def split_rows(reader: Reader, boundaries: list[int]) -> tuple[list[Reader], "da.Array | None"]:
     """Slice a reader. If its rows come from Dask, also return that array with a row of chunks for each slice."""
     slices = [reader.slice(start, stop) for start, stop in pairwise(boundaries)]
     if not isinstance(reader.source, DaskReader):
@@ -55,15 +54,14 @@ def _checked(array: "da.Array") -> "da.Array":
     import dask.array as da
 
     axes, sizes = "ij"[: array.ndim], one_per_chunk(array.chunks[0], "sizes")
-    meta = _check_chunk(array._meta, None)
+    meta = _check_chunk(array._meta, [np.nan])
     return da.blockwise(_check_chunk, axes, array, axes, sizes, "i", align_arrays=False, meta=meta, token="check")
 
 
-def _check_chunk(chunk: Block, declared: np.ndarray | None) -> Block:
-    if declared is not None:
-        _require_rows(chunk, declared[0])
+def _check_chunk(chunk: Block, declared: Sequence[float]) -> Block:
     from scipy import sparse
 
+    _require_rows(chunk, declared[0])
     return sparse.csr_matrix(chunk) if is_sparse(chunk) else chunk  # every release of Dask can slice and join that
 
 
@@ -72,7 +70,7 @@ def _require_rows(chunk: Block, declared: float) -> None:
         raise ValueError(f"The Dask array declares {declared} rows for chunks that hold {chunk.shape[0]}.")
 
 
-def _filled(pending: Reader, chunks: list[Block] | Block) -> Reader:
+def with_chunks(pending: Reader, chunks: list[Block] | Block) -> Reader:
     """Put a row of chunks in the place of a slice's pending rows."""
     rows = stack(chunks, axis=1) if isinstance(chunks, list) else chunks
     _require_rows(rows, pending.source.shape[0])
@@ -96,7 +94,7 @@ class Graph:
 
     def slices(self, reader: Reader, boundaries: list[int]) -> list[Node]:
         """Return a node for each slice of a reader, which gives a task a reader of those rows."""
-        slices, array = _split(reader, boundaries)
+        slices, array = split_rows(reader, boundaries)
         if array is None:
             return [DataNode(None, one) for one in slices]
         self._arrays.append(array)
@@ -104,8 +102,8 @@ class Graph:
         nodes: list[Node] = []
         chunk_keys: list[Any] = array.__dask_keys__()
         for pending, keys in zip(slices, chunk_keys, strict=True):
-            chunks = List(*map(TaskRef, keys)) if isinstance(keys, list) else TaskRef(keys)
-            nodes.append(Task(None, _filled, DataNode(None, pending), chunks))
+            chunks = results_of(keys) if isinstance(keys, list) else TaskRef(keys)
+            nodes.append(Task(None, with_chunks, DataNode(None, pending), chunks))
         return nodes
 
     def shared(self, value: object) -> Node:
@@ -116,11 +114,11 @@ class Graph:
 
     def add(self, name: str, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Key]:
         """Add a task for each sequence of arguments, and return their keys. An argument is a node or a value."""
-        prefix, keys = _unique(name), []
-        for number, args in enumerate(calls):
-            keys.append((prefix, number))
-            self._tasks[keys[-1]] = Task(keys[-1], self._context.run, *map(as_node, (function, *args)))
-        return list(keys)
+        prefix = _unique(name)
+        keys: list[Key] = [(prefix, number) for number in range(len(calls))]
+        for key, args in zip(keys, calls, strict=True):
+            self._tasks[key] = Task(key, self._context.run, *map(as_node, (function, *args)))
+        return keys
 
     def needed_for(self, keys: Sequence[Key]) -> dict[Key, Any]:
         """Return just the tasks that the keys need."""
@@ -152,7 +150,7 @@ class Box:
         self.value, self._token = value, uuid.uuid4().hex
 
 
-def _objects(values: Sequence[Any]) -> np.ndarray:
+def object_array(values: Sequence[Any]) -> np.ndarray:
     """Return a 1-D array of the values themselves, which NumPy would unpack if they are sequences."""
     return np.fromiter(values, object, len(values))
 
@@ -161,7 +159,7 @@ def one_per_chunk(values: Sequence[Any], name: str) -> "da.Array":
     """Return a 1-D Dask array with one of the values in each chunk."""
     import dask.array as da
 
-    return da.from_array(_objects(values), chunks=1, name=_unique(name))
+    return da.from_array(object_array(values), chunks=1, name=_unique(name))
 
 
 def lazy_values(function: Callable[..., np.ndarray], matrices: "Sequence[da.Array]") -> "da.Array":
@@ -177,88 +175,3 @@ class Output(NamedTuple):
 
     width: int
     dtype: Any
-
-
-class LazyJob(NamedTuple):
-    """The three steps behind lazy results. Only prepared rows, which are small, pass from one task to the next."""
-
-    # Takes a reader of one block and that block's number, and returns its prepared rows.
-    prepare: Callable[[Reader, int], Block]
-    # Takes the prepared blocks of one part and the number of a share, and returns what `finish` needs.
-    answer: Callable[[list[Block], int], Any]
-    # Takes a part's answers from all shares, and returns an array for each output.
-    finish: Callable[[list[Any]], Sequence[np.ndarray]]
-    context: TaskContext  # what the tasks run in
-
-
-def lazy_results(
-    job: LazyJob, reader: Reader, parts: list[list[int]] | None, n_shares: int, outputs: Sequence[Output]
-) -> "list[da.Array]":
-    """Return a Dask array for each output, with a chunk for each part of the reader.
-
-    `parts` has the boundaries of each part's blocks. It is None for a Dask array whose rows have not been counted,
-    and each of its chunks is then one block and one part.
-
-    The axes are i for the blocks or parts, s for the shares, j for an output's columns, k for the columns of a
-    user's Dask array, and q for the job, which all tasks share.
-    """
-    import dask.array as da
-
-    boxed_job = one_per_chunk([Box(job)], "job")
-    if parts is None:
-        assert isinstance(reader.source, DaskReader)
-        source: da.Array | None = reader.source.array
-        sizes = reader.source.array.chunks[0]
-        slices = [reader.over(PendingRows(reader.source, size)) for size in sizes]
-    else:
-        sizes = tuple(part[-1] - part[0] for part in parts)
-        slices, source = _split(reader, [0, *(stop for part in parts for stop in part[1:])])
-    numbered, chunks = one_per_chunk(list(enumerate(slices)), "slices"), () if source is None else (source, "ik")
-    blocks = _step(_prepare, "i", boxed_job, numbered, "i", *chunks)
-    if parts is not None:
-        blocks = blocks.rechunk((tuple(len(part) - 1 for part in parts),), method="tasks")
-    shares = one_per_chunk(range(n_shares), "shares")
-    answers = _step(_answer, "is", boxed_job, blocks, "i", shares, "s")
-    finished = _step(_finish, "i", boxed_job, answers, "is")
-    return [
-        da.blockwise(
-            operator.getitem,
-            "ij",
-            *(finished, "i", number, None),
-            new_axes={"j": output.width},
-            adjust_chunks={"i": sizes},
-            meta=np.empty((0, 0), output.dtype),
-            token="result",
-        )
-        for number, output in enumerate(outputs)
-    ]
-
-
-def _step(function: Callable[..., Any], axes: str, boxed_job: "da.Array", *inputs: Any) -> "da.Array":
-    """Add a step whose chunks hold any objects. The `inputs` are arrays, each followed by its axes."""
-    import dask.array as da
-
-    meta, token = np.empty((0,) * len(axes), object), function.__name__.strip("_")
-    return da.blockwise(function, axes, boxed_job, "q", *inputs, meta=meta, token=token, **AS_THEY_ARE)
-
-
-def _job_in(chunks: list[np.ndarray]) -> LazyJob:
-    ((box,),) = chunks
-    return box.value
-
-
-def _prepare(boxed_job: list[np.ndarray], numbered: np.ndarray, chunks: list[Block] | None = None) -> np.ndarray:
-    job, (number, reader) = _job_in(boxed_job), numbered[0]
-    if chunks is not None:
-        reader = _filled(reader, chunks)
-    return _objects([job.context.run(job.prepare, reader, number)])
-
-
-def _answer(boxed_job: list[np.ndarray], blocks: np.ndarray, share: np.ndarray) -> Any:
-    job = _job_in(boxed_job)
-    return job.context.run(job.answer, list(blocks), share[0])
-
-
-def _finish(boxed_job: list[np.ndarray], answers: list[Any]) -> Sequence[np.ndarray]:
-    job = _job_in(boxed_job)
-    return job.context.run(job.finish, answers)

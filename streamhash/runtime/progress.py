@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING
 
 from streamhash import settings
@@ -29,18 +29,14 @@ class _Bar:
         with self._lock:
             self._done += steps
             if self._display is None and time.monotonic() >= self._due:
-                self._show()
+                from rich import console, progress
+
+                self._display = progress.Progress(console=console.Console(stderr=True), redirect_stdout=False)
+                self._task = self._display.add_task(self._title, total=self._steps)
+                self._display.start()
             if self._display is not None:
                 title = f"{self._title}: {note}" if note else self._title
                 self._display.update(self._task, completed=self._done, description=title)
-
-    def _show(self) -> None:
-        from rich.console import Console
-        from rich.progress import Progress
-
-        self._display = Progress(console=Console(stderr=True), redirect_stdout=False)
-        self._task = self._display.add_task(self._title, total=self._steps)
-        self._display.start()
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -58,19 +54,17 @@ class _Bar:
 # What moves the current bar, if there is one. It takes the arguments of `advance`.
 _Move = Callable[[float, str], None]
 
-_current: ContextVar[_Move | None] = ContextVar("streamhash_progress", default=None)
-_nested: ContextVar[bool] = ContextVar("streamhash_inside_progress", default=False)
+_current: ContextVar[_Move | None] = ContextVar("streamhash_progress")  # it is unset outside of `relayed`
 
 
 @contextmanager
 def relayed(move: _Move | None) -> Iterator[None]:
     """Let the work inside move a bar, which may be in another process, through this function."""
-    token, nesting = _current.set(move), _nested.set(True)
+    token = _current.set(move)
     try:
         yield
     finally:
         _current.reset(token)
-        _nested.reset(nesting)
 
 
 def hidden() -> AbstractContextManager[None]:
@@ -83,17 +77,17 @@ def progress(title: str, steps: float) -> AbstractContextManager[None]:
     setting = settings.current().get("progress")
     watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
     wanted = watched if setting is None else setting
-    if not wanted or _nested.get():
+    if not wanted or _current in copy_context():
         return hidden()
     return _Bar(title, steps, 0 if setting else _QUIET_SECONDS).following()
 
 
 def advance(steps: float, note: str = "") -> None:
     """Move the current bar, if there is one. A note stands beside its title until it moves again."""
-    if move := _current.get():
+    if move := _current.get(None):
         move(steps, note)
 
 
 def is_shown() -> bool:
     """Say whether a bar is following this work."""
-    return _current.get() is not None
+    return _current.get(None) is not None

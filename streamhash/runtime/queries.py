@@ -1,6 +1,7 @@
 """Answer a query for each row: at once for rows in memory, and as Dask arrays for lazy rows."""
 
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -8,15 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from streamhash.arrays.blocks import Block, Result, stack
-from streamhash.arrays.inputs import Lineage
+from streamhash.arrays.inputs import DaskReader, Lineage, PendingRows
 from streamhash.arrays.offsets import ceil_div, pack
-from streamhash.arrays.readers import Reader
-from streamhash.runtime import progress
-from streamhash.runtime.blocks import Blocks, Column, Preparer, cut, read_bytes
+from streamhash.runtime import planner, progress
+from streamhash.runtime.blocks import Blocks, Column, Prepare, Preparer, cut, read_bytes
 from streamhash.runtime.budget import COPIES_OF_BLOCK, Budget, current_budget
 from streamhash.runtime.executors import Executor, current_executor
 from streamhash.runtime.passes import Rows
-from streamhash.runtime.planner import LazyJob, Output, lazy_results
+from streamhash.runtime.planner import AS_THEY_ARE, Box, Output, one_per_chunk
 from streamhash.runtime.threads import TaskContext, in_threads, single_blas, thread_count
 
 logger = logging.getLogger(__name__)
@@ -27,18 +27,13 @@ _Answers = Sequence[np.ndarray]  # an array for each output
 ALL = slice(None)
 
 
-def _only(partials: list[Partial]) -> Partial:
-    (partial_answer,) = partials
-    return partial_answer
-
-
 class Query(NamedTuple):
     """A question about each row, as three plain functions. By default the prepared rows are the answer."""
 
     outputs: Sequence[Output]  # the width and dtype of each result
     # Takes a batch of prepared rows and a slice that picks a share of the segments, and returns a partial answer.
     chunk: Callable[[Block, slice], Partial] = lambda block, share: block
-    combine: Callable[[list[Partial]], Partial] = _only  # joins the partial answers for one batch from all shares
+    combine: Callable[[list[Partial]], Partial] = operator.itemgetter(0)  # joins the partial answers from all shares
     finalise: Callable[[Partial], _Answers] = lambda whole: [whole]  # gives an array for each output
     row_bytes: int = 0  # the memory that a row of a batch takes in those three
     max_shares: int = 1  # how many tasks can share the work on one batch
@@ -69,12 +64,7 @@ class Query(NamedTuple):
 
 
 def map_rows(
-    column: Column,
-    function: Callable[[Block], np.ndarray],
-    output: Output,
-    title: str,
-    row_bytes: float = 0,
-    names: list[str] | None = None,
+    column: Column, function: Prepare, output: Output, title: str, row_bytes: float = 0, names: list[str] | None = None
 ) -> Result:
     """Apply a function to each block. It takes `row_bytes` for each row beyond its input and its output."""
     return run(column.then(function, row_bytes), Query([output]), title, names)[0]
@@ -83,7 +73,7 @@ def map_rows(
 def run(column: Column, query: Query, title: str, names: list[str] | None = None) -> list[Result]:
     """Answer a query for all rows. `title` goes on the progress bar, and `names` on the columns of lazy results."""
     if column.reader.lazy:
-        return _plan_lazily(column, query, names)
+        return _answer_lazily(column, query, names)
     if column.reader.shape[0] <= 1:  # a service asks for one row at a time, so spare it the planning
         blocks = Blocks(column.reader, [0, column.reader.shape[0]], column.preparer())
         return list(query.answer(blocks[0]))
@@ -101,7 +91,7 @@ def each_block(column: Column, function: Callable[[Block], T], title: str) -> li
 class _QueryPlan(NamedTuple):
     """How the work of a query is divided."""
 
-    parts: list[list[int]]  # for each task, the boundaries of its blocks
+    parts: list[list[int]]  # for each task, the boundaries of its blocks; none if the rows have not been counted
     batch_rows: int  # the most rows that are searched at once
     task_bytes: float  # the memory that a task takes
     n_shares: int = 1  # how many tasks share the segments for each part
@@ -131,8 +121,10 @@ def _state_bytes(query: Query, budget: Budget, tasks: int = 1) -> int:
 def _prepared(blocks: Blocks) -> Block:
     if len(blocks) == 1:
         return blocks[0]
+    budget = current_budget()
+    at_once = budget.tasks_at_once(2 * COPIES_OF_BLOCK * budget.block)
     with single_blas():
-        return stack(in_threads(blocks.__getitem__, range(len(blocks)), current_budget().blocks_at_once))
+        return stack(in_threads(blocks.__getitem__, range(len(blocks)), at_once))
 
 
 def _answer_in_batches(query: Query, batch_rows: int, rows: Block) -> _Answers:
@@ -165,25 +157,14 @@ def _answer_now(column: Column, query: Query, title: str) -> _Answers:
     return results
 
 
-def _plan_lazily(column: Column, query: Query, names: list[str] | None) -> list[Result]:
-    from streamhash.runtime.lazy import named
-
-    prepare: Callable[[Reader, int], Block]
+def _plan_lazily(column: Column, query: Query) -> _QueryPlan:
     with current_executor() as executor:
         if np.isnan(column.reader.shape[0]):
             state_bytes = _state_bytes(query, executor.budget, executor.slots_per_process)
-            parts, plan = None, _QueryPlan([], max(1, state_bytes // max(1, query.row_bytes)), 0)
-            prepare = partial(_prepare_chunk, column.preparer(), column.extra_row_bytes)
-        else:
-            plan = (_plan_for_workers if executor.remote else _plan_for_threads)(column, query, executor)
-            parts = plan.parts
-            prepare = partial(_prepare_block, column.preparer(), [start for part in parts for start in part[:-1]])
-            logger.info("Planned %d lazy rows as %d × %d tasks", column.reader.shape[0], len(parts), plan.n_shares)
-    answer = partial(_answer_share, query, plan.batch_rows, plan.n_shares)
-    finish = _only if plan.n_shares == 1 else partial(_merge, query)
-    job = LazyJob(prepare, answer, finish, TaskContext.here(plan.threads))
-    results = lazy_results(job, column.reader, parts, plan.n_shares, query.outputs)
-    return [named(result, Lineage(names, names)) for result in results]
+            return _QueryPlan([], max(1, state_bytes // max(1, query.row_bytes)), 0)
+        plan = (_plan_for_workers if executor.remote else _plan_for_threads)(column, query, executor)
+    logger.info("Planned %d lazy rows as %d × %d tasks", column.reader.shape[0], len(plan.parts), plan.n_shares)
+    return plan
 
 
 def _plan_for_threads(column: Column, query: Query, executor: Executor) -> _QueryPlan:
@@ -213,23 +194,78 @@ def _plan_for_workers(column: Column, query: Query, executor: Executor) -> _Quer
     return _plan(column, query, state_bytes, max_rows=ceil_div(column.reader.shape[0], slots))
 
 
-def _prepare_block(preparer: Preparer, starts: list[int], reader: Reader, number: int) -> Block:
-    with single_blas():
-        return Blocks(reader, [starts[number], starts[number] + reader.shape[0]], preparer)[0]
+class _LazyJob(NamedTuple):
+    """The three steps behind lazy results. Only prepared rows, which are small, pass from one task to the next."""
+
+    query: Query
+    plan: _QueryPlan
+    preparer: Preparer
+    extra_row_bytes: float
+    context: TaskContext
+
+    def prepare(self, placed: np.ndarray, chunks: list[Block] | None = None) -> np.ndarray:
+        """Prepare a block, which comes with its first row, or else a Dask chunk of any size, with its number."""
+        place, reader = placed[0]
+        if chunks is not None:
+            reader = planner.with_chunks(reader, chunks)
+        if self.plan.parts:
+            blocks = Blocks(reader, [place, place + reader.shape[0]], self.preparer)
+        else:
+            boundaries = cut([Column(reader, extra_row_bytes=self.extra_row_bytes)])
+            blocks = Blocks(reader, boundaries, self.preparer._replace(chunk=place))
+        with single_blas():
+            return planner.object_array([_prepared(blocks)])
+
+    def answer(self, blocks: np.ndarray, share: np.ndarray) -> _Answers | Partial:
+        if self.plan.n_shares == 1:
+            return _answer_in_batches(self.query, self.plan.batch_rows, stack(list(blocks)))
+        return self.query.chunk(stack(list(blocks)), slice(share[0], None, self.plan.n_shares))
+
+    def finish(self, answers: list[Any]) -> _Answers:
+        return answers[0] if self.plan.n_shares == 1 else self.query.finalise(self.query.combine(answers))
 
 
-def _prepare_chunk(preparer: Preparer, extra_row_bytes: float, reader: Reader, number: int) -> Block:
-    """Prepare a Dask chunk whose size was not known when the query was planned."""
-    boundaries = cut([Column(reader, preparer.prepare, extra_row_bytes)])
-    with single_blas():
-        return _prepared(Blocks(reader, boundaries, preparer._replace(chunk=number)))
+def _run_step(name: str, boxed_job: list[np.ndarray], *inputs: Any) -> Any:
+    ((box,),) = boxed_job
+    return box.value.context.run(getattr(box.value, name), *inputs)
 
 
-def _answer_share(query: Query, batch_rows: int, n_shares: int, blocks: list[Block], share: int) -> _Answers | Partial:
-    if n_shares == 1:
-        return _answer_in_batches(query, batch_rows, stack(blocks))
-    return query.chunk(stack(blocks), slice(share, None, n_shares))
+def _answer_lazily(column: Column, query: Query, names: list[str] | None) -> list[Result]:
+    """Return a Dask array for each output, with a chunk for each part, or for each chunk of uncounted rows.
 
+    The axes are i for the blocks or parts, s for the shares, j for an output's columns, k for the columns of a
+    user's Dask array, and q for the job, which all tasks share.
+    """
+    import dask.array as da
 
-def _merge(query: Query, partials: list[Partial]) -> _Answers:
-    return query.finalise(query.combine(partials))
+    from streamhash.runtime.lazy import named
+
+    reader, plan = column.reader, _plan_lazily(column, query)
+    job = _LazyJob(query, plan, column.preparer(), column.extra_row_bytes, TaskContext.here(plan.threads))
+    boxed_job = one_per_chunk([Box(job)], "job")
+
+    def step(name: str, axes: str, *inputs: Any) -> da.Array:
+        """Add a step whose chunks hold any objects. The `inputs` are arrays, each followed by its axes."""
+        function, meta = partial(_run_step, name), np.empty((0,) * len(axes), object)
+        return da.blockwise(function, axes, boxed_job, "q", *inputs, meta=meta, token=name, **AS_THEY_ARE)
+
+    if plan.parts:
+        sizes = tuple(part[-1] - part[0] for part in plan.parts)
+        boundaries = [0, *(stop for part in plan.parts for stop in part[1:])]
+        slices, source = planner.split_rows(reader, boundaries)
+        placed = list(zip(boundaries, slices, strict=False))
+    else:
+        assert isinstance(reader.source, DaskReader)
+        source, sizes = reader.source.array, reader.source.array.chunks[0]
+        placed = list(enumerate(reader.over(PendingRows(reader.source, size)) for size in sizes))
+    chunks = () if source is None else (source, "ik")
+    blocks = step("prepare", "i", one_per_chunk(placed, "slices"), "i", *chunks)
+    if plan.parts:
+        blocks = blocks.rechunk((tuple(len(part) - 1 for part in plan.parts),), method="tasks")
+    answers = step("answer", "is", blocks, "i", one_per_chunk(range(plan.n_shares), "shares"), "s")
+    finished = step("finish", "i", answers, "is")
+    pick = partial(da.blockwise, operator.getitem, "ij", finished, "i", adjust_chunks={"i": sizes}, token="result")
+    return [
+        named(pick(number, None, new_axes={"j": width}, meta=np.empty((0, 0), dtype)), Lineage(names, names))
+        for number, (width, dtype) in enumerate(query.outputs)
+    ]

@@ -315,10 +315,8 @@ class Spill:
 
     def _flush(self) -> ScratchReader:
         block, self._pending, self._pending_bytes = stack(self._pending), [], 0
-        if self._reader is None:
-            self._reader = ScratchReader(ScratchFile(), block)
-        else:
-            self._reader.append(block)
+        self._reader = self._reader or ScratchReader(ScratchFile(), block[:0])
+        self._reader.append(block)
         return self._reader
 
 

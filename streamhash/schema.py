@@ -41,8 +41,7 @@ def positions(names: Sequence[str], wanted: Sequence[str], where: str) -> list[i
     found = []
     for name in wanted:
         alike = places.get(folded(name), [])
-        exact = [position for position in alike if names[position] == name]
-        matches = exact or alike
+        matches = [position for position in alike if names[position] == name] or alike
         if len(matches) != 1:
             raise ValueError(f"One column named {name!r} is needed, but there are {len(matches)} in {where}.")
         found.append(matches[0])

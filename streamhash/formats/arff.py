@@ -66,7 +66,6 @@ def _split_cells(line: str) -> list[str]:
 
 
 def _unquoted(cell: str) -> str:
-    """Return the text that a cell stands for."""
     cell = cell.strip()
     if len(cell) < 2 or cell[0] not in "'\"" or cell[-1] != cell[0]:
         return cell
@@ -89,8 +88,7 @@ def _read_header(lines: Lines, source: Source) -> tuple[str, list[Attribute]]:
         if keyword == "@end":
             current = attributes
             continue
-        declared = _ATTRIBUTE.match(line)
-        if not declared:
+        if not (declared := _ATTRIBUTE.match(line)):
             raise ValueError(f"{source} line {number} is not part of an ARFF header: {line[:60]!r}.")
         n_declared += 1
         if n_declared > MAX_COLUMNS:
@@ -216,54 +214,47 @@ class _ARFFParser:
             reading = reading.with_options(bag=None, ids=ids)
         self._rows = _LineSplitter(attributes, "")
         self._instances = _LineSplitter(self._of_instance, ": an instance of the bag")
-        self.layout = choose_columns(names, reading, str(source))
-        if not reading.schema:
-            self.layout = self._with_nominal_categories(self.layout)
-        self.has_bags = self._relational is not None or bool(self.layout.bag)
+        layout = choose_columns(names, reading, str(source))
+        self.layout = layout = layout if reading.schema else self._with_nominal_categories(layout)
+        self.has_bags = self._relational is not None or bool(layout.bag)
 
         of_instance = {one.name: position for position, one in enumerate(self._of_instance)}
-        features = self.layout.features + self.layout.text + self.layout.categories + self.layout.dates
+        features = layout.features + layout.text + layout.categories + layout.dates
         if stray := [name for name in features if name not in of_instance]:
             advice = f"Name it in {option('labels')}, or leave it out of {option('features')}."
             raise ValueError(f"{source}: {stray[0]!r} is outside the bag. {advice}")
-        keys = {role: name for role in ("ids", "bag", "groups") for name in getattr(self.layout, role)}
-        others = [*self.layout.labels, *self.layout.classes, *keys.values(), *self.layout.weights]
+        keys = {role: name for role in ("ids", "bag", "groups") for name in getattr(layout, role)}
+        others = [*layout.labels, *layout.classes, *keys.values(), *layout.weights]
         if stray := [name for name in others if name not in outer]:
             raise ValueError(f"{source}: {stray[0]!r} is inside the bag, so it can only be in {option('features')}.")
-        self._feature_columns = {of_instance[name]: column for column, name in enumerate(self.layout.features)}
-        self._labels = [outer[name] for name in self.layout.labels]
-        self._classes = {position: _two_classes(attributes[position], self.has_bags) for position in self._labels}
+        self._feature_columns = {of_instance[name]: column for column, name in enumerate(layout.features)}
+        self._labels = {outer[name]: _two_classes(attributes[outer[name]], self.has_bags) for name in layout.labels}
         self._keys = {role: outer[name] for role, name in keys.items()}
-        self._weight = outer[self.layout.weights[0]] if self.layout.weights else None
-        classes = self.layout.classes
-        self._cells = {name: (outer if name in classes else of_instance)[name] for name in self.layout.cells}
+        self._weight = outer[layout.weights[0]] if layout.weights else None
+        self._cells = {name: (outer if name in layout.classes else of_instance)[name] for name in layout.cells}
 
     def _with_nominal_categories(self, layout: Layout) -> Layout:
         """Make categories of the nominal features that have other values than numbers."""
-        features, nominal, doubtful = set(layout.features), set(), {}
-        for position, one in enumerate(self._of_instance):
-            if one.name in features and one.values:
-                n_words = sum(_number(value) is None for value in one.values)
-                if n_words == len(one.values):
-                    nominal.add(one.name)
-                elif n_words:
-                    doubtful[position] = one.name
-        if doubtful:
+        features = set(layout.features)
+        declared = {one.name: set(map(_number, one.values or ())) for one in self._of_instance if one.name in features}
+        nominal = {name for name, numbers in declared.items() if numbers == {None}}
+        if doubtful := {name for name, numbers in declared.items() if None in numbers} - nominal:
             nominal |= self._using_words(doubtful)
         categories = layout.categories + [name for name in layout.features if name in nominal]
         return replace(layout, features=[one for one in layout.features if one not in nominal], categories=categories)
 
-    def _using_words(self, doubtful: dict[int, str]) -> set[str]:
+    def _using_words(self, doubtful: set[str]) -> set[str]:
         """Read the rows to see which of some attributes, such as {0, 1, unknown}, ever hold what is not a number."""
         found: set[str] = set()
+        names = {position: one.name for position, one in enumerate(self._of_instance) if one.name in doubtful}
         lines = _arff_lines(self._source, self._reading.options.encoding)
         _read_header(lines, self._source)
         for _, line in lines:
             with suppress(ValueError):  # a bad row is reported when it is parsed
                 for cells in self._split(line)[1]:
-                    values = {name: cells.get(position, "0").strip() for position, name in doubtful.items()}
+                    values = {name: cells.get(position, "0").strip() for position, name in names.items()}
                     found.update(name for name, cell in values.items() if cell != "?" and _number(cell) is None)
-            if len(found) == len(doubtful):
+            if found == doubtful:
                 break
         return found
 
@@ -278,12 +269,11 @@ class _ARFFParser:
         self._rows.has_weights = self._instances.has_weights = False  # an earlier pass may have met some
         for number, line in chain(first, lines):
             try:
-                rows.append(row := self._parse_row(number, line))
+                rows.append(self._parse_row(number, line))
+                n_values += self._n_values(rows[-1], is_sparse)
             except ValueError as problem:
                 problems[number] = str(problem)
                 n_values += len(line)
-            else:
-                n_values += self._n_values(row, is_sparse)
             # Only queries have no use for a weight at the end of a line.
             if (self._rows.has_weights or self._instances.has_weights) and "weights" in self._reading.roles:
                 raise ValueError(
@@ -353,7 +343,7 @@ class _ARFFParser:
         return weight
 
     def _parse_label(self, position: int, cell: str) -> float:
-        attribute, classes = self._attributes[position], self._classes[position]
+        attribute, classes = self._attributes[position], self._labels[position]
         if classes:
             value = classes.get(_unquoted(cell))
             advice = f"Nor is it one of the declared classes, {' and '.join(map(repr, classes))}."
@@ -386,7 +376,7 @@ class _ARFFParser:
             cells=RawCells.of(self.layout, cells),
             **{role: np.array([row.keys[role] for row in rows], object).repeat(sizes) for role in key_roles},
         )
-        return CheckedBatch(batch, problems)
+        return batch, problems
 
 
 def _two_classes(label: Attribute, of_bags: bool) -> dict[str, float] | None:

@@ -5,8 +5,9 @@ Arrow parses a block at a time. What it refuses is read cell by cell, which give
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -55,8 +56,7 @@ class _CSVParser:
         self._dialect = dialect = dialect._replace(columns=[*dialect.columns, *partitions], sample=sample)
         self.layout = layout = choose_columns(dialect.columns, reading, str(source))
         positions = {name: position for position, name in enumerate(dialect.columns)}
-        numeric = layout.features, layout.labels, layout.weights
-        self._by_role = [[positions[name] for name in some] for some in numeric]
+        self._by_role = [[positions[name] for name in own] for own in (layout.features, layout.labels, layout.weights)]
         self._numbers = [column for columns in self._by_role for column in columns]
         self._cells = [positions[name] for name in layout.cells]
         # The ids, the bags and the groups, where there are any, are also read as text.
@@ -106,7 +106,7 @@ class _CSVParser:
         except pa.ArrowInvalid:
             return None
         batch = self._to_batch(numbers, keys, [table[str(column)] for column in self._cells])
-        return None if find_problems(batch, self._rules) else CheckedBatch(batch, {})
+        return None if find_problems(batch, self._rules) else (batch, {})
 
     def _may_have_header(self, table: pa.Table) -> bool:
         """Say whether a row has a name where a header would. Arrow itself refuses one in a column of numbers."""
@@ -152,15 +152,13 @@ class _CSVParser:
 
     def _is_row(self, cells: list[str]) -> bool:
         try:
-            self._require_length(cells)
-            self._parse_row(row := self._with_partitions(cells))
+            self._parse_row(cells)
         except ValueError:
             return False
+        row = self._with_partitions(cells)
         return all(is_integer_id(without_point(row[self._keys[role]])) for role in self._integer_keys)
 
-    def _to_batch(
-        self, numbers: list[np.ndarray], keys: Mapping[str, np.ndarray | None], cells: Sequence[ArrowColumn | list[str]]
-    ) -> Batch:
+    def _to_batch(self, numbers: list[np.ndarray], keys: dict[str, Any], cells: list[ArrowColumn | list[str]]) -> Batch:
         features, labels, weights = numbers
         cells = [self._plain_cells(name, as_cells(one)) for name, one in zip(self.layout.cells, cells, strict=True)]
         labelled, weighted = labels if self.layout.labels else None, weights[:, 0] if self.layout.weights else None
@@ -188,8 +186,7 @@ class _CSVParser:
 
     def by_cell(self, text: TextBlock) -> CheckedBatch:
         numbers: list[list[float]] = []
-        rows: list[list[str]] = []
-        lines: list[int] = []
+        rows: dict[int, list[str]] = {}  # by their lines
         unparsed: Problems = {}
         with records_of(text.decode(self._source), self._dialect.separator, self._keeps_empty) as records:
             for record in records:
@@ -205,35 +202,25 @@ class _CSVParser:
                     continue
                 self._notation.settle(record.cells, place)
                 try:
-                    self._require_length(record.cells)
-                    row = self._with_partitions(record.cells)
-                    numbers.append(self._parse_row(row))
+                    numbers.append(self._parse_row(record.cells))
+                    rows[line] = self._with_partitions(record.cells)
                 except ValueError as problem:
                     unparsed[line] = str(problem)
-                    continue
-                lines.append(line)
-                rows.append(row)
-        matrix = np.array(numbers, float).reshape(len(lines), len(self._numbers))
-        batch = self._to_batch(
-            np.hsplit(matrix, np.cumsum([len(self.layout.features), len(self.layout.labels)])),
-            {role: self._keys_by_cell(role, [row[at] for row in rows], lines) for role, at in self._keys.items()},
-            [[row[column] for row in rows] for column in self._cells],
-        )
-        good, problems = split_off(batch, find_problems(batch, self._rules), lines)
-        return CheckedBatch(good, problems | unparsed)
+        matrix = np.array(numbers, float).reshape(len(rows), len(self._numbers))
+        by_role = np.hsplit(matrix, np.cumsum([len(self.layout.features), len(self.layout.labels)]))
+        keys = {role: self._keys_by_cell(role, rows) for role in self._keys}
+        batch = self._to_batch(by_role, keys, [[row[column] for row in rows.values()] for column in self._cells])
+        return split_off(batch, find_problems(batch, self._rules), list(rows), unparsed)
 
-    def _require_length(self, cells: list[str]) -> None:
+    def _parse_row(self, cells: list[str]) -> list[float]:
+        """Return a row's features, labels and weight, or raise a `ValueError` that holds its problem."""
         if len(cells) < self._n_named or any(cells[self._n_named :]):
             usual = "the other rows have" if self._reading.options.header is False else "the header has"
             found = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
             problem = f" has {found}, but {usual} {self._n_named}."
-            if len(cells) > self._n_named:
-                holders = "Cells" if self._cells else "Numbers"
-                problem += f" {holders} that hold commas need quotes, or another separator."
-            raise ValueError(problem)
-
-    def _parse_row(self, cells: list[str]) -> list[float]:
-        """Return a row's features, labels and weight, or raise a `ValueError` that holds its problem."""
+            advice = f" {'Cells' if self._cells else 'Numbers'} that hold commas need quotes, or another separator."
+            raise ValueError(problem + advice if len(cells) > self._n_named else problem)
+        cells = self._with_partitions(cells)
         self._require_keys(cells, ("ids", "bag"))
         numbers = []
         for place, column in enumerate(self._numbers):
@@ -259,11 +246,11 @@ class _CSVParser:
                 advice = f"If {cell[:60]!r} is an id, pass {option('text_ids', True)}."
                 raise ValueError(f" holds totals or a note. {advice}")
 
-    def _keys_by_cell(self, role: str, cells: list[str], lines: list[int]) -> np.ndarray:
-        is_integer = role in self._integer_keys
-        cells = [without_point(cell) if is_integer else cell for cell in map(from_text_cell, cells)]
+    def _keys_by_cell(self, role: str, rows: dict[int, list[str]]) -> np.ndarray:
+        is_integer, written = role in self._integer_keys, (row[self._keys[role]] for row in rows.values())
+        cells = [without_point(cell) if is_integer else cell for cell in map(from_text_cell, written)]
         are_integers = is_integer and role != "bag"  # whether all bags are is known only once they are grouped
-        for cell, line in zip(cells, lines, strict=True):
+        for cell, line in zip(cells, rows, strict=True):
             if re.fullmatch(_ROUNDED_ID, cell) and not self._reading.options.text_ids:
                 problem = "is an id that a spreadsheet has rounded. Export the ids again as text, or pass"
             elif are_integers and not is_integer_id(cell):

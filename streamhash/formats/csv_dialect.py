@@ -166,14 +166,13 @@ def is_note(cells: list[str]) -> bool:
 
 def _find_separator(samples: dict[str, list[CSVRecord]], reading: ReadState) -> str:
     """Return the separator that splits the lines most alike. Below a lone name that is asked for, that is none."""
-    separator = max(samples, key=lambda candidate: _agreement(samples[candidate]))
+    agreements = {candidate: _agreement(records) for candidate, records in samples.items()}
+    separator = max(samples, key=agreements.__getitem__)
     first, *rows = samples[separator]
     name = folded(first.cells[0])
     is_alone = len(first.cells) == 1 and name in reading.spelt_out and not _has_row_names(first, rows)
     is_title = any(row.cells[1:] and name in _folded_cells(row.cells) for row in rows)
-    if is_alone and not is_title:
-        return min(samples, key=lambda candidate: _agreement(samples[candidate]))
-    return separator
+    return min(samples, key=agreements.__getitem__) if is_alone and not is_title else separator
 
 
 def _sample(text: str, separator: str, where: str) -> list[CSVRecord]:
@@ -246,9 +245,7 @@ def _without_comment_mark(names: list[str], separator: str, width: int, reading:
     if first == "#" and separator == " " and len(names) > width:
         return others
     bare = first[1:].strip()
-    if has_default_role(bare) or re.fullmatch(r"# \S+", first):
-        return [bare, *others]
-    return names
+    return [bare, *others] if has_default_role(bare) or re.fullmatch(r"# \S+", first) else names
 
 
 def _has_row_names(header: CSVRecord, rows: list[CSVRecord]) -> bool:

@@ -97,6 +97,8 @@ class Hierarchy(ABC):
 class HDF5Hierarchy(Hierarchy):
     """The groups of an HDF5 file."""
 
+    absent = staticmethod(absent_from_hdf5)
+
     def members(self, group: "h5py.Group") -> Mapping[str, Node]:
         return {key: self._member(group, key) for key in group}
 
@@ -107,9 +109,8 @@ class HDF5Hierarchy(Hierarchy):
         link = group.get(key, getlink=True)
         is_external = isinstance(link, h5py.ExternalLink)
         member = None if is_external and self.source.is_remote else group.get(key)
-        if member is not None:
-            return member
-        return f"{link.path} in {link.filename}" if is_external else getattr(link, "path", key)
+        target = f"{link.path} in {link.filename}" if is_external else getattr(link, "path", key)
+        return target if member is None else member
 
     def arrays(self, node: Node, path: str = "") -> StoredArrays:
         if isinstance(node, str):
@@ -122,9 +123,6 @@ class HDF5Hierarchy(Hierarchy):
             "pd.read_hdf(…).to_parquet(…)."
         )
         return {name: array._replace(caveat=caveat) for name, array in arrays.items()}
-
-    def absent(self, array: "h5py.Dataset", where: str, axis: int) -> str | None:
-        return absent_from_hdf5(array, where, axis)
 
     def reader(self, array: "h5py.Dataset", where: str) -> Reader:
         reader = _PluginReader(array) if _needs_plugin(array, where) else HDF5Reader(array)
@@ -152,9 +150,8 @@ def _frame_columns(group: "h5py.Group") -> list[str] | None:
 
 def _is_plain_frame(group: "h5py.Group") -> bool:
     """Say whether pandas saved a frame as one matrix, all of whose columns are features."""
-    if group.attrs.get("nblocks") != 1 or "block0_items" not in group:
-        return False
-    return not any(map(has_default_role, _frame_columns(group) or ()))
+    is_one_matrix = group.attrs.get("nblocks") == 1 and "block0_items" in group
+    return is_one_matrix and not any(map(has_default_role, _frame_columns(group) or ()))
 
 
 def _needs_plugin(dataset: "h5py.Dataset", where: str) -> bool:

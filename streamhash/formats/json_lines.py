@@ -17,7 +17,7 @@ from streamhash.display import join_names
 from streamhash.formats.sources import Source, partition_columns
 from streamhash.formats.text import TextBlock, parse_in_halves, text_blocks
 from streamhash.schema import not_among
-from streamhash.tables.arrow import ArrowRows, is_gap, is_list, parse_number, partition_values, spelled, usual_length
+from streamhash.tables.arrow import ArrowRows, is_gap, is_list, parse_number, spelled, usual_length
 from streamhash.tables.bad_rows import CheckedBatch, Problems
 from streamhash.tables.examples import EmptyFileError, Stream
 from streamhash.tables.options import VOTES, ReadOptions, ReadState
@@ -38,7 +38,7 @@ def json_lines_stream(source: Source, reading: ReadState) -> Stream:
     if reading.side == VOTES:  # their other keys are read too, but objects cannot be
         keys = [key for key in keys if _NESTED not in survey.types[key]]
     layout = choose_columns([*keys, *partitions, *absent], reading, where, survey.widths)
-    constants = partition_values(partitions | dict.fromkeys(absent, ""), layout, where)
+    constants = partitions | dict.fromkeys(absent, "")
     types = {name: survey.type_for(name, layout) for name in layout.columns if name not in constants}
     rows = ArrowRows(where, layout, reading, types, constants)
     parser = _JSONParser(source, pa.schema(types), rows, reading.options)
@@ -185,9 +185,7 @@ class _JSONParser:
 
     def with_arrow(self, text: TextBlock) -> CheckedBatch | None:
         table = _read_with_arrow(text, self._schema)
-        if table is None:
-            return None
-        return self._rows.to_batch(table, np.arange(text.first_line, text.first_line + text.n_lines))
+        return None if table is None else self._rows.to_batch(table, text.first_line + np.arange(text.n_lines))
 
     def by_line(self, text: TextBlock) -> CheckedBatch:
         objects, unparsed = _objects(text, self._source)
@@ -199,7 +197,7 @@ class _JSONParser:
                 unparsed[line] = str(problem)
         table = pa.Table.from_pylist(list(rows.values()), self._schema)
         good, problems = self._rows.to_batch(table, np.array(list(rows), int))
-        return CheckedBatch(good, problems | unparsed)
+        return good, problems | unparsed
 
     def _value(self, value: object, field: pa.Field) -> object:
         """Return a value as its column's type, or raise a `ValueError` that holds the row's problem."""

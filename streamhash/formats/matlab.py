@@ -139,12 +139,10 @@ class _Version73(HDF5Hierarchy):
         require_depth(path, str(self.source))
         where = f"{path} in {self.source}"
         if not path or _class_of(node) == "struct":
-            arrays: StoredArrays = {}
-            if not hasattr(node, "dtype"):  # an empty struct is saved as a dataset
-                for field in node:
-                    if not field.startswith("#"):  # such groups hold what cells and objects refer to
-                        arrays |= self.arrays(node[field], f"{path}.{field}".lstrip("."))
-            return arrays
+            # An empty struct is saved as a dataset. Groups that start with # hold what cells and objects refer to.
+            fields = [] if hasattr(node, "dtype") else [field for field in node if not field.startswith("#")]
+            listed = (self.arrays(node[field], f"{path}.{field}".lstrip(".")) for field in fields)
+            return {name: array for own in listed for name, array in own.items()}
         if node.attrs.get("MATLAB_empty"):
             return {}
         if _class_of(node) == "cell":

@@ -23,16 +23,13 @@ _CHECKED_BYTES = 1 << 18  # at a time, which stay in the processor's cache
 
 
 class _NpyHeader(NamedTuple):
-    """What .npy data says of itself. `length` is the header's own, in bytes."""
+    """What .npy data says of itself. `length` is the header's own, and `n_bytes` that of the array."""
 
     shape: tuple[int, ...]
     order: Literal["C", "F"]
     dtype: np.dtype
     length: int
-
-    @property
-    def n_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    n_bytes: int
 
 
 def _read_header(stream: IO[bytes], size: int, where: str) -> _NpyHeader:
@@ -40,15 +37,16 @@ def _read_header(stream: IO[bytes], size: int, where: str) -> _NpyHeader:
     major, _ = np.lib.format.read_magic(stream)
     read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
     shape, fortran_order, dtype = read(stream)
-    header = _NpyHeader(shape, "F" if fortran_order else "C", dtype, stream.tell())
-    if min(shape, default=0) < 0 or (not dtype.hasobject and header.length + header.n_bytes > size):
+    length, n_bytes = stream.tell(), math.prod(shape) * dtype.itemsize
+    extra = 0 if dtype.hasobject else size - length - n_bytes
+    if min(shape, default=0) < 0 or extra < 0:
         raise ValueError(f"{where} declares the shape {shape}, but has only {size} bytes. It is cut short or damaged.")
-    if not header.dtype.hasobject and (extra := size - header.length - header.n_bytes):
+    if extra:
         raise ValueError(
             f"{where} has {extra:,} bytes after its array of shape {shape}. If np.save was called on it more than "
             "once, call np.load as often on the open file, and save each array to a file of its own."
         )
-    return header
+    return _NpyHeader(shape, "F" if fortran_order else "C", dtype, length, n_bytes)
 
 
 def _listed(header: _NpyHeader, open_array: Callable[[], Reader], where: str) -> StoredArray:
@@ -70,9 +68,8 @@ def _map(file: IO[bytes], start: int, header: _NpyHeader) -> Reader:
 def npy_arrays(source: Source, open_files: ExitStack) -> StoredArrays:
     """List the one array of a .npy file, under the file's name."""
     file = open_files.enter_context(source.open())
-    size = os.fstat(file.fileno()).st_size
     with parsing(source):
-        header = _read_header(file, size, str(source))
+        header = _read_header(file, os.fstat(file.fileno()).st_size, str(source))
     return {source.stem: _listed(header, partial(_map, file, 0, header), str(source))}
 
 

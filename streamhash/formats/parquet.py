@@ -22,15 +22,7 @@ from streamhash.formats.sources import PositionedFile, Source, parsing, partitio
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.scratch import ScratchBlocks
 from streamhash.runtime.threads import ProcessLock
-from streamhash.tables.arrow import (
-    CONVERTED_ROLES,
-    SAMPLED_VECTORS,
-    ArrowRows,
-    is_vector,
-    partition_values,
-    usual_length,
-    without_views,
-)
+from streamhash.tables.arrow import CONVERTED_ROLES, SAMPLED_VECTORS, ArrowRows, is_vector, usual_length, without_views
 from streamhash.tables.bad_rows import BadRowLog, CheckedBatch
 from streamhash.tables.examples import ROLES, Examples, Stream
 from streamhash.tables.options import ReadState
@@ -203,9 +195,7 @@ class _ParquetSource:
         partitions = partition_columns(source.location, reading.spelt_out, schema.names)
         layout = choose_columns([*schema.names, *partitions], reading, str(source), widths, index)
         types = dict(zip(schema.names, schema.types, strict=True))
-        constants = partition_values(partitions, layout, str(source))
-        # Knows the columns of each role, and converts them.
-        self.rows = ArrowRows(str(source), layout, reading, types, constants)
+        self.rows = ArrowRows(str(source), layout, reading, types, partitions)  # converts the columns of each role
 
     def batches(self, roles: tuple[str, ...], start: int, stop: int) -> Iterator[CheckedBatch]:
         """Yield some rows, with the columns of some roles. A read that ends inside a row group is paused."""
@@ -229,15 +219,16 @@ class _ParquetSource:
                 return
 
     def _decode(self, roles: tuple[str, ...], first_row_group: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-        columns, n_cells = self.rows.stored_columns(roles), len(self.rows.layout.cells)
-        number_bytes = 8 * max(1, sum(map(self.rows.layout.width, roles)))
+        layout = self.rows.layout
+        names = [name for role in roles for name in getattr(layout, role)] + layout.cells  # cells are always read
+        columns = [name for name in dict.fromkeys(names) if name not in self.rows.constants]
+        number_bytes = 8 * max(1, sum(map(layout.width, roles)))
         row = int(self.boundaries[first_row_group])
         with parsing(self.source), opened(self.source) as file:
             for row_group in range(first_row_group, len(self.boundaries) - 1):
-                row_bytes = number_bytes
-                if n_cells:
-                    stored = file.metadata.row_group(row_group)
-                    row_bytes += n_cells * _CELL_BYTES + stored.total_byte_size // max(1, stored.num_rows)
+                stored = file.metadata.row_group(row_group)
+                cell_bytes = len(layout.cells) * _CELL_BYTES + stored.total_byte_size // max(1, stored.num_rows)
+                row_bytes = number_bytes + cell_bytes if layout.cells else number_bytes
                 for batch in file.iter_batches(max(1, current_budget().block // row_bytes), [row_group], columns):
                     yield row, batch
                     row += len(batch)

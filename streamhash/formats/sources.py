@@ -171,12 +171,11 @@ class _SourceFinder:
         """Return the sources at one path, URL or glob. A name that exists is never taken for a glob."""
         if not text:
             raise ValueError("The path is empty.")
-        if entry := self._entry_at(text):
-            if not entry.is_folder:
-                return [self._named_file(entry, text)]
-            entries = [entry]
-        else:
-            entries = self._listings.matches(text) if glob.has_magic(text) else []
+        entries = self._named(text)
+        if entries and not entries[0].is_folder:
+            return [self._named_file(entries[0], text)]
+        if not entries and glob.has_magic(text):
+            entries = self._listings.matches(text)
         missed_before = len(self.passed_over)
         sources = [source for entry in entries for source in self._walk(entry)]
         if len(sources) > 1:  # what we have made of some files often lies among them
@@ -193,15 +192,14 @@ class _SourceFinder:
         _require_unmanaged((source.location for source in sources if source.format == "parquet"), self._listings)
         return sources
 
-    def _entry_at(self, text: str) -> Entry | None:
-        """Return the file or folder of exactly this name, if there is one."""
+    def _named(self, text: str) -> list[Entry]:
+        """List the file or folder of exactly this name, if there is one."""
         try:
-            entries = self._listings.look_up(text, likely_file=_format_of(text) not in (None, "zarr"))
+            return self._listings.look_up(text, likely_file=_format_of(text) not in (None, "zarr"))[:1]
         except PermissionError:
             if glob.has_magic(text):  # S3 says this of an absent key where the right to list is limited
-                return None
+                return []
             raise
-        return entries[0] if entries else None
 
     def _named_file(self, file: Entry, text: str) -> Source:
         if not is_url(file.location) and not os.path.isfile(file.location):

@@ -20,6 +20,7 @@ from streamhash.runtime.budget import current_budget
 from streamhash.settings import option
 
 T = TypeVar("T")
+Parser = Callable[["TextBlock"], T]
 
 MAX_LINE_BYTES = 32 << 20
 _SMALL_BLOCK = 1 << 15  # bytes, which Python parses in a few milliseconds
@@ -144,10 +145,7 @@ def text_blocks(source: Source, encoding: str, has_quoted_cells: bool = True) ->
 
 
 def parse_in_halves(
-    texts: Iterable[TextBlock],
-    quickly: Callable[[TextBlock], T | None],
-    slowly: Callable[[TextBlock], T],
-    has_quoted_cells: bool = True,
+    texts: Iterable[TextBlock], quickly: Parser[T | None], slowly: Parser[T], has_quoted_cells: bool = True
 ) -> Iterator[T]:
     """Yield what some blocks hold. The quick way returns None where anything is amiss.
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -103,11 +103,6 @@ def spelled(value: object) -> str:
     return str(value)
 
 
-def is_text(kind: pa.DataType) -> bool:
-    """Say whether a type is one of Arrow's strings."""
-    return kind in _TEXT_TYPES
-
-
 def without_views(table: pa.Table) -> pa.Table:
     """Return a table with plain strings for views, in which Polars has its text. Few of Arrow's functions take them."""
     for place, field in enumerate(table.schema):
@@ -129,11 +124,13 @@ def _as_array(values: ArrowColumn | Sequence[str]) -> pa.Array:
 def as_cells(values: ArrowColumn | Sequence[str]) -> pa.Array:
     """Return a column of single values as strings, with no nulls and no spaces around them."""
     column = _as_array(values)
-    if len(column) <= _FEW_CELLS and is_text(kind := column.type) and _are_clean(column):
-        return column if kind == _STRING else pa.array(column.to_pylist(), _STRING)
+    if len(column) <= _FEW_CELLS and (kind := column.type) in _TEXT_TYPES:
+        with suppress(UnicodeDecodeError):
+            if all(string is not None and string == string.strip() for string in column.to_pylist()):
+                return column if kind == _STRING else pa.array(column.to_pylist(), _STRING)
     if pa.types.is_dictionary(column.type):
         return as_cells(column.dictionary).take(column.indices).fill_null("")
-    if is_text(column.type) or pa.types.is_integer(column.type) or pa.types.is_null(column.type):
+    if column.type in _TEXT_TYPES or pa.types.is_integer(column.type) or pa.types.is_null(column.type):
         cells = pc.utf8_trim_whitespace(column if column.type == _STRING else column.cast(_STRING))
         return cells.fill_null("") if cells.null_count else cells
     if getattr(column.type, "extension_name", None) == "pandas.interval":
@@ -149,14 +146,6 @@ def as_marks(values: pa.Array) -> pa.Array:
         return as_cells(values.cast(_STRING))
     except pa.ArrowException:
         return as_cells([repr(value.as_py()) for value in values])
-
-
-def _are_clean(strings: pa.Array) -> bool:
-    """Say whether strings have no nulls and no spaces around them."""
-    try:
-        return all(string is not None and string == string.strip() for string in strings.to_pylist())
-    except UnicodeDecodeError:
-        return False
 
 
 def distinct(cells: pa.Array) -> tuple[list[str], np.ndarray]:
@@ -222,7 +211,7 @@ def _iso_seconds(text: str) -> float:
 
 def _as_seconds(column: pa.Array) -> np.ndarray:
     """Return `seconds_of` each value of a column."""
-    if len(column) > _FEW_CELLS and is_text(column.type):
+    if len(column) > _FEW_CELLS and column.type in _TEXT_TYPES:
         with suppress(pa.ArrowInvalid):
             column = column.cast(pa.timestamp("us"))
     if is_date_type(column.type):
@@ -260,9 +249,8 @@ class RawCells:
     def problems(self, rules: RowRules) -> Problems:
         """Find the rows that lack a class or a category, or that have something else in a column of dates."""
         problems: Problems = {}
-        if_empty: dict[str, str] = {}  # the problem of an empty cell in each column
-        if not (rules.schema.labels and rules.schema.labels.are_tags):
-            if_empty |= dict.fromkeys(self.layout.classes, "the class is missing.")
+        are_tags = rules.schema.labels and rules.schema.labels.are_tags
+        if_empty = dict.fromkeys([] if are_tags else self.layout.classes, "the class is missing.")  # by column
         if not rules.allows_gaps:
             if_empty |= dict.fromkeys(self.layout.categories, f"the category is missing.{rules.advice_for_gaps}")
         for name, problem in if_empty.items():
@@ -372,35 +360,34 @@ def usual_length(vectors: pa.Array) -> int | None:
     return pc.mode(lengths)[0]["mode"].as_py() if len(lengths) else None
 
 
-def partition_values(partitions: Mapping[str, str], layout: Layout, where: str) -> dict[str, pa.Scalar]:
+def _partition_values(partitions: Mapping[str, str], layout: Layout, where: str) -> dict[str, pa.Scalar]:
     """Give the values of partition folders the types that their roles need."""
     values = {}
     for name, text in partitions.items():
-        value: str | float | None = text or None
         if text and name in layout.numeric:
             try:
-                value = parse_number(text, ".", None, name, layout)
+                values[name] = pa.scalar(parse_number(text, ".", None, name, layout))
             except ValueError as reason:
                 raise ValueError(f"{where}, folder {name!r}: {reason}") from None
-        elif name in layout.ids and is_integer_id(text):
-            value = int(text)
-        values[name] = pa.scalar(value)
+        else:
+            values[name] = pa.scalar(int(text) if name in layout.ids and is_integer_id(text) else text or None)
     return values
 
 
 class ArrowRows:
     """Checks that the columns' `types` suit their roles, and then converts tables that have those columns.
 
-    The `constants` are columns that the tables lack, and that have one value for all rows.
+    The `partitions` are columns that the tables lack, each with the text of its one value for all rows.
     """
 
     def __init__(
-        self, where: str, layout: Layout, reading: ReadState, types: dict[str, pa.DataType], constants: dict[str, Any]
+        self, where: str, layout: Layout, reading: ReadState, types: dict[str, pa.DataType], partitions: dict[str, str]
     ) -> None:
-        self._where, self.layout, self._widths, self._constants = where, layout, layout.widths, constants
-        self._types = {**types, **{name: value.type for name, value in constants.items()}}
+        self._where, self.layout, self._widths = where, layout, layout.widths
+        self.constants = _partition_values(partitions, layout, where)
+        self._types = types | {name: value.type for name, value in self.constants.items()}
         singles = [name for name in layout.features if name not in layout.widths]
-        self._spelled = [name for name in singles if is_text(item_type(self._types[name]))]
+        self._spelled = [name for name in singles if item_type(self._types[name]) in _TEXT_TYPES]
         self._types |= dict.fromkeys(self._spelled, pa.float64())
         # The dtype of each role of numbers or ids that has columns.
         self.dtypes = {role: self._number_dtype(role) for role in _NUMBER_ROLES if getattr(self.layout, role)}
@@ -414,7 +401,7 @@ class ArrowRows:
                 advice = f" For a list of labels, pass {option('tags', name)}." if is_of_labels else ""
                 raise ValueError(f"{where} column {name!r} holds {kind}, not one value for each row.{advice}")
         self.schema = layout.schema(reading, [role for role, dtype in self.dtypes.items() if dtype.kind == "i"])
-        if layout.classes and is_text(item_type(self._types[layout.classes[0]])) and not reading.has_tags:
+        if layout.classes and item_type(self._types[layout.classes[0]]) in _TEXT_TYPES and not reading.has_tags:
             self.schema = replace(self.schema, labels=with_text_classes(self.schema.labels))
         self._rules = reading.row_rules(self.schema)
 
@@ -426,7 +413,7 @@ class ArrowRows:
     def _key_dtype(self, role: str, as_text: bool) -> np.dtype:
         (name,) = getattr(self.layout, role)
         kind = item_type(self._types[name])
-        are_texts, are_decimals = is_text(kind) or kind == pa.uuid(), pa.types.is_decimal(kind) and kind.scale == 0
+        are_texts, are_decimals = kind in (*_TEXT_TYPES, pa.uuid()), pa.types.is_decimal(kind) and kind.scale == 0
         # pandas makes floats of integers that once had a gap. Their values are checked when they are read.
         are_whole = pa.types.is_integer(kind) or pa.types.is_floating(kind) or are_decimals
         if is_vector(self._types[name]) or not (are_whole or are_texts):
@@ -448,14 +435,9 @@ class ArrowRows:
         is_small = all(kind in (pa.float32(), pa.null()) or kind.bit_width <= 16 for kind in kinds.values())
         return np.dtype(np.float32 if is_small and role != "weights" else np.float64)
 
-    def stored_columns(self, roles: Collection[str]) -> list[str]:
-        """List the columns that a table must have for some roles. Its cells are always read."""
-        names = [name for role in roles for name in getattr(self.layout, role)] + self.layout.cells
-        return [name for name in dict.fromkeys(names) if name not in self._constants]
-
     def to_batch(self, table: pa.Table, numbers: np.ndarray, roles: Collection[str] = CONVERTED_ROLES) -> CheckedBatch:
         """Convert the columns of some roles. `numbers` has each row's line or row in the file."""
-        for name, value in self._constants.items():
+        for name, value in self.constants.items():
             table = table.append_column(name, pa.repeat(value, len(numbers)))
         roles = [role for role in roles if getattr(self.layout, role)]
         table, words = self._with_numbers(table) if self._spelled and "features" in roles else (table, {})
@@ -467,8 +449,7 @@ class ArrowRows:
         arrays = {role: self._to_array(table, role, numbers) for role in roles}
         arrays.setdefault("features", np.empty((len(table), 0)))
         batch = Batch(**arrays, cells=RawCells.of(self.layout, [table[name] for name in self.layout.cells]))
-        good, problems = split_off(batch, find_problems(batch, self._rules), numbers)
-        return CheckedBatch(good, problems | unparsed)
+        return split_off(batch, find_problems(batch, self._rules), numbers, unparsed)
 
     def _with_numbers(self, table: pa.Table) -> tuple[pa.Table, Problems]:
         """Parse the numbers that a table has as text, as one stray word makes pandas do."""
@@ -494,9 +475,8 @@ class ArrowRows:
                     column, width = table[name], self._widths[name]
                     lengths = vector_lengths(column.combine_chunks()).fill_null(width if may_be_null else 0).to_numpy()
                     for row in np.flatnonzero(lengths != width).tolist():
-                        problems[row] = f", column {name!r}: the list has {lengths[row]} values, not {width}."
-                        if not column[row].is_valid:
-                            problems[row] += advice
+                        problem = f", column {name!r}: the list has {lengths[row]} values, not {width}."
+                        problems[row] = problem if column[row].is_valid else problem + advice
                 elif not may_be_null and table[name].null_count:
                     for row in np.flatnonzero(table[name].is_null()).tolist():
                         problems[row] = f", column {name!r}: the value is null.{advice}"

@@ -16,6 +16,7 @@ from streamhash.settings import option
 from streamhash.tables.examples import Batch, Examples
 
 Problems = dict[int, str]
+CheckedBatch = tuple[Batch, Problems]  # the good rows, and the problems of the others by their line or row in the file
 
 _FEW_ROWS = 5  # so many bad rows are taken for accidents in a file of any length
 _FEW_SHARE = 0.1  # and so is this share of a longer file
@@ -24,13 +25,6 @@ _MAX_EXPLAINED, _MAX_PLACED = 3, 10  # in the warning, which should fit on a scr
 # Totals are looked for in the first columns of the features and of the labels. Two of those must add up a few positive
 # values and no negative one, since otherwise a row is often the sum of the others by chance.
 _SUMMED_COLUMNS, _MIN_SUMMED_VALUES, _SUMMED_ROWS = 4, 3, 4096
-
-
-class CheckedBatch(NamedTuple):
-    """The good rows of a batch, and the problems of the others by their line or row in the file."""
-
-    good: Batch
-    problems: Problems
 
 
 class RowRules(NamedTuple):
@@ -48,7 +42,7 @@ def find_problems(batch: Batch, rules: RowRules) -> Problems:
     """Return what is wrong with each bad row."""
     schema, problems = rules.schema, {}
     if batch.weights is not None:
-        name = schema.weights.name if schema.weights else None
+        name = schema.weights and schema.weights.name
         for row in np.flatnonzero(~(np.isfinite(batch.weights) & (batch.weights >= 0))).tolist():
             problems[row] = f", column {name!r}: the weight {batch.weights[row]:g} is not 0 or more."
     if is_sparse(batch.labels):  # then all that it has are ones
@@ -67,12 +61,10 @@ def find_problems(batch: Batch, rules: RowRules) -> Problems:
     return problems | _not_finite(batch.features, numbers, "features", rules.allows_gaps, rules.advice_for_gaps)
 
 
-def split_off(batch: Batch, problems: Problems, numbers: Sequence[int] | np.ndarray) -> CheckedBatch:
-    """Take the rows with problems out of a batch. `numbers` has each row's line or row in the file."""
-    if not problems:
-        return CheckedBatch(batch, {})
-    good = batch.take(np.delete(np.arange(batch.n_rows), list(problems)))
-    return CheckedBatch(good, {int(numbers[row]): problem for row, problem in problems.items()})
+def split_off(batch: Batch, problems: Problems, numbers: Sequence[int] | np.ndarray, others: Problems) -> CheckedBatch:
+    """Take out the rows with problems, whose places in the file are in `numbers`. The `others` never made a row."""
+    good = batch.take(np.delete(np.arange(batch.n_rows), list(problems))) if problems else batch
+    return good, {int(numbers[row]): problem for row, problem in problems.items()} | others
 
 
 def checked_batches(examples: Examples, rules: RowRules) -> Iterator[CheckedBatch]:
@@ -84,7 +76,7 @@ def checked_batches(examples: Examples, rules: RowRules) -> Iterator[CheckedBatc
             problems = {int(bags.offsets.searchsorted(row, "right")) - 1: problem for row, problem in wrong.items()}
         else:
             problems = find_problems(batch, rules)
-        yield split_off(batch, problems, rows)
+        yield split_off(batch, problems, rows, {})
 
 
 def _column(names: Sequence[str] | None, role: str, column: int) -> str:
@@ -94,9 +86,8 @@ def _column(names: Sequence[str] | None, role: str, column: int) -> str:
 def _bad_distributions(labels: np.ndarray, names: Sequence[str] | None, may_be_zero: bool) -> Problems:
     if not labels.size or labels.min() > 0:
         return {}
-    problems: Problems = {}
-    if not may_be_zero:
-        problems = dict.fromkeys(np.flatnonzero(~labels.any(axis=1)).tolist(), ": the labels sum to 0.")
+    empty = [] if may_be_zero else np.flatnonzero(~labels.any(axis=1)).tolist()
+    problems = dict.fromkeys(empty, ": the labels sum to 0.")
     for row, column in np.argwhere(labels < 0).tolist():
         problems[row] = f"{_column(names, 'labels', column)}: {labels[row, column]:g} is negative."
     return problems

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -119,15 +119,13 @@ class Examples:
             object.__setattr__(self, role, _named(reader, names.get(role)))
 
     @classmethod
-    def from_arrays(
-        cls, X: ArrayLike, y: ArrayLike = None, ids: ArrayLike = None, weights: ArrayLike = None
-    ) -> "Examples":
+    def from_arrays(cls, X: ArrayLike, y: ArrayLike = None, ids: ArrayLike = None, weights: ArrayLike = None) -> Self:
         """Take single rows as a user passes them. Our own lazy arrays bring their schema and their origin along."""
         reader, lineage = as_matrix(X, "features"), lineage_of(X)
         origin = Origin(lineage.origin.files) if reader.on_dask else lineage.origin
         return cls(Schema(features_in(reader, lineage.schema)), reader, origin=origin).with_arrays(y, ids, weights)
 
-    def with_arrays(self, y: ArrayLike = None, ids: ArrayLike = None, weights: ArrayLike = None) -> "Examples":
+    def with_arrays(self, y: ArrayLike = None, ids: ArrayLike = None, weights: ArrayLike = None) -> Self:
         """Give the rows the labels, the ids and the weights that a user passes."""
         schema, readers = self.schema, self.readers()
         if y is not None:
@@ -144,7 +142,7 @@ class Examples:
             for role, array in (("labels", y), ("ids", ids), ("weights", weights))
             if array is not None
         )
-        return Examples(schema, **readers, origin=self.origin if is_untouched else Origin(self.origin.files))
+        return type(self)(schema, **readers, origin=self.origin if is_untouched else Origin(self.origin.files))
 
     @classmethod
     def concat(cls, parts: Sequence["Examples"]) -> "Examples":

@@ -98,10 +98,8 @@ _Converted = tuple[Layout, dict[str, pa.Array | pa.ChunkedArray], bool]  # the l
 
 
 def _from_arrow(table: pa.Table, reading: ReadState, where: str) -> _Converted:
-    widths = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if is_vector(column.type):
-            widths[name] = next(filter(None, map(usual_length, column.chunks)), 0)
+    vectors = {field.name: table[place] for place, field in enumerate(table.schema) if is_vector(field.type)}
+    widths = {name: next(filter(None, map(usual_length, column.chunks)), 0) for name, column in vectors.items()}
     layout = choose_columns(table.column_names, reading, where, widths)
     return layout, dict(zip(layout.columns, without_views(table.select(layout.columns)).columns, strict=True)), True
 
@@ -127,11 +125,8 @@ def _values_of(column: "pd.Series") -> ArrayLike:
 def _width(values: ArrayLike) -> int | None:
     """Return the length of a column's first list, or None if it holds no lists."""
     dtype = values.dtype
-    if isinstance(dtype, np.dtype):
-        may_hold_lists = dtype.hasobject
-    else:
-        may_hold_lists = hasattr(dtype, "pyarrow_dtype") and is_vector(dtype.pyarrow_dtype)
-    if not may_hold_lists:
+    holds_objects = isinstance(dtype, np.dtype) and dtype.hasobject
+    if not holds_objects and not (hasattr(dtype, "pyarrow_dtype") and is_vector(dtype.pyarrow_dtype)):
         return None
     import pandas as pd
 
@@ -143,9 +138,7 @@ def _width(values: ArrayLike) -> int | None:
 
 def _to_arrow(values: ArrayLike, name: str, layout: Layout, where: str) -> pa.Array | pa.ChunkedArray:
     if is_instance(values.dtype, "pandas", "SparseDtype"):
-        import pandas as pd
-
-        values = _values_of(pd.Series(values.to_dense()))
+        values = values.to_dense()
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError):  # the values are of several types

@@ -166,10 +166,9 @@ class Layout:
             labels = reading.classes_in_column(self.classes[0])
         elif self.labels:
             labels = Labels(self.width("labels"), self._value_names(self.labels), are_sets=reading.has_label_sets)
-        fields = {role: Field(name) for role in ("bag", "weights") for name in getattr(self, role)}
-        for role in ("ids", "groups"):
-            for name in getattr(self, role):
-                fields[role] = Field(name, INT64 if role in integer_keys else STRING)
+        kinds = {role: INT64 if role in integer_keys else STRING for role in ("ids", "groups")}
+        roles = (*kinds, "bag", "weights")
+        fields = {role: Field(name, kinds.get(role)) for role in roles for name in getattr(self, role)}
         return Schema(features, labels, **fields)
 
 
@@ -222,7 +221,7 @@ def _layout_of_queries(table: _TableColumns, schema: Schema, roles: tuple[str, .
 
 def _layout_of(table: _TableColumns, reading: ReadState) -> Layout:
     chooser = _Chooser(table, reading)
-    if reading.schema:
+    if reading.schema and reading.is_of_examples:
         chooser.check_unused(reading.schema)
     chosen = chooser.chosen | {"groups": chooser.groups}
     read = {name: chosen.get(name, []) if role in reading.roles else [] for name, role in ROLE_OF_OPTION.items()}
@@ -284,9 +283,8 @@ class _Chooser:
         wanted = self._options.exclude
         if wanted is not None and not self._reading.schema and "features" in self._roles:
             return set(match_names(wanted, self._names, "exclude", self._where))
-        patterns = self._options.spelt_out("exclude")
-        matches = {name for name in self._names for pattern in patterns if fnmatchcase(folded(name), pattern)}
-        return matches | {name for name in self._names if folded(name) in patterns}
+        globs = self._options.spelt_out("exclude")
+        return {name for name in self._names for one in globs if folded(name) == one or fnmatchcase(folded(name), one)}
 
     def left_out(self) -> list[str]:
         """Return the columns that have no role so far, with those that are to get none."""
@@ -444,8 +442,6 @@ class _Chooser:
 
     def check_unused(self, schema: Schema) -> None:
         """Refuse the columns that would have had a role, had this been the first file."""
-        if not self._reading.is_of_examples:
-            return
         earlier = [*self._reading.left_out, *(schema.features.columns if schema.features else ())]
         unused, known = not_among(self.free(), earlier), schema.label_names
         if known and "labels" in self._roles and self._options.labels is None and not self.chosen["classes"]:

@@ -158,8 +158,7 @@ class Features:
         """Describe the features for display: by their names, or by the raw columns that they are made from."""
         if self.are_plain:
             return columns_in_words(self.n_numbers, self.numbers)
-        kinds = {"text": self.text, "categories": self.categories, "dates": self.dates}
-        parts = [f"{kind} {columns_in_words(len(columns), columns)}" for kind, columns in kinds.items() if columns]
+        parts = [f"{kind} {columns_in_words(len(own), own)}" for kind in CELL_KINDS if (own := getattr(self, kind))]
         if self.n_numbers:
             parts.append(f"numbers {columns_in_words(self.n_numbers, self.numbers)}")
         return "; ".join([*parts, "gaps filled"] if self.fills else parts)
@@ -167,9 +166,7 @@ class Features:
     def as_options(self) -> str:
         """Spell, for a message, the options that ask for these kinds and this filling."""
         options = [option(name, ",".join(names)) for name in CELL_KINDS if (names := getattr(self, name))]
-        if self.fills:
-            options.append(option("missing", "fill"))
-        return " and ".join(options)
+        return " and ".join([*options, option("missing", "fill")] if self.fills else options)
 
     def require_fit(self, width: int, name: str, owner: str, made_as: "Features | None" = None) -> None:
         """Refuse rows that a model of these features cannot take. Unless `made_as` says more, their width decides."""
@@ -381,10 +378,9 @@ class Schema:
         with_features = found.features is not None
         for phrase, wanted in zip(found.outline(with_features), self.outline(with_features), strict=True):
             if phrase != wanted:
-                message = f"{where} has {phrase}, but {other} has {wanted}."
-                if {phrase.split()[0], wanted.split()[0]} == {"text", "integer"}:
-                    message += f" {advise_text_ids()}"
-                raise ValueError(message)
+                is_of_kind = {phrase.split()[0], wanted.split()[0]} == {"text", "integer"}
+                advice = f" {advise_text_ids()}" if is_of_kind else ""
+                raise ValueError(f"{where} has {phrase}, but {other} has {wanted}.{advice}")
         if self.weights and with_features and not found.weights:
             raise ValueError(f"{where} has no weights, but {other} has. Name them with {option('weights')}.")
         if found.weights and not self.weights:

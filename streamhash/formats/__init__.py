@@ -66,15 +66,14 @@ def require_files(caller: str, *data: Paths | ArrayLike) -> None:
 
 def _units_of(sources: list[Source], options: ReadOptions) -> list[Unit]:
     """Keep files such as X.npy and y.npy together. Any other file is a unit of its own."""
-    if any(source.format != "npy" for source in sources):
-        return [[source] for source in sources]
-    if _belong_together(sources, options):
-        return [sources]
-    folders: dict[PurePosixPath, list[Source]] = {}
-    for source in sources:
-        folders.setdefault(PurePosixPath(source.location).parent, []).append(source)
-    if all(_names_tell_roles(files) and _belong_together(files, options) for files in folders.values()):
-        return list(folders.values())
+    if all(source.format == "npy" for source in sources):
+        if _belong_together(sources, options):
+            return [sources]
+        folders: dict[PurePosixPath, list[Source]] = {}
+        for source in sources:
+            folders.setdefault(PurePosixPath(source.location).parent, []).append(source)
+        if all(_names_tell_roles(files) and _belong_together(files, options) for files in folders.values()):
+            return list(folders.values())
     return [[source] for source in sources]
 
 

@@ -149,8 +149,7 @@ def arff_stream(source: Source, reading: ReadState) -> Stream:
     schema = parser.layout.schema(reading, integer_keys=())
     if parser.has_bags and not schema.bag:
         schema = replace(schema, bag=Field())
-    batches = reading.bad_rows.good_rows(parser.batches(lines), str(source), "line")
-    return Stream(schema, str(source), batches, of_instances=parser.has_bags)
+    return reading.bad_rows.stream(parser.batches(lines), schema, str(source), "line")
 
 
 class _ARFFRow(NamedTuple):
@@ -170,8 +169,7 @@ class _LineSplitter:
         self._width = len(attributes)
         self._what = what  # how a problem starts
         # A sparse row leaves out zeros. For a nominal attribute, that stands for the first declared value.
-        first_values = {position: one.values[0] for position, one in enumerate(attributes) if one.values}
-        self._left_out = {position: value for position, value in first_values.items() if value != "0"}
+        self._left_out = {at: one.values[0] for at, one in enumerate(attributes) if one.values and one.values[0] != "0"}
         self.has_weights = False
 
     def split(self, line: str) -> Values:
@@ -389,9 +387,7 @@ def _two_classes(label: Attribute, of_bags: bool) -> dict[str, float] | None:
     numbers = set(map(_number, label.values))
     if numbers in ({0, 1}, {-1, 1}) or (None not in numbers and not of_bags):
         return None
-    negative, positive = label.values
-    if negative.lower() in _POSITIVE_WORDS:
-        negative, positive = positive, negative
+    negative, positive = label.values[::-1] if label.values[0].lower() in _POSITIVE_WORDS else label.values
     return {negative: 0.0, positive: 1.0}
 
 

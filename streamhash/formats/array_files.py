@@ -20,7 +20,7 @@ from streamhash.formats.sources import Source, parsing
 from streamhash.schema import CELL_KINDS, Features, Field, Labels, Schema, folded
 from streamhash.settings import option
 from streamhash.tables.examples import ROLES, Examples, no_features, with_text_classes
-from streamhash.tables.options import ROLE_OF_OPTION, Names, ReadState
+from streamhash.tables.options import ROLE_OF_OPTION, ReadState
 from streamhash.tables.roles import DEFAULT_NAMES, MAX_ARRAY_COLUMNS, MAX_ROWS, SINGULAR_NAMES, match_names
 
 # The arrays that may hold the names of each role's columns.
@@ -111,6 +111,14 @@ def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict
             raise ValueError(f"Cannot tell which array of {where} is the {role}. {advice}")
         chosen[role] = candidates[0]
 
+    def settle_if_named(role: str) -> None:
+        """Follow a role's option, or else take the array that earlier files or a model had classes or weights in."""
+        wanted = options.names_for(role)
+        if wanted is None and (role == "weights" or (role == "classes" and options.labels is None)):
+            wanted = next((name for name in reading.known(role) if name in arrays), None)
+        if wanted is not None:
+            settle(role, match_names(wanted.strip("/") if isinstance(wanted, str) else wanted, [*arrays], role, where))
+
     def free() -> StoredArrays:
         return {name: array for name, array in arrays.items() if name not in chosen.values()}
 
@@ -120,8 +128,7 @@ def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict
     if options.exclude and "features" in reading.roles and not reading.schema:
         raise ValueError(f"{where} holds arrays, so it has no columns to exclude. Pass {option('features')}.")
     for role in ("features", "labels", "ids", "bag", "classes", "weights"):
-        if (wanted := _wanted(role, arrays, reading)) is not None:
-            settle(role, match_names(wanted, list(arrays), role, where))
+        settle_if_named(role)
     settled = {*chosen, "labels"} if "classes" in chosen else set(chosen)
     for role in DEFAULT_NAMES:
         if role not in settled and (found := _with_default_name(role, free())):
@@ -138,17 +145,8 @@ def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict
         settle("features", [name for name, array in free().items() if array.is_matrix or len(arrays) == 1])
         if caveat := arrays[chosen["features"]].caveat:
             raise ValueError(caveat)
-    if (wanted := _wanted("groups", arrays, reading)) is not None:  # last, since their array may have any role besides
-        settle("groups", match_names(wanted, list(arrays), "groups", where))
+    settle_if_named("groups")  # last, since their array may have any role besides
     return {role: name for role, name in chosen.items() if ROLE_OF_OPTION[role] in reading.roles}
-
-
-def _wanted(role: str, arrays: StoredArrays, reading: ReadState) -> Names:
-    """Return a role's option, or else the array that earlier files or a model took their classes or weights from."""
-    wanted = reading.options.names_for(role)
-    if wanted is None and (role == "weights" or (role == "classes" and reading.options.labels is None)):
-        wanted = next((name for name in reading.known(role) if name in arrays), None)
-    return wanted.strip("/") if isinstance(wanted, str) else wanted
 
 
 def _with_default_name(role: str, arrays: StoredArrays) -> list[str]:

@@ -131,10 +131,9 @@ class _CSVParser:
                 self._require_one_row(record, line)
         for column, value in enumerate(self._partitions, self._width):
             table = table.append_column(str(column), pa.repeat(value, len(table)))
-        if mark != ".":  # numbers that are also keys or cells come as text, which Arrow would cast with a decimal point
-            as_text = (column for at in self._numbers if (column := table[str(at)]).type == pa.string())
-            return None if any(pc.any(pc.match_substring(column, ".")).as_py() for column in as_text) else table
-        return table
+        # Numbers that are also keys or cells come as text, which Arrow would cast with a decimal point.
+        as_text = (column for at in self._numbers if (column := table[str(at)]).type == pa.string())
+        return None if mark != "." and any(pc.any(pc.match_substring(one, ".")).as_py() for one in as_text) else table
 
     def _require_one_row(self, record: str, line: int) -> None:
         """Refuse a record of several lines that are mostly rows themselves, as in a file written with no quoting."""
@@ -247,8 +246,9 @@ class _CSVParser:
                 raise ValueError(f" holds totals or a note. {advice}")
 
     def _keys_by_cell(self, role: str, rows: dict[int, list[str]]) -> np.ndarray:
-        is_integer, written = role in self._integer_keys, (row[self._keys[role]] for row in rows.values())
-        cells = [without_point(cell) if is_integer else cell for cell in map(from_text_cell, written)]
+        is_integer = role in self._integer_keys
+        cells = [from_text_cell(row[self._keys[role]]) for row in rows.values()]
+        cells = list(map(without_point, cells)) if is_integer else cells
         are_integers = is_integer and role != "bag"  # whether all bags are is known only once they are grouped
         for cell, line in zip(cells, rows, strict=True):
             if re.fullmatch(_ROUNDED_ID, cell) and not self._reading.options.text_ids:
@@ -281,12 +281,10 @@ def csv_stream(source: Source, reading: ReadState) -> Stream:
     dialect, first_rows = _read_head(texts, source, reading)
     logger.debug("%s has the separator %r, and rows from line %d", source, dialect.separator, dialect.first_line)
     parser = _CSVParser(source, dialect, _with_label_count(dialect, reading))
-    layout = parser.layout
     checked = parse_in_halves(chain([first_rows], texts), parser.with_arrow, parser.by_cell)
-    batches = reading.bad_rows.good_rows(checked, str(source), "line")
-    if layout.has_features and not layout.bag:
-        batches = without_totals(batches, reading.bad_rows, str(source))
-    stream = Stream(parser.schema, str(source), batches, of_instances=bool(layout.bag))
+    stream = reading.bad_rows.stream(checked, parser.schema, str(source), "line")
+    if stream.schema.features and not stream.schema.bag:
+        stream = stream._replace(batches=without_totals(stream.batches, reading.bad_rows, str(source)))
     return stream.without_names() if reading.options.header is False else stream
 
 

@@ -97,8 +97,6 @@ class Hierarchy(ABC):
 class HDF5Hierarchy(Hierarchy):
     """The groups of an HDF5 file."""
 
-    absent = staticmethod(absent_from_hdf5)
-
     def members(self, group: "h5py.Group") -> Mapping[str, Node]:
         return {key: self._member(group, key) for key in group}
 
@@ -123,6 +121,9 @@ class HDF5Hierarchy(Hierarchy):
             "pd.read_hdf(…).to_parquet(…)."
         )
         return {name: array._replace(caveat=caveat) for name, array in arrays.items()}
+
+    def absent(self, array: "h5py.Dataset", where: str, axis: int) -> str | None:
+        return absent_from_hdf5(array, where, axis)
 
     def reader(self, array: "h5py.Dataset", where: str) -> Reader:
         reader = _PluginReader(array) if _needs_plugin(array, where) else HDF5Reader(array)

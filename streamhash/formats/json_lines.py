@@ -44,7 +44,7 @@ def json_lines_stream(source: Source, reading: ReadState) -> Stream:
     parser = _JSONParser(source, pa.schema(types), rows, reading.options)
     texts = text_blocks(source, reading.options.encoding, has_quoted_cells=False)
     checked = parse_in_halves(texts, parser.with_arrow, parser.by_line, has_quoted_cells=False)
-    return rows.stream(checked, "line", reading.bad_rows)
+    return reading.bad_rows.stream(checked, rows.schema, where, "line")
 
 
 def _left_out(reading: ReadState, columns: list[str], where: str) -> list[str]:

@@ -162,7 +162,7 @@ def open_parquet(source: Source, reading: ReadState, stream: bool) -> Examples |
     rows, layout = file.rows, file.rows.layout
     must_be_parsed = layout.bag or layout.cells or reading.fills or reading.treated or not layout.features
     if stream or must_be_parsed or reading.bad_rows.skip:
-        return rows.stream(file.batches(CONVERTED_ROLES, 0, file.n_rows), "row", reading.bad_rows)
+        return reading.bad_rows.stream(file.batches(CONVERTED_ROLES, 0, file.n_rows), rows.schema, str(source), "row")
     others = (_RoleReader(file, role) if role in rows.dtypes else None for role in ROLES[1:])
     return Examples(rows.schema, _RoleReader(file, "features"), *others)
 

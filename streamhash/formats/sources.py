@@ -150,9 +150,8 @@ def _format_of(name: str) -> str | None:
 
 
 def _passed_over_message(files: list[str]) -> str:
-    shown = ", ".join(files[:_MAX_NAMES_SHOWN])
-    if len(files) > _MAX_NAMES_SHOWN:
-        shown += f" and {len(files) - _MAX_NAMES_SHOWN} more"
+    more = f" and {len(files) - _MAX_NAMES_SHOWN} more" if len(files) > _MAX_NAMES_SHOWN else ""
+    shown = ", ".join(files[:_MAX_NAMES_SHOWN]) + more
     return (
         f"{shown} would be left out. If rows are there, give all files endings such as .parquet or .csv, and no "
         "underscore at the start. JSON Lines beside other formats, .txt and .json are read only if you list them. To "

@@ -5,7 +5,7 @@ gives a column of strings, it is spelled here as a CSV file would have it.
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -20,8 +20,8 @@ from streamhash.arrays.blocks import stack
 from streamhash.arrays.ids import integers_from, is_integer_id
 from streamhash.schema import advise_text_ids
 from streamhash.settings import option
-from streamhash.tables.bad_rows import BadRowLog, CheckedBatch, Problems, RowRules, find_problems, split_off
-from streamhash.tables.examples import Batch, Stream, with_text_classes
+from streamhash.tables.bad_rows import CheckedBatch, Problems, RowRules, find_problems, split_off
+from streamhash.tables.examples import Batch, with_text_classes
 from streamhash.tables.options import ReadState
 from streamhash.tables.roles import MAX_ARRAY_COLUMNS, Layout, advice_for_text
 
@@ -238,9 +238,8 @@ class RawCells:
         return cls(layout, cells, dates) if cells else None
 
     def __getitem__(self, rows: slice | np.ndarray) -> "RawCells":
-        pick = (lambda one: one[rows]) if isinstance(rows, slice) else (lambda one: one.take(rows))
-        columns = {name: pick(one) for name, one in self._columns.items()}
-        return RawCells(self.layout, columns, {name: seconds[rows] for name, seconds in self.dates.items()})
+        cells = {name: one[rows] if isinstance(rows, slice) else one.take(rows) for name, one in self._columns.items()}
+        return RawCells(self.layout, cells, {name: seconds[rows] for name, seconds in self.dates.items()})
 
     def of_role(self, role: str) -> dict[str, pa.Array]:
         """Return the strings of "text", "categories" or "classes", or the "dates" or "marks" as the file has them."""
@@ -404,11 +403,6 @@ class ArrowRows:
         if layout.classes and item_type(self._types[layout.classes[0]]) in _TEXT_TYPES and not reading.has_tags:
             self.schema = replace(self.schema, labels=with_text_classes(self.schema.labels))
         self._rules = reading.row_rules(self.schema)
-
-    def stream(self, checked: Iterable[CheckedBatch], unit: str, bad_rows: BadRowLog) -> Stream:
-        """Return the good rows of all batches, whose problems are numbered by `unit`."""
-        batches = bad_rows.good_rows(checked, self._where, unit)
-        return Stream(self.schema, self._where, batches, of_instances=bool(self.layout.bag))
 
     def _key_dtype(self, role: str, as_text: bool) -> np.dtype:
         (name,) = getattr(self.layout, role)

@@ -13,7 +13,7 @@ from streamhash.arrays.blocks import Matrix, is_sparse
 from streamhash.errors import warn
 from streamhash.schema import Schema
 from streamhash.settings import option
-from streamhash.tables.examples import Batch, Examples
+from streamhash.tables.examples import Batch, Examples, Stream
 
 Problems = dict[int, str]
 CheckedBatch = tuple[Batch, Problems]  # the good rows, and the problems of the others by their line or row in the file
@@ -120,7 +120,6 @@ class BadRowLog:
     def __init__(self, skip: bool = False) -> None:
         self.skip = skip
         self._n_kept = 0
-        self._n_dropped = 0
         self._examples: list[tuple[str, int, str]] = []  # the place, the number and the problem
         self._causes: Counter[str] = Counter()  # the dropped rows, by the start of their problems
 
@@ -141,11 +140,14 @@ class BadRowLog:
         if n_bad > _FEW_ROWS and not n_good:
             raise ValueError(f"{first} All {n_bad:,} rows of the file are bad, so skipping them would leave nothing.")
 
+    def stream(self, batches: Iterable[CheckedBatch], schema: Schema, where: str, unit: str) -> Stream:
+        """Return the `good_rows` of a table. If it has bags, its rows are their instances."""
+        return Stream(schema, where, self.good_rows(batches, where, unit), of_instances=bool(schema.bag))
+
     def drop(self, place: str, number: int, problem: str) -> None:
         """Count one row as dropped, or raise if rows may not be skipped."""
         if not self.skip:
             raise ValueError(f"{place} {number}{problem} To drop it, pass {option('skip_bad_rows', True)}.")
-        self._n_dropped += 1
         self._causes[problem.partition(": ")[0]] += 1
         if len(self._examples) < _MAX_PLACED:
             self._examples.append((place, number, problem))
@@ -159,7 +161,6 @@ class BadRowLog:
     def take_over(self, other: "BadRowLog") -> None:
         """Count the rows of another log, as if they came after this one's."""
         self._n_kept += other._n_kept
-        self._n_dropped += other._n_dropped
         self._examples = (self._examples + other._examples)[:_MAX_PLACED]
         self._causes.update(other._causes)
 
@@ -169,7 +170,7 @@ class BadRowLog:
 
     def report(self) -> None:
         """Warn of the rows that were dropped. If no row was left, that is an error."""
-        if not self._n_dropped:
+        if not (n_dropped := self._causes.total()):
             return
         lines = [f"{place} {number}{problem}" for place, number, problem in self._examples[:_MAX_EXPLAINED]]
         if not self._n_kept:
@@ -178,10 +179,10 @@ class BadRowLog:
         for place, number, _ in self._examples[_MAX_EXPLAINED:]:
             others.setdefault(place, []).append(str(number))
         lines += [f"{place} {', '.join(numbers)}" for place, numbers in others.items()]
-        if self._n_dropped > len(self._examples):
-            lines.append(f"and {self._n_dropped - len(self._examples):,} more, which leaves {self._n_kept:,} rows")
-        rows = "row" if self._n_dropped == 1 else "rows"
-        warn("\n  ".join([f"Dropped {self._n_dropped} bad {rows}:", *lines]))
+        if n_dropped > len(self._examples):
+            lines.append(f"and {n_dropped - len(self._examples):,} more, which leaves {self._n_kept:,} rows")
+        rows = "row" if n_dropped == 1 else "rows"
+        warn("\n  ".join([f"Dropped {n_dropped} bad {rows}:", *lines]))
 
 
 def without_totals(batches: Iterable[Batch], log: BadRowLog, where: str) -> Iterator[Batch]:

@@ -138,7 +138,6 @@ def label_reader(reader: Reader, labels: Labels, where: str) -> Reader:
 
 
 def _cells_of_array(values: np.ndarray) -> pa.Array:
-    """Return some rows of an array of classes as strings."""
     values = values.reshape(-1)
     if values.dtype.kind in "biuf":
         return as_cells(pa.array(values.astype(values.dtype.newbyteorder("="))))

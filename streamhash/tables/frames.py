@@ -39,7 +39,7 @@ def frame_stream(frame: ArrayLike, reading: ReadState, where: str) -> Stream:
         rows = _rows_of_queries(where, layout, reading.schema, reading.roles, *table.schema.types)
     else:
         rows = ArrowRows(where, layout, reading, dict(zip(columns, table.schema.types, strict=True)), {})
-    stream = rows.stream(_batches(table, rows), "row", reading.bad_rows)
+    stream = reading.bad_rows.stream(_batches(table, rows), rows.schema, where, "row")
     return stream if has_names else stream.without_names()
 
 

@@ -299,7 +299,6 @@ class _Chooser:
         return [name for name in names if name in self._widths and folded(name) in DEFAULT_NAMES["labels"]]
 
     def _take_named(self) -> None:
-        """Settle the roles that the options name."""
         if self._reading.side == VOTES and self._reading.raters and not self._set_aside:
             raise ValueError(
                 f"{self._where} has no column {self._reading.raters!r} to say who cast each vote. Add it, or if these "

@@ -11,8 +11,7 @@ from typer import Argument, Option
 
 import streamhash as sh
 from streamhash.cli.options import Learning, Reading, Recall, new_estimator
-from streamhash.cli.session import summarise, tell
-from streamhash.cli.text import check_in_words, described, erased_in_words, kinds_in_words, print_report, printable
+from streamhash.cli.text import check_in_words, described, kinds_in_words, print_report, printable, summarise, tell
 from streamhash.display import join_names
 
 _MAX_COLUMNS = 10_000  # sets of more labels are written as tags
@@ -32,6 +31,8 @@ Replace = Annotated[bool, Option("--replace", help="Update rows by their ids, or
 Ingested = Annotated[str, Argument(metavar="DATA", help="Path or URL of an ingested data set.")]
 OutputPath = Annotated[str | None, Option(metavar="FILE", help="A .csv, .parquet, .zarr or .npy file, or else stdout.")]
 StorePath = Annotated[str, Argument(metavar="STORE", help="Path or URL of a model, an index or an ingested data set.")]
+EarlierCommit = Annotated[int, Option(metavar="N", help="The commit to go back to.")]
+BringBack = Annotated[bool, Option("--force", help="Go ahead even if deleted rows would come back.")]
 OlderThan = Annotated[str, Option(help="Spare what was needed this recently.")]
 
 
@@ -65,7 +66,12 @@ def _report_added(added: "sh.Added", unit: str, holding: str) -> None:
     files = "file" if added.files == 1 else "files"
     summary = f"Added {added.rows} {unit} from {added.files} {files}, and skipped {added.skipped} already in."
     replaced = f" {added.replaced} of those {unit} replaced stored ones." if added.replaced else ""
-    summarise(f"{summary}{erased_in_words(added.erased)}{replaced} {holding}.")
+    summarise(f"{summary}{_erased_in_words(added.erased)}{replaced} {holding}.")
+
+
+def _erased_in_words(n_rows: int) -> str:
+    """Return the sentence, after a space, that says how many rows were kept out, if any were."""
+    return f" Left out {n_rows} whose ids were deleted." if n_rows > 0 else ""
 
 
 def _report_kinds(store: str) -> None:
@@ -85,7 +91,7 @@ def fit(data: Data, to: NewModel, learning: Learning, reading: Reading, overwrit
     model: Any = sh.fit_files(choose, data, store=to, overwrite=overwrite, **reading.arguments(learning.method))
     n_erased = n_rows - len(model.index_) if hasattr(model, "index_") else 0
     _report_kinds(to)
-    summarise(f"Fitted {type(model).__name__} on {description}.{erased_in_words(n_erased)}")
+    summarise(f"Fitted {type(model).__name__} on {description}.{_erased_in_words(n_erased)}")
 
 
 def add(model: ModelPath, data: Data, reading: Reading, replace: Replace = False, force: Force = False) -> None:
@@ -204,13 +210,12 @@ def predict(
     if instances and not loaded.takes_bags:
         raise ValueError(f"--instances is for models of bags, but {model} is a {type(loaded).__name__}.")
     queries = sh.read(data, like=loaded, **reading.arguments())
+    output = partial(_output, path=to, overwrite=overwrite, ids=queries.ids)
     if instances:
         scores = loaded.instance_scores(queries.features)
-        _output(scores, _label_names(loaded, scores), to, overwrite, ids=queries.ids, bags=queries.features)
-        return
+        return output(scores, _label_names(loaded, scores), bags=queries.features)
     if top is not None:
-        _output(loaded.predict_top(queries.features, top), None, to, overwrite, ids=queries.ids)
-        return
+        return output(loaded.predict_top(queries.features, top), None)
     if coverage is not None:
         predicted = loaded.predict_set(queries.features, coverage).astype("int8")
     else:
@@ -218,11 +223,10 @@ def predict(
     are_tags = "tag_name" in sh.StoreHandle(model).info() or predicted.shape[1:] > (_MAX_COLUMNS,)
     if are_tags and not probabilities and coverage is None:
         spell, chunks = partial(_as_cells, _label_names(loaded, predicted)), (predicted.chunks[0], (1,))
-        _output(predicted.map_blocks(spell, chunks=chunks, meta=spell()), ["tags"], to, overwrite, ids=queries.ids)
-    elif predicted.ndim == 1:
-        _output(predicted[:, None], ["class"], to, overwrite, ids=queries.ids)
-    else:
-        _output(predicted, _label_names(loaded, predicted), to, overwrite, ids=queries.ids)
+        return output(predicted.map_blocks(spell, chunks=chunks, meta=spell()), ["tags"])
+    if predicted.ndim == 1:
+        return output(predicted[:, None], ["class"])
+    output(predicted, _label_names(loaded, predicted))
 
 
 def search(
@@ -293,8 +297,7 @@ def evaluate(
     if json:
         print_report(loads(results.to_json(orient="index")), as_json=True)
     else:
-        means = results.loc[:, :"predict_time"].T.rename_axis(columns=None)
-        print(means.to_string(float_format="{:.4f}".format))
+        print(results.loc[:, :"predict_time"].T.rename_axis(columns=None).to_string(float_format="{:.4f}".format))
     if plot:
         sh.plot(results, plot)
 
@@ -321,11 +324,7 @@ def history(store: StorePath, json: Json = False) -> None:
     print(commits.to_json(orient="records", indent=2) if json else printable(commits.to_string(index=False)))
 
 
-def rollback(
-    store: StorePath,
-    to: Annotated[int, Option(metavar="N", help="The commit to go back to.")],
-    force: Annotated[bool, Option("--force", help="Go ahead even if deleted rows would come back.")] = False,
-) -> None:
+def rollback(store: StorePath, to: EarlierCommit, force: BringBack = False) -> None:
     """Undo all changes since a commit."""
     handle = sh.StoreHandle(store)
     handle.rollback(to, force=force)

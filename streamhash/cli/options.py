@@ -1,19 +1,15 @@
 """The arguments and options that several commands share, and the estimator that they ask for."""
 
-import functools
-import inspect
 import json
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
 from typer.models import OptionInfo
 
 import streamhash as sh
-from streamhash.cli.session import session
-from streamhash.cli.text import join_names
+from streamhash.display import join_names
 
 Several = list[str] | None  # of an option that can be repeated
 Recall = Annotated[float | None, Option(help="Least mean share of the true neighbours to find. 1 is exact.")]
@@ -92,37 +88,6 @@ class Learning:
     set: Annotated[Several, Option(metavar="NAME=VALUE", help="Any other parameter, such as epochs=20.")] = None
 
 
-@dataclass
-class Running:
-    """Where and how the work runs."""
-
-    memory: Annotated[str | None, Option(metavar="SIZE", help="Memory budget of each process, such as 2GB.")] = None
-    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Dask scheduler: tcp://HOST:PORT.")] = None
-    quiet: Annotated[bool, Option("--quiet", help="Show no progress and no summary.")] = False
-
-
-def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of `Running`, and those of each parameter that is one of the other groups."""
-    parameters = inspect.signature(command).parameters
-    groups = {name: one.annotation for name, one in parameters.items() if one.annotation in (Reading, Learning)}
-
-    @functools.wraps(command)
-    def spread(**options: Any) -> None:
-        def take(group: Any) -> dict[str, Any]:
-            return {field.name: options.pop(field.name) for field in fields(group)}
-
-        with session(**take(Running)):
-            gathered = {name: group(**take(group)) for name, group in groups.items()}
-            command(**options, **gathered)
-
-    own = [one for name, one in parameters.items() if name not in groups]
-    shared = [one for group in (*groups.values(), Running) for one in inspect.signature(group).parameters.values()]
-    flat = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in own + shared]
-    vars(spread)["__signature__"] = inspect.Signature(flat)  # Typer reads the options from these two
-    spread.__annotations__ = {one.name: one.annotation for one in flat}
-    return spread
-
-
 def _default_method(data: "sh.Dataset", are_votes: bool) -> str:
     """Return the classifier for one class in each row and for label sets, and else the network for shares or bags."""
     options = data.column_options or {}
@@ -165,12 +130,9 @@ def _parsed(text: str) -> object:
 
 
 def _given_params(learning: Learning, defaults: dict[str, Any]) -> dict[str, Any]:
-    """Return the parameters that the options set."""
     given = {name: _parsed(text) for name, _, text in (setting.partition("=") for setting in learning.set or ())}
-    if learning.neighbors is not None:
-        given["n_neighbors"] = learning.neighbors
-    if learning.recall is not None:
-        given["recall"] = learning.recall
+    named = {"n_neighbors": learning.neighbors, "recall": learning.recall}
+    given |= {name: value for name, value in named.items() if value is not None}
     if learning.bits is not None and "n_hashes" in defaults:  # such a code has `window` bits for each hash
         window = given.get("window", defaults["window"])
         if isinstance(window, int) and window > 0:  # the estimator refuses any other

@@ -1,13 +1,15 @@
-"""Put names, data sets and reports into words."""
+"""Put data sets and reports into words, and print them."""
 
 import json
 import math
 import re
+import sys
 from typing import Any
 
 import streamhash as sh
+from streamhash.display import join_names
 
-_MAX_NAMES, _MAX_NAME_LENGTH = 30, 80
+_MAX_VALUE_LENGTH = 80
 _MAX_CHECKS = 10  # the latest; JSON has them all
 
 
@@ -16,11 +18,17 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
-def join_names(names: list[str]) -> str:
-    """List names, leaving out the middle of a long list."""
-    if len(names) > _MAX_NAMES:
-        names = [*names[: _MAX_NAMES // 2], f"… {len(names) - _MAX_NAMES} more …", *names[-_MAX_NAMES // 2 :]]
-    return ", ".join(str(name)[:_MAX_NAME_LENGTH] for name in names) or "nothing"
+def tell(message: str) -> None:
+    """Print a message on standard error."""
+    print(printable(message), file=sys.stderr)
+
+
+def summarise(summary: str) -> None:
+    """Print what a command has done, unless it is to be quiet."""
+    import dask
+
+    if not dask.config.get("streamhash.quiet", False):
+        tell(summary)
 
 
 def described(data: "sh.Dataset") -> str:
@@ -39,11 +47,6 @@ def kinds_in_words(columns: dict[str, list[str]]) -> list[str]:
     return [f"{kind}: {join_names(names)}" for kind, names in columns.items()]
 
 
-def erased_in_words(n_rows: int) -> str:
-    """Return the sentence, after a space, that says how many rows were kept out, if any were."""
-    return f" Left out {n_rows} whose ids were deleted." if n_rows > 0 else ""
-
-
 def check_in_words(check: dict[str, Any]) -> str:
     """Return a line such as "commit 4: loss 0.21 ± 0.01 on 256 of 1000 new rows, against 0.2 held out in the fit"."""
     line = "commit {commit}: loss {loss:.3g} ± {standard_error:.2g} on {sampled} of {rows} new rows".format_map(check)
@@ -58,7 +61,7 @@ def _settings_in_words(settings: dict[str, Any]) -> str:
     def shown(value: object) -> str:
         if isinstance(value, dict):
             return f"({_settings_in_words(value)})"
-        return f"[{join_names(value) if value else ''}]" if isinstance(value, list) else str(value)[:_MAX_NAME_LENGTH]
+        return f"[{join_names(value) if value else ''}]" if isinstance(value, list) else str(value)[:_MAX_VALUE_LENGTH]
 
     return ", ".join(f"{name}={shown(value)}" for name, value in settings.items())
 

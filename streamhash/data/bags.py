@@ -66,10 +66,8 @@ class Bags:
         if isinstance(index, Integral):
             bag = range(len(self))[int(index)]
             return self._reader.read(*self.offsets[bag : bag + 2].tolist())
-        if isinstance(index, slice) and index.step in (None, 1):
-            some = self._consecutive(range(len(self))[index])
-        else:
-            some = self._picked(np.arange(len(self))[index])
+        is_range = isinstance(index, slice) and index.step in (None, 1)
+        some = self._consecutive(range(len(self))[index]) if is_range else self._picked(np.arange(len(self))[index])
         some._reader.names = self._reader.names
         return some
 
@@ -86,8 +84,7 @@ class Bags:
     def _picked(self, bags: np.ndarray) -> "Bags":
         """The instances come into memory."""
         if self._reader.in_memory or not len(bags):
-            n_instances = self._reader.shape[0] if len(bags) else 0
-            block = BagBlock(self._reader.read(0, n_instances), self.offsets)[bags]
+            block = BagBlock(self._reader.read(0, self._reader.shape[0] if len(bags) else 0), self.offsets)[bags]
         else:
             block = bags_from_list(self[bag] for bag in bags).read(0, len(bags))
         return Bags(block.instances, block.offsets)

@@ -24,6 +24,8 @@ from streamhash.storage.snapshot import Snapshot
 from streamhash.storage.store import Store, store_of
 from streamhash.tables.examples import ROLES, Examples, features_in, labels_in
 
+_Select = Callable[[Examples], Examples]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Added:
@@ -147,10 +149,7 @@ class Dataset(Upkeep):
 
 
 def to_dataset(
-    examples: Examples,
-    added: Added | None = None,
-    store: Store | None = None,
-    select: Callable[[Examples], Examples] = lambda stored: stored,
+    examples: Examples, added: Added | None = None, store: Store | None = None, select: _Select = lambda stored: stored
 ) -> Dataset:
     """Show examples to the user as lazy arrays.
 

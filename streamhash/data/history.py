@@ -6,19 +6,20 @@ holds an id or a value, so both can outlast an erasure.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.data.ledger import MOVED, FileVersion, files_in
+from streamhash.data.ledger import MOVED, NEW, TAKEN, FileVersion, Ledger, files_in
+from streamhash.runtime import cache
 from streamhash.schema import Origin, Position
 from streamhash.settings import option
 from streamhash.storage.files import Files
 from streamhash.storage.groups import checksum
 from streamhash.storage.log import require_latest
-from streamhash.storage.manifest import DATASET
+from streamhash.storage.manifest import DATASET, Cursor
 from streamhash.storage.segments import read_live, read_serials
 from streamhash.storage.snapshot import Snapshot, split_serials
 from streamhash.storage.store import Store
@@ -77,6 +78,12 @@ def position_of(data: Snapshot, earlier: Position | None = None) -> Position:
     return Position(manifest.generation, next_serial, n_removed, n_keys, digest, int(bool(data.schema.ids)))
 
 
+def is_followed(cursor: Cursor, data: Snapshot) -> bool:
+    """Say whether a data set is the cursor's, and has all of the history that the model has seen."""
+    has_all_rows = cursor.spans[-1].stop <= data.manifest.next_serial
+    return has_all_rows and position_of(data, cursor.position) == cursor.position
+
+
 class Receipt(NamedTuple):
     """Files that came in together, with the serial numbers of their new rows and of those that replaced others."""
 
@@ -98,3 +105,23 @@ def receipts_in(data: Snapshot) -> list[Receipt]:
         if kind != MOVED:
             receipts[-1].files.append(version)
     return receipts
+
+
+def require_deletions_kept(store: Store, files: Iterable[FileVersion], has_ids: bool) -> None:
+    """Refuse to make a store afresh from one of its own files, if no ids could keep the deleted rows out."""
+    old = store.replaced
+    if not old or not old.n_deleted or old.next_serial == old.size or (has_ids and old.schema.ids and not old.cursor):
+        return
+    ledger = Ledger(Snapshot(store.files, old, cache.Owner()).keys)
+    if again := [version.location for version in files if ledger.status_of([version]) != NEW]:
+        advice = "Use refit" if old.cursor else "Give the rows ids when they first go in and in each file"
+        raise ValueError(
+            f"Rows have been deleted from {store.files.location}, and {again[0]} could bring them back, so nothing was "
+            f"changed. {advice}, or write to another path."
+        )
+
+
+def fresh_rows(data: Snapshot, noted_by: Snapshot | None = None) -> list[range]:
+    """Return the serial numbers of the rows that are no corrections: all, or those of the files that a model has."""
+    ledger = noted_by and Ledger(noted_by.keys)
+    return [one.fresh for one in receipts_in(data) if not ledger or ledger.status_of(one.files) in (TAKEN, MOVED)]

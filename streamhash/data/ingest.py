@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from streamhash.data.dataset import Added, Dataset, to_dataset
-from streamhash.data.history import all_examples_in, require_stored_ids
-from streamhash.data.ledger import FilePlan, FileVersion, Ledger, first_stored_bag, named_files, require_deletions_kept
+from streamhash.data.history import all_examples_in, require_deletions_kept, require_stored_ids
+from streamhash.data.ledger import FilePlan, FileVersion, Ledger, named_files
 from streamhash.data.opening import as_stream, find_classes, find_kinds, gather, open_stream, require_ids
 from streamhash.data.publishing import Delivery, NewLabels, Publisher, StaleVotesError
-from streamhash.data.spool import Spool
+from streamhash.data.spool import Spool, require_new_bags
 from streamhash.data.workers import WrittenFile, parse_ahead, write_file
 from streamhash.errors import warn, warnings_held_back
 from streamhash.formats import Unit, Units, find_units, require_files
@@ -79,10 +79,7 @@ class _Ingestion:
         return to_dataset(all_examples_in(self._store.snapshot), Added(**publisher.added), self._store)
 
     def _add_with_votes(self, new: list[NewUnit], vote_units: Sequence[Unit] | None, votes: FilePlan[Unit]) -> None:
-        """Add all new files together, since any vote may be for an item in any of them.
-
-        With no `vote_units`, the files of votes are long tables.
-        """
+        """Add all new files together, as any vote may be for any item. With no `vote_units`, the tables are long."""
         if not new and not votes.new:
             return
         from streamhash.data.vote_join import VOTES_COLUMN  # DuckDB is slow to import
@@ -163,8 +160,8 @@ class _Ingestion:
             while waiting and not (reading.corrects and _has_labels_alone(waiting[0][0], reading)):
                 together.append(waiting.popleft())
             bags = gather([unit for unit, _ in together], reading)
-            if not self._replaces and (bag := first_stored_bag(self._store.snapshot, bags)) is not None:
-                raise ValueError(f"{self._location} already has the bag {bag!r}. Ingest all rows of a bag in one run.")
+            if not self._replaces:
+                require_new_bags(bags, self._store.snapshot, "Ingest all rows of a bag in one run.")
             self._add_together(bags, reading, Delivery([version for _, own in together for version in own]))
         else:
             self._add(stream, Delivery(files))

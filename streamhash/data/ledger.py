@@ -20,15 +20,13 @@ from streamhash.arrays.blocks import fingerprints
 from streamhash.formats import Unit
 from streamhash.formats.sources import Paths, Source
 from streamhash.kernels.digests import mixed_words
-from streamhash.runtime import cache, progress
+from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.executors import current_executor
 from streamhash.runtime.passes import Rows
 from streamhash.settings import option
 from streamhash.storage.digests import entries_of
 from streamhash.storage.remote import is_url
-from streamhash.storage.snapshot import Snapshot
-from streamhash.storage.store import Store
 from streamhash.tables.examples import Batch, Examples
 
 if TYPE_CHECKING:
@@ -80,14 +78,17 @@ def files_in(keys: Iterable[str]) -> list[FileVersion]:
     return [FileVersion(*key.split(" ", 3)[1:]) for key in keys if key.startswith(_FILE) and key.count(" ") >= 3]
 
 
-def fingerprint_of(batch: Batch) -> np.ndarray:
-    """Return the number of rows, and the sum of their fingerprints. Those of several batches add up."""
+def row_prints(batch: Batch) -> np.ndarray:
+    """Return a fingerprint of the features, the labels, the weight and the id of each row."""
     prints = fingerprints(batch.features)
     for block in (batch.labels, None if batch.weights is None else batch.weights[:, None]):
         prints = mixed_words(prints) if block is None else mixed_words(prints) + fingerprints(block)
-    if batch.ids is not None:
-        prints += entries_of(batch.ids, 0, "0" * 64)[:, 0]
-    return np.array([batch.n_rows, mixed_words(prints).sum()], np.uint64)
+    return mixed_words(prints if batch.ids is None else prints + entries_of(batch.ids, 0, "0" * 64)[:, 0])
+
+
+def fingerprint_of(batch: Batch) -> np.ndarray:
+    """Return the number of rows, and the sum of their fingerprints. Those of several batches add up."""
+    return np.array([batch.n_rows, row_prints(batch).sum()], np.uint64)
 
 
 def rows_key(fingerprint: np.ndarray) -> str:
@@ -353,25 +354,3 @@ def named_files(paths: Paths) -> set[str]:
     """Return the locations that the user has spelled out, as against those that a folder or a glob stands for."""
     given = [os.fspath(one) for one in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     return {one if is_url(one) else str(Path(one).expanduser().resolve()) for one in given}
-
-
-def require_deletions_kept(store: Store, files: Iterable[FileVersion], has_ids: bool) -> None:
-    """Refuse to make a store afresh from one of its own files, if no ids could keep the deleted rows out."""
-    old = store.replaced
-    if not old or not old.n_deleted or old.next_serial == old.size or (has_ids and old.schema.ids and not old.cursor):
-        return
-    ledger = Ledger(Snapshot(store.files, old, cache.Owner()).keys)
-    if again := [version.location for version in files if ledger.status_of([version]) != NEW]:
-        advice = "Use refit" if old.cursor else "Give the rows ids when they first go in and in each file"
-        raise ValueError(
-            f"Rows have been deleted from {store.files.location}, and {again[0]} could bring them back, so nothing was "
-            f"changed. {advice}, or write to another path."
-        )
-
-
-def first_stored_bag(store: Snapshot, bags: Examples) -> int | str | None:
-    """Return a stored bag of which a table has further rows. Only a table has a column that names the bags."""
-    if not (bags.schema.bag and bags.schema.bag.name and bags.ids) or bags.schema.id_kind != store.schema.id_kind:
-        return None
-    ids = bags.ids.read(0, bags.n_rows)
-    return next(iter(ids[store.find(ids) >= 0][:1].tolist()), None)

@@ -152,7 +152,7 @@ def find_classes(units: Sequence[Unit], reading: ReadState) -> ReadState:
     if not is_wanted or "labels" not in reading.roles or reading.found_classes:
         return reading
     if not known:
-        require_open_classes(reading)
+        require_unsettled(reading)
     elif not known.can_grow or reading.side:
         return reading
     from streamhash.tables.classes import KnownClasses, classes_in, sorted_classes
@@ -193,7 +193,7 @@ def _until_fault(batches: Iterator[Batch]) -> Iterator[Batch]:
         yield from batches
 
 
-def require_open_classes(reading: ReadState) -> None:
+def require_unsettled(reading: ReadState) -> None:
     """Refuse to look for classes if the labels have been settled, but without names to match them by."""
     if reading.schema:
         raise ValueError(

@@ -173,14 +173,11 @@ class Publisher:
         change.index_ids()
 
     def _not_in(self, newest: Snapshot, pending: list[Delivery]) -> list[Delivery]:
-        known, new = {version.location for version in files_in(newest.keys.keys() - self._start.keys.keys())}, []
-        for delivery in pending:
-            taken = [version.location in known for version in delivery.files]
-            if not any(taken):
-                new.append(delivery)
-            elif not all(taken):
-                raise ConflictError(f"Another run added some of these files to {self.store.files.location}. Run again.")
-        return new
+        known = {version.location for version in files_in(newest.keys.keys() - self._start.keys.keys())}
+        taken = [[version.location in known for version in delivery.files] for delivery in pending]
+        if any(any(own) and not all(own) for own in taken):
+            raise ConflictError(f"Another run added some of these files to {self.store.files.location}. Run again.")
+        return [delivery for delivery, own in zip(pending, taken, strict=True) if not any(own)]
 
 
 def _state_of(data: Snapshot) -> tuple[object, ...]:
@@ -189,15 +186,12 @@ def _state_of(data: Snapshot) -> tuple[object, ...]:
 
 
 class _Revision(NamedTuple):
-    """New rows, the rising serial numbers of the stored rows that they replace, and the new row for each of those.
-
-    It also counts the rows that were left out, as their ids have been erased.
-    """
+    """New rows, the rising serial numbers of the stored rows that they replace, and the new row for each of those."""
 
     segments: list[Segment]
     serials: np.ndarray
     successors: np.ndarray
-    n_erased: int
+    n_erased: int  # how many rows were left out, as their ids have been erased
 
 
 def _match(data: Snapshot, ids: Reader, where: str, replacing: bool = True) -> tuple[np.ndarray, ...]:

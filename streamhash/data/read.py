@@ -21,7 +21,6 @@ from streamhash.tables.examples import Examples
 from streamhash.tables.options import VOTES, Names, ReadOptions, ReadState, with_companions
 
 _LISTED_ROLES = ("features", "labels", "ids")
-_ROLES_OF_QUERIES = ("features", "ids")
 
 
 def read(
@@ -128,7 +127,7 @@ def read(
     arguments = dict(locals())
     required = _listed_roles(only)
     options = ReadOptions(**{field.name: arguments[field.name] for field in fields(ReadOptions)})
-    usual = _LISTED_ROLES if like is None else _ROLES_OF_QUERIES
+    usual = _LISTED_ROLES if like is None else ("features", "ids")
     roles = with_companions([role.rstrip("?") for role in required] or usual)
     schema = None if like is None else _schema_like(like, required)
     reading = ReadState.start(options, schema, roles)

@@ -15,6 +15,7 @@ from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import ArrayReader, Reader, Reordered
 from streamhash.runtime.scratch import ScratchFile, ScratchReader
 from streamhash.schema import Field, Schema
+from streamhash.storage.snapshot import Snapshot
 from streamhash.tables.examples import ROLES, Batch, EmptyFileError, Examples, Stream
 from streamhash.tables.options import ReadState
 
@@ -81,6 +82,14 @@ class Spool:
         labels = ArrayReader(dense_if_few(sets)) if schema.labels else None
         weights = ArrayReader(np.array(grouping.weights)) if grouping.weights else None
         return Examples(schema, bags, labels, keys["ids"], weights, keys.get("groups"))
+
+
+def require_new_bags(bags: Examples, store: Snapshot, advice: str) -> None:
+    """Refuse a table that has further rows of a stored bag. Only a table has a column that names the bags."""
+    if bags.schema.bag and bags.schema.bag.name and bags.ids and bags.schema.id_kind == store.schema.id_kind:
+        ids = bags.ids.read(0, bags.n_rows)
+        if stored := ids[store.find(ids) >= 0][:1].tolist():
+            raise ValueError(f"{store.files.location} already has the bag {stored[0]!r}. {advice}")
 
 
 def _key_reader(texts: list[str], as_text: bool) -> Reader:

@@ -17,20 +17,19 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from streamhash.arrays.blocks import BagBlock, Block, as_dense, fingerprints
+from streamhash.arrays.blocks import BagBlock, Block, as_dense
 from streamhash.arrays.ids import is_integer_id
 from streamhash.arrays.offsets import offsets_of
 from streamhash.data.history import batches_at
+from streamhash.data.ledger import row_prints
 from streamhash.data.vote_repeats import FORM_MASK, one_row, settle_repeats
 from streamhash.formats import Unit
-from streamhash.kernels.digests import mixed_words
 from streamhash.runtime.blocks import Column, cut
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.scratch import ScratchError, scratch_folder, scratch_subfolder
 from streamhash.runtime.threads import thread_count
 from streamhash.schema import advise_text_ids
 from streamhash.settings import option
-from streamhash.storage.digests import entries_of
 from streamhash.storage.identity import ERASED, erasures
 from streamhash.storage.manifest import StoredColumn
 from streamhash.storage.snapshot import Snapshot
@@ -133,9 +132,8 @@ class VoteJoin:
         if are_long:
             return self._add_long_items(items)
         for start, stop in pairwise(cut([Column(items.ids, np.asarray)])):
-            self._insert(
-                "items", items.ids.read(start, stop), np.arange(start, stop), np.zeros(stop - start, np.uint64)
-            )
+            places = np.arange(start, stop)
+            self._insert("items", items.ids.read(start, stop), places, np.zeros(len(places), np.uint64))
         if (repeated := self.found("items", "HAVING n > 1")).n_ids:
             raise ValueError(
                 f"There is more than one row for {repeated.in_words()}, in {self._of_items}. Each item needs an id of "
@@ -279,9 +277,8 @@ class VoteJoin:
             items = f"{count_of(found.n_ids, 'item')} in {self._of_items}, such as {found.example!r:.80}"
             what = f"{items}, with no vote in {self._of_votes}"
             if found.n_ids == self._n_items:
-                raise ValueError(
-                    f"Found {what}. That is all of them, so check that {option('ids')} is the right column."
-                )
+                advice = f"That is all of them, so check that {option('ids')} is the right column."
+                raise ValueError(f"Found {what}. {advice}")
             self._bad_rows.drop_all(what)
             self._database.execute(f"CREATE OR REPLACE TABLE wanted AS FROM wanted SEMI JOIN {voted} USING (id)")
         found = self._new_votes("ANTI JOIN items USING (id) ANTI JOIN stored USING (id) ANTI JOIN erased USING (id)")
@@ -350,10 +347,7 @@ def entries_in(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _prints(batch: Batch) -> np.ndarray:
     """Return a fingerprint of the columns that an item has besides its id and its labels."""
-    prints = fingerprints(batch.features)
-    if batch.weights is not None:
-        prints = mixed_words(prints) + fingerprints(batch.weights[:, None])
-    return prints if batch.groups is None else mixed_words(prints) + entries_of(batch.groups, 0, "0" * 64)[:, 0]
+    return row_prints(batch._replace(labels=None, ids=batch.groups))
 
 
 @contextmanager

@@ -64,13 +64,10 @@ def _by_other_columns(database: duckdb.DuckDBPyConnection, first_new: int) -> li
         FROM marked GROUP BY id, voter, answer HAVING later > earlier AND later >= 0""")
     if not one_row(database, "SELECT 1 FROM copies LIMIT 1"):
         return []
-    (name_votes,) = one_row(
-        database,
-        f"""SELECT count(DISTINCT (file, voter)) = count(*) AND count(DISTINCT voter) >= {_MIN_SHARED}
-            AND count(DISTINCT voter) = count(DISTINCT (voter, id, answer))
-            AND count(DISTINCT voter) > count(DISTINCT (id, voter & {FORM_MASK})) FROM marked""",
-    )  # by the last test, the columns are not just those of the items
-    if name_votes:
+    name_votes = f"""SELECT count(DISTINCT (file, voter)) = count(*) AND count(DISTINCT voter) >= {_MIN_SHARED}
+        AND count(DISTINCT voter) = count(DISTINCT (voter, id, answer))
+        AND count(DISTINCT voter) > count(DISTINCT (id, voter & {FORM_MASK})) FROM marked"""
+    if one_row(database, name_votes)[0]:  # by the last test, the columns are not just those of the items
         is_copy = "WHERE t.id = copies.id AND t.voter = copies.voter AND t.file > earlier AND t.file >= 0"
         database.execute(f"DELETE FROM votes t USING copies {is_copy}")
         database.execute(f"UPDATE lines t SET is_gone = true FROM copies {is_copy}")

@@ -16,15 +16,7 @@ from streamhash.arrays.labels import require_within_limit
 from streamhash.arrays.offsets import offsets_of
 from streamhash.arrays.readers import ArrayReader, Reader, Reordered
 from streamhash.data.ledger import Ledger
-from streamhash.data.opening import (
-    KeysOf,
-    find_classes,
-    gather,
-    open_raw,
-    open_stream,
-    require_ids,
-    require_open_classes,
-)
+from streamhash.data.opening import KeysOf, find_classes, gather, open_raw, open_stream, require_ids, require_unsettled
 from streamhash.data.spool import Spool
 from streamhash.data.vote_join import NO_LABEL, FoundIds, VoteBlock, VoteJoin, count_of, entries_in, open_database
 from streamhash.data.vote_repeats import FORM_MASK
@@ -55,7 +47,7 @@ class VoteReader:
 
     def __init__(self, reading: ReadState, ids: Names, salt: str) -> None:
         if reading.options.classes is not None and not reading.class_names:
-            require_open_classes(reading)
+            require_unsettled(reading)
         self._raters, self._salt = reading.raters, salt
         reading = reading.without_features().with_options(weights=None)
         schema = reading.schema and replace(reading.schema, weights=None)

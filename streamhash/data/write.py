@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, pairwise
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
 from streamhash.arrays.bags import BagReader
 from streamhash.arrays.blocks import ArrayLike, Arrays, Block, as_dense, is_instance
@@ -31,9 +33,6 @@ from streamhash.settings import option
 from streamhash.storage.files import TEMPORARY
 from streamhash.storage.paths import Location, Options, open_files
 from streamhash.storage.remote import RemoteFiles, split_url
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 logger = logging.getLogger(__name__)
 
@@ -198,8 +197,6 @@ def _id_reader(ids: ArrayLike) -> Reader:
         ids = np.array(ids, object)
     elif is_column and not is_frame(ids) and np.asarray(ids).dtype.kind == "f":
         # NumPy makes floats of integers among which one is missing, and that rounds large ids.
-        import pyarrow as pa
-
         column = pa.array(ids)
         if pa.types.is_integer(column.type):
             ids = np.array(column.to_pylist(), object)
@@ -286,9 +283,7 @@ def _columns(names: list[str], start: int, block: Arrays) -> list[tuple[str, np.
     return [("id", queries.repeat(k)), ("rank", ranks), *((name, block[f"{name}s"].ravel()) for name in pair)]
 
 
-def _arrow_table(columns: list[tuple[str, np.ndarray]]) -> "pa.Table":
-    import pyarrow as pa
-
+def _arrow_table(columns: list[tuple[str, np.ndarray]]) -> pa.Table:
     arrays = []
     for name, column in columns:
         try:
@@ -316,8 +311,6 @@ def _as_cells(name: str, column: np.ndarray) -> np.ndarray:
 
 def _write_csv_lines(file: BinaryFile, result: ResultRows) -> None:
     """Write CSV to an open file, in whole lines of UTF-8."""
-    import pyarrow.csv
-
     with result.stream() as blocks:
         for number, (start, block) in enumerate(blocks):
             columns = _columns(result.names, start, block)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamhash.data.history import position_of
-from streamhash.schema import KINDS_IN_WORDS, Position
+from streamhash.data.history import is_followed
+from streamhash.schema import Position
 from streamhash.settings import option
 from streamhash.storage.manifest import Cursor, Manifest, Span
 from streamhash.storage.snapshot import Removed, Snapshot
@@ -78,12 +78,6 @@ def heirs(removed: Removed) -> np.ndarray:
     return found
 
 
-def is_followed(cursor: Cursor, data: Snapshot) -> bool:
-    """Say whether a data set is the cursor's, and has all of the history that the model has seen."""
-    has_all_rows = cursor.spans[-1].stop <= data.manifest.next_serial
-    return has_all_rows and position_of(data, cursor.position) == cursor.position
-
-
 def is_ahead_of_rollback(model: Manifest, data: Snapshot) -> bool:
     """Say whether a model has nothing but rows of a data set, which has since undone changes that the model took."""
     if not (cursor := model.cursor) or cursor.position.generation != data.manifest.generation:
@@ -94,19 +88,3 @@ def is_ahead_of_rollback(model: Manifest, data: Snapshot) -> bool:
 def advise_afresh() -> str:
     """Return the advice for a model that cannot follow a data set."""
     return f"To start afresh from this data set, fit with {option('overwrite', True)}."
-
-
-def require_followed(model: Manifest, data: Snapshot) -> None:
-    """Refuse a data set that is not the model's, or that has no labels, or other ids or columns."""
-    cursor, where = model.cursor, data.files.location
-    if cursor and not is_followed(cursor, data) and not is_ahead_of_rollback(model, data):
-        cause = "is another data set than the one that the model follows, or has been ingested afresh since"
-        if cursor.position.generation == data.manifest.generation:
-            cause = "lacks changes that the model has taken from it, so it must be an older or a separate copy"
-        raise ValueError(f"{where} {cause}. Nothing was changed. {advise_afresh()}")
-    if model.n_bits and model.schema.id_kind != data.schema.id_kind:
-        own, other = (KINDS_IN_WORDS[one.schema.id_kind] for one in (model, data))
-        problem = f"The model has {own} ids, but {where} has {other} ids, so their rows cannot be matched."
-        raise ValueError(f"{problem} {advise_afresh()}")
-    if data.schema.labels is None:
-        raise ValueError(f"{where} has no labels. Ingest its files again with {option('labels')}.")

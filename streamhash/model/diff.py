@@ -13,8 +13,7 @@ import pandas as pd
 
 from streamhash.arrays.blocks import Matrix, fingerprints, is_sparse
 from streamhash.arrays.labels import vote_totals
-from streamhash.data.history import examples_in, receipts_in
-from streamhash.data.ledger import MOVED, TAKEN, Ledger
+from streamhash.data.history import examples_in, fresh_rows
 from streamhash.model.cursor import advise_afresh, heirs, is_ahead_of_rollback, model_serials, untaken, within
 from streamhash.model.model import Model
 from streamhash.schema import DEFAULT
@@ -57,9 +56,7 @@ class _Pairs:
 
 
 def _mixed(*columns: np.ndarray) -> np.ndarray:
-    return reduce(
-        lambda words, column: pd.util.hash_array(words + column.astype(np.uint64)), columns, np.zeros(1, "u8")
-    )
+    return reduce(lambda words, more: pd.util.hash_array(words + more.astype(np.uint64)), columns, np.zeros(1, "u8"))
 
 
 def _prints(codes: np.ndarray, labels: Matrix, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -171,7 +168,7 @@ def find_divergence(model: Model, data: Snapshot, cursor: Cursor) -> Divergence:
     snapshot, pending = model.snapshot, data.removed_since(cursor.position.n_removed)
     held = model_serials(cursor, data, pending.serials)
     tracked = [range(span.first, span.first + span.n_rows) for span in cursor.spans]
-    lacked, given = untaken(cursor, data), files_taken(snapshot, data)
+    lacked, given = untaken(cursor, data), fresh_rows(data, snapshot)
     was_deleted = (held >= 0) & ~snapshot.is_live(held)
     was_given = within(given, pending.serials) & within(lacked, pending.serials)  # in a file that the model got itself
     heirs_of_held = heirs(pending)[was_deleted | was_given]
@@ -222,7 +219,9 @@ class Comparison:
         deleted = removed.serials[removed.successors == NO_SUCCESSOR]
         # How many rows have been deleted from the data set and are no longer on disk, so that their ids are unknown.
         self.n_forgotten = len(deleted)
-        fresh, once_held = [receipt.fresh for receipt in receipts_in(data)], _once_held(model.snapshot, data)
+        fresh, once_held = fresh_rows(data), []
+        if manifest.next_serial != sum(segment.size for segment in manifest.segments):  # it lost rows without a trace
+            once_held = fresh_rows(data, model.snapshot) or [range(data.manifest.next_serial)]
         corrected = heirs(removed)[within(once_held, removed.serials)]
         n_shared = n_same_code = 0
         for rows in _pairings(model, data, None):
@@ -257,16 +256,3 @@ class Comparison:
             self.changes.added = self.untraced
         if data.schema.id_kind == DEFAULT:  # such a data set can only have grown
             self.changes.added, self.changes.replaced = self.extra, self.differing
-
-
-def files_taken(model: Snapshot, data: Snapshot) -> list[range]:
-    """Return the serial numbers of the data set's rows from the files that a model has noted, corrections aside."""
-    receipts, ledger = receipts_in(data), Ledger(model.keys)
-    return [receipt.fresh for receipt in receipts if ledger.status_of(receipt.files) in (TAKEN, MOVED)]
-
-
-def _once_held(model: Snapshot, data: Snapshot) -> list[range]:
-    """Return the data set's serial numbers of the rows that the model may have had, and lost without a trace."""
-    if model.manifest.next_serial == sum(segment.size for segment in model.manifest.segments):
-        return []
-    return files_taken(model, data) or [range(data.manifest.next_serial)]

@@ -10,23 +10,14 @@ import numpy as np
 
 from streamhash.arrays.blocks import ArrayLike
 from streamhash.data.dataset import Added
-from streamhash.data.history import examples_in, open_data_set, receipts_in
-from streamhash.data.ledger import (
-    MOVED,
-    FilePlan,
-    FileVersion,
-    Ledger,
-    files_in,
-    first_stored_bag,
-    named_files,
-    require_deletions_kept,
-    rows_key_of,
-)
+from streamhash.data.history import examples_in, is_followed, open_data_set, receipts_in, require_deletions_kept
+from streamhash.data.ledger import MOVED, FilePlan, FileVersion, Ledger, files_in, named_files, rows_key_of
 from streamhash.data.opening import select_stored
 from streamhash.data.read import open_units, require_labels, with_own_votes
+from streamhash.data.spool import require_new_bags
 from streamhash.formats import Unit, Units, find_units, require_files
 from streamhash.formats.sources import Paths
-from streamhash.model.cursor import advance, heirs, is_followed, model_serials, within
+from streamhash.model.cursor import advance, heirs, model_serials, within
 from streamhash.model.model import Model, Voters
 from streamhash.settings import option
 from streamhash.storage.change import Admission
@@ -97,7 +88,7 @@ def add_files(
     ledger, named, additions = Ledger(model.snapshot.keys, store.files.location), named_files(paths), []
     for unit, versions in zip(units, ledger.versions_of(units), strict=True):
         if unit[0].is_file:
-            additions.append(_Addition(unit, versions, partial(_open_units, [unit], reading)))
+            additions.append(_of_files([unit], versions, reading))
         else:
             additions += _receipts(unit, reading, model.snapshot, replacing)
             named |= {version.location for one in additions if one.unit is unit for version in one.files}
@@ -107,7 +98,7 @@ def add_files(
     if vote_units:
         if replacing and votes.new:  # any item's labels may have changed
             new, files.n_skipped = additions, 0
-        new, n_erased = _with_votes(new, found, reading, votes, model.snapshot, ledger if replacing else None)
+        new, n_erased = _with_votes(new, found, reading, votes, model.snapshot, replacing)
     elif model.schema.bag:
         new = _bags_together(new, reading)
 
@@ -144,11 +135,9 @@ def _append(
     source, where = addition.unit[0], addition.files[0].location
     require_labels(examples, source)
     examples.schema.require_suitable(model.manifest.kind, bool(model.schema.bag))
-    if source.is_file and not replacing and (bag := first_stored_bag(model.snapshot, examples)) is not None:
-        raise ValueError(
-            f"{model.store.files.location} already has the bag {bag!r}. Add all rows of a bag in one run, or pass "
-            f"{option('replace', True)} to replace the bag whole."
-        )
+    if source.is_file and not replacing:
+        advice = f"Add all rows of a bag in one run, or pass {option('replace', True)} to replace the bag whole."
+        require_new_bags(examples, model.snapshot, advice)
     keys = [version.key for version in addition.files if version.key not in model.snapshot.keys]
     with model.change("add") as change:
         examples = examples.conform(model.schema, str(source), model.name)
@@ -167,13 +156,9 @@ def _append(
     return n_rows - change.n_erased, change.n_erased
 
 
-def _open_units(units: Sequence[Unit], reading: ReadState) -> Examples:
+def _of_files(units: Sequence[Unit], files: list[FileVersion], reading: ReadState) -> _Addition:
     """These are a commit of their own, and so report their own bad rows."""
-    return open_units(Units(units), reading.with_new_log())
-
-
-def _open_stored(data: Snapshot, serials: range, reading: ReadState) -> Examples:
-    return select_stored(examples_in(data, [serials]), reading, data.files.location)
+    return _Addition(units[0], files, partial(open_units, Units(units), reading.with_new_log()))
 
 
 def _receipts(unit: Unit, reading: ReadState, model: Snapshot, replacing: bool) -> Iterator[_Addition]:
@@ -182,13 +167,17 @@ def _receipts(unit: Unit, reading: ReadState, model: Snapshot, replacing: bool) 
     cursor = model.manifest.cursor
     cursor = cursor if cursor and is_followed(cursor, data) else None
     receipts, held = receipts_in(data), []
+
+    def open_rows(serials: range) -> Examples:
+        return select_stored(examples_in(data, [serials]), reading, data.files.location)
+
     for files, fresh, revised in receipts:
         serials = range(fresh.start, revised.stop) if replacing else fresh
         if is_known := all(version.key in model.keys for version in files):
             held.append(range(fresh.start, revised.stop))
         if is_known or data.n_live(serials):
             step = partial(_with_span, serials, data.manifest.n_removed) if cursor else None
-            yield _Addition(unit, files, partial(_open_stored, data, serials, reading), step)
+            yield _Addition(unit, files, partial(open_rows, serials), step)
     if data.manifest.removals:
         _require_no_other_changes(data, cursor, held, [] if replacing else [receipt.revised for receipt in receipts])
 
@@ -226,20 +215,15 @@ def _bags_together(additions: list[_Addition], reading: ReadState) -> list[_Addi
         return additions
     files, units = [version for one in tables for version in one.files], [one.unit for one in tables]
     others = [addition for addition in additions if not addition.unit[0].is_file]
-    return [*others, _Addition(units[0], files, partial(_open_units, units, reading))]
+    return [*others, _of_files(units, files, reading)]
 
 
 def _with_votes(
-    items: list[_Addition],
-    found: Units,
-    reading: ReadState,
-    votes: FilePlan[Unit],
-    model: Snapshot,
-    recounted: Ledger | None,
+    items: list[_Addition], found: Units, reading: ReadState, votes: FilePlan[Unit], model: Snapshot, replacing: bool
 ) -> tuple[list[_Addition], int]:
     """Return one addition for all new files, since any vote may be for an item in any of them, and the rows erased.
 
-    To replace rows, the votes are counted afresh, so all those that are in the ledger `recounted` must be there.
+    To replace rows, the votes are counted afresh, so all files of them that the model has noted must be there.
     """
     from streamhash.data.votes import LATE_VOTES, join_votes  # DuckDB is slow to import
 
@@ -248,15 +232,15 @@ def _with_votes(
     if not items and not votes.new:
         return [], 0
     if found.are_long:
-        tables = found.votes if recounted else [unit for unit, _ in votes.new]
+        tables = found.votes if replacing else [unit for unit, _ in votes.new]
         units = Units(tables, tables)
     elif items:
         units = Units([addition.unit for addition in items], found.votes)
     else:
         raise ValueError(f"{votes.new_files[0].location} is new, but none of the items are. {LATE_VOTES}")
-    joined = join_votes(units, reading, model, [unit for unit, _ in votes.new], replaces=bool(recounted))
-    if recounted and joined.n_replaced:
-        recounted.require_all_votes(found.votes)
+    joined = join_votes(units, reading, model, [unit for unit, _ in votes.new], replacing)
+    if replacing and joined.n_replaced:
+        Ledger(model.keys, model.files.location).require_all_votes(found.votes)
     reading.bad_rows.report()
     files = dict.fromkeys([*(version for addition in items for version in addition.files), *votes.new_files])
     return [_Addition(units.rows[0], list(files), joined.only_items, votes=votes.new_files)], joined.n_erased

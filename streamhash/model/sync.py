@@ -8,22 +8,14 @@ from functools import partial
 import numpy as np
 
 from streamhash.arrays.blocks import stack
-from streamhash.data.history import all_examples_in, examples_in, open_data_set, position_of, receipts_in
+from streamhash.data.history import all_examples_in, examples_in, fresh_rows, is_followed, open_data_set, position_of
 from streamhash.encoders.base import Encoded
 from streamhash.errors import ConflictError, RejectedChangeError, warn
 from streamhash.model.checks import require_learning, require_no_worse
-from streamhash.model.cursor import (
-    advance,
-    advise_afresh,
-    heirs,
-    is_ahead_of_rollback,
-    model_serials,
-    require_followed,
-    untaken,
-    within,
-)
+from streamhash.model.cursor import advance, advise_afresh, heirs, is_ahead_of_rollback, model_serials, untaken, within
 from streamhash.model.model import Method, Model, Voters
 from streamhash.model.sample import lump, lumped, lumped_predictions
+from streamhash.schema import KINDS_IN_WORDS
 from streamhash.settings import option
 from streamhash.storage.change import SYNCED, Admission, OvertakenError
 from streamhash.storage.files import Files
@@ -85,11 +77,24 @@ class _SyncPlan:
 
 
 def _open_both(store: Store, files: Files) -> tuple[Model, Snapshot]:
-    """Open the newest commit of a model and of its data set. The model comes first, so that it cannot be ahead."""
+    """Open the newest commit of a model and of its data set. The model comes first, so that it cannot be ahead.
+
+    A data set that is not the model's is refused, and so is one that has no labels, or other ids or columns.
+    """
     model = Model(store, store.catch_up())
-    data = open_data_set(files).snapshot
-    require_followed(model.manifest, data)
-    model.conform(examples_in(data, []), files.location)  # which refuses other columns
+    data, cursor, where = open_data_set(files).snapshot, model.manifest.cursor, files.location
+    if cursor and not is_followed(cursor, data) and not is_ahead_of_rollback(model.manifest, data):
+        cause = "is another data set than the one that the model follows, or has been ingested afresh since"
+        if cursor.position.generation == data.manifest.generation:
+            cause = "lacks changes that the model has taken from it, so it must be an older or a separate copy"
+        raise ValueError(f"{where} {cause}. Nothing was changed. {advise_afresh()}")
+    if model.manifest.n_bits and model.manifest.schema.id_kind != data.schema.id_kind:
+        own, other = (KINDS_IN_WORDS[one.schema.id_kind] for one in (model.manifest, data))
+        problem = f"The model has {own} ids, but {where} has {other} ids, so their rows cannot be matched."
+        raise ValueError(f"{problem} {advise_afresh()}")
+    if data.schema.labels is None:
+        raise ValueError(f"{where} has no labels. Ingest its files again with {option('labels')}.")
+    model.conform(examples_in(data, []), where)  # which refuses other columns
     return model, data
 
 
@@ -158,7 +163,7 @@ def _require_as_planned(start: Manifest, plan: _SyncPlan, store: Snapshot) -> No
 
 def _new_rows(data: Snapshot, ranges: Sequence[range]) -> tuple[list[tuple[range, int]], list[range]]:
     """Count the live rows in each range, and find where those that are no corrections lie among them all."""
-    fresh, taken, checked, n_rows = [receipt.fresh for receipt in receipts_in(data)], [], [], 0
+    fresh, taken, checked, n_rows = fresh_rows(data), [], [], 0
     for serials in ranges:
         ends = {end for one in fresh for end in (one.start, one.stop) if end in serials} | {serials.start, serials.stop}
         first = n_rows
@@ -175,9 +180,7 @@ def _has_files_by_other_ways(model: Snapshot, data: Snapshot, cursor: Cursor) ->
     """Say whether a model with no ids was given files of the data set directly. Only a comparison finds their rows."""
     if data.schema.ids or model.manifest.next_serial == sum(span.n_rows for span in cursor.spans):
         return False
-    from streamhash.model.diff import files_taken  # pandas is slow to import
-
-    starts = np.array([serials.start for serials in files_taken(model, data)], np.int64)
+    starts = np.array([serials.start for serials in fresh_rows(data, model)], np.int64)
     return bool(within(untaken(cursor, data), starts).any())
 
 
@@ -192,19 +195,15 @@ def _plan_by_serials(model: Model, data: Snapshot, cursor: Cursor) -> _SyncPlan:
     if cursor.agreed == model.manifest.tally:
         return plan
     if not data.schema.ids:
-        warning = f"Rows were added or deleted in the model alone, and not in {data.files.location}. They stay so."
-        return replace(plan, agrees=False, warning=warning)
-    from streamhash.model.diff import find_divergence
+        stay = f"Rows were added or deleted in the model alone, and not in {data.files.location}. They stay so."
+        return replace(plan, agrees=False, warning=stay)
+    from streamhash.model.diff import find_divergence  # pandas is slow to import
 
     found = find_divergence(model, data, cursor)
-    return _SyncPlan(
-        cursor,
-        Synced(added=0, replaced=n_replaced + len(found.replaced), deleted=plan.counts.deleted + len(found.deleted)),
-        np.concatenate([plan.dropped, found.replaced, found.deleted]),
-        kept_out=found.kept_out,
-        agrees=not found.lasting and not found.n_own,
-        warning=f"{found.lasting.explained(data)} Until then, a refit is refused." if found.lasting else None,
-    )
+    counts = replace(counts, replaced=n_replaced + len(found.replaced), deleted=counts.deleted + len(found.deleted))
+    dropped, agrees = np.concatenate([plan.dropped, found.replaced, found.deleted]), not (found.lasting or found.n_own)
+    warning = f"{found.lasting.explained(data)} Until then, a refit is refused." if found.lasting else None
+    return _SyncPlan(cursor, counts, dropped, kept_out=found.kept_out, agrees=agrees, warning=warning)
 
 
 def _plan_by_ids(model: Model, data: Snapshot, force: bool) -> _SyncPlan:
@@ -218,19 +217,15 @@ def _plan_by_ids(model: Model, data: Snapshot, force: bool) -> _SyncPlan:
     is_undoing = is_ahead_of_rollback(model.manifest, data)
     if found.changes and not is_undoing:
         raise ValueError(f"{ambiguous} {found.changes.explained(data)}")
-    n_alike, removed = found.n_alike, data.removed_since(0).serials
-    start = position_of(data)._replace(next_serial=0, n_removed=0)
     if found.untraced.count > found.n_forgotten and not (is_undoing or force):
         raise RejectedChangeError(
             f"The model has {found.untraced}, that {where} lacks and has never deleted, so nothing was changed. Ingest "
             f"those rows, or pass {option('force', True)} to delete them from the model."
         )
-    return _SyncPlan(
-        Cursor(start, (Span(0, n_alike, 0, n_alike, 0, 0),), None),
-        Synced(added=found.missing.count, replaced=found.differing.count, deleted=found.extra.count),
-        removed[removed < n_alike],
-        drop_from=n_alike,
-    )
+    n_alike, removed = found.n_alike, data.removed_since(0).serials
+    cursor = Cursor(position_of(data)._replace(next_serial=0, n_removed=0), (Span(0, n_alike, 0, n_alike, 0, 0),), None)
+    counts = Synced(added=found.missing.count, replaced=found.differing.count, deleted=found.extra.count)
+    return _SyncPlan(cursor, counts, removed[removed < n_alike], drop_from=n_alike)
 
 
 def refit(store: Store, files: Files, method: Method, voters_of: Callable[[Model], Voters] | None) -> Model:

@@ -154,7 +154,8 @@ class Publisher:
                 self._deliver(change, half, notes, added)
             return
         known = change.start.keys
-        for files, segments, key, labels, votes in deliveries:
+        for delivery in deliveries:
+            files, segments, key, _, votes = delivery
             if votes is not None and _state_of(change.start) != _state_of(self._start):
                 raise StaleVotesError
             if key in known or key in notes:
@@ -164,7 +165,7 @@ class Publisher:
                 change.append(segments)
                 note = Note("ingest", sum(segment.size for segment in segments)) if segments else Note(MOVED)
             else:
-                note, n_erased = _revise(change, segments, files[0].location, self._replaces_rows, labels)
+                note, n_erased = _revise(change, delivery, self._replaces_rows)
                 added["erased"] += n_erased
             keys = [version.key for version in files if version.key not in known and version.key not in notes]
             notes |= dict.fromkeys(keys, Note(note.kind)) | dict.fromkeys(keys[:1], note)  # the first counts all rows
@@ -220,14 +221,12 @@ def _match(data: Snapshot, ids: Reader, where: str, replacing: bool = True) -> t
     return states, serials[order], rows[order]
 
 
-def _sorted_out(
-    change: Change, written: Sequence[Segment], where: str, replacing: bool
-) -> tuple[Sequence[Segment], _Revision]:
+def _sorted_out(change: Change, delivery: Delivery, replacing: bool) -> tuple[Sequence[Segment], _Revision]:
     """Sort the rows of a file, which have been written as they came, into new ones and replacements."""
-    data = change.draft
+    data, written = change.draft, delivery.segments
     rows = examples_in(data.with_segments(written), with_votes=True)
     assert rows.ids
-    states, serials, replacements = _match(data, rows.ids, where, replacing)
+    states, serials, replacements = _match(data, rows.ids, delivery.files[0].location, replacing)
 
     def segments_with(state: int) -> list[Segment]:
         if (states == state).all():
@@ -267,19 +266,17 @@ def _relabelling(change: Change, labels: NewLabels) -> _Revision:
     return _Revision(segments, serials, np.arange(len(serials)), int(np.count_nonzero(states == _ERASED)))
 
 
-def _revise(
-    change: Change, written: Sequence[Segment], where: str, replacing: bool, labels: NewLabels | None
-) -> tuple[Note, int]:
+def _revise(change: Change, delivery: Delivery, replacing: bool) -> tuple[Note, int]:
     """Add written rows and then new labels, or refuse them and leave the change as it is.
 
     Returns what to note of it, and how many rows were left out as erased.
     """
-    fresh, revisions = written, []
-    if written and change.draft.schema.ids:
-        fresh, revision = _sorted_out(change, written, where, replacing)
+    fresh, revisions = delivery.segments, []
+    if fresh and change.draft.schema.ids:
+        fresh, revision = _sorted_out(change, delivery, replacing)
         revisions.append(revision)
-    if labels:
-        revisions.append(_relabelling(change, labels))
+    if delivery.labels:
+        revisions.append(_relabelling(change, delivery.labels))
     start = change.draft.manifest.next_serial
     change.append(fresh)
     middle = change.draft.manifest.next_serial

@@ -6,7 +6,6 @@ That is when rows have been changed in the model alone, or when it has no cursor
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -150,46 +149,38 @@ class OwnChanges:
         return f"Rows were changed in the model alone, and not in {data.files.location} ({changes}). {advice}"
 
 
-class Divergence(NamedTuple):
-    """How a model that has been changed alone stands to the data set that it follows."""
+class Divergence:
+    """How a model that was changed alone stands to its data set, by their ids. Only its own rows are fully compared."""
 
-    changes: OwnChanges  # what a refit would discard, and `lasting` those of them that a sync does not settle
-    lasting: OwnChanges
-    # The serial numbers of the model's own rows for whose ids the data set has gained a row, or has lost it.
-    replaced: np.ndarray
-    deleted: np.ndarray
-    # The data set's serial numbers of new rows that were deleted from the model, or that only correct such a row.
-    kept_out: np.ndarray
-    n_own: int  # how many of the model's own rows are left after a sync
-
-
-def find_divergence(model: Model, data: Snapshot, cursor: Cursor) -> Divergence:
-    """Compare a model with its data set, both of which have ids. Only the model's own rows are compared in full."""
-    snapshot, pending = model.snapshot, data.removed_since(cursor.position.n_removed)
-    held = model_serials(cursor, data, pending.serials)
-    tracked = [range(span.first, span.first + span.n_rows) for span in cursor.spans]
-    lacked, given = untaken(cursor, data), fresh_rows(data, snapshot)
-    was_deleted = (held >= 0) & ~snapshot.is_live(held)
-    was_given = within(given, pending.serials) & within(lacked, pending.serials)  # in a file that the model got itself
-    heirs_of_held = heirs(pending)[was_deleted | was_given]
-    changes, lasting, n_own = OwnChanges(), OwnChanges(), 0
-    found = [[np.empty(0, np.int64)] * 3]
-    for rows in _pairings(model, data, _own_ids(snapshot, tracked)):
-        own, is_new = rows.model & ~within(tracked, rows.serials), rows.data & within(lacked, rows.serials)
-        in_data, lacking = rows.has(rows.data), rows.data & ~rows.has(rows.model)
-        replaced = own & rows.has(is_new)
-        deleted = own & ~in_data & rows.has(rows.left_data & np.isin(rows.serials, pending.serials))
-        lacking &= erasures(snapshot, rows.ids) == NEVER_ERASED  # a fit or a sync leaves the erased ones out by itself
-        kept_out = lacking & is_new & (within(given, rows.serials) | np.isin(rows.serials, heirs_of_held))
-        differing = own & in_data & ~rows.has_twin(rows.data, rows.contents)
-        for kind, settled in ((changes, deleted), (lasting, deleted | replaced)):
-            kind.added.note(rows, own & ~in_data & ~settled)
-            kind.deleted.note(rows, (lacking & ~is_new) | kept_out)
-            kind.replaced.note(rows, differing & ~settled)
-        found.append([rows.serials[mask] for mask in (replaced, deleted, kept_out)])
-        n_own += int(np.count_nonzero(own & ~replaced & ~deleted))
-    replaced, deleted, kept_out = map(np.concatenate, zip(*found, strict=True))
-    return Divergence(changes, lasting, replaced, deleted, kept_out, n_own)
+    def __init__(self, model: Model, data: Snapshot, cursor: Cursor) -> None:
+        self.changes = OwnChanges()  # what a refit would discard
+        self.lasting = OwnChanges()  # those of them that a sync does not settle
+        self.n_own = 0  # how many of the model's own rows are left after a sync
+        snapshot, pending = model.snapshot, data.removed_since(cursor.position.n_removed)
+        held = model_serials(cursor, data, pending.serials)
+        tracked = [range(span.first, span.first + span.n_rows) for span in cursor.spans]
+        lacked, given = untaken(cursor, data), fresh_rows(data, snapshot)  # the latter came to the model in files
+        was_deleted = (held >= 0) & ~snapshot.is_live(held)
+        was_given = within(given, pending.serials) & within(lacked, pending.serials)
+        heirs_of_held = heirs(pending)[was_deleted | was_given]
+        found = [[np.empty(0, np.int64)] * 3]
+        for rows in _pairings(model, data, _own_ids(snapshot, tracked)):
+            own, is_new = rows.model & ~within(tracked, rows.serials), rows.data & within(lacked, rows.serials)
+            in_data, lacking = rows.has(rows.data), rows.data & ~rows.has(rows.model)
+            replaced = own & rows.has(is_new)
+            deleted = own & ~in_data & rows.has(rows.left_data & np.isin(rows.serials, pending.serials))
+            lacking &= erasures(snapshot, rows.ids) == NEVER_ERASED  # a fit or a sync leaves out the erased by itself
+            kept_out = lacking & is_new & (within(given, rows.serials) | np.isin(rows.serials, heirs_of_held))
+            differing = own & in_data & ~rows.has_twin(rows.data, rows.contents)
+            for kind, settled in ((self.changes, deleted), (self.lasting, deleted | replaced)):
+                kind.added.note(rows, own & ~in_data & ~settled)
+                kind.deleted.note(rows, (lacking & ~is_new) | kept_out)
+                kind.replaced.note(rows, differing & ~settled)
+            found.append([rows.serials[mask] for mask in (replaced, deleted, kept_out)])
+            self.n_own += int(np.count_nonzero(own & ~replaced & ~deleted))
+        # The serial numbers of the model's own rows for whose ids the data set has gained a row, or has lost it. Then
+        # the data set's, of new rows that were deleted from the model, or that only correct such a row.
+        self.replaced, self.deleted, self.kept_out = map(np.concatenate, zip(*found, strict=True))
 
 
 def _own_ids(snapshot: Snapshot, tracked: Sequence[range]) -> IdSet | None:

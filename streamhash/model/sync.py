@@ -197,11 +197,12 @@ def _plan_by_serials(model: Model, data: Snapshot, cursor: Cursor) -> _SyncPlan:
     if not data.schema.ids:
         stay = f"Rows were added or deleted in the model alone, and not in {data.files.location}. They stay so."
         return replace(plan, agrees=False, warning=stay)
-    from streamhash.model.diff import find_divergence  # pandas is slow to import
+    from streamhash.model.diff import Divergence  # pandas is slow to import
 
-    found = find_divergence(model, data, cursor)
+    found = Divergence(model, data, cursor)
     counts = replace(counts, replaced=n_replaced + len(found.replaced), deleted=counts.deleted + len(found.deleted))
-    dropped, agrees = np.concatenate([plan.dropped, found.replaced, found.deleted]), not (found.lasting or found.n_own)
+    dropped = np.concatenate([plan.dropped, found.replaced, found.deleted])
+    agrees = not found.lasting and not found.n_own
     warning = f"{found.lasting.explained(data)} Until then, a refit is refused." if found.lasting else None
     return _SyncPlan(cursor, counts, dropped, kept_out=found.kept_out, agrees=agrees, warning=warning)
 
@@ -238,9 +239,9 @@ def refit(store: Store, files: Files, method: Method, voters_of: Callable[[Model
     # Its commit fails if any row has changed since the ones that are compared here.
     created = Store.create(open_files(None) if store.files.in_memory else store.files, True, replaced=model.snapshot)
     if old.n_bits and not (cursor and cursor.agreed == old.tally):
-        from streamhash.model.diff import Comparison, find_divergence
+        from streamhash.model.diff import Comparison, Divergence
 
-        found = find_divergence(model, data, cursor) if cursor and data.schema.ids else Comparison(model, data)
+        found = Divergence(model, data, cursor) if cursor and data.schema.ids else Comparison(model, data)
         if found.changes:
             raise ValueError(f"A refit would discard changes, so nothing was done. {found.changes.explained(data)}")
     judge = voters_of and partial(_judge_refit, model, data, voters_of)

@@ -7,11 +7,11 @@ import numpy as np
 
 from streamhash.arrays.blocks import Matrix, as_features, csr_parts, is_sparse, require_finite
 from streamhash.encoders.base import Learned
-from streamhash.encoders.diagnostics import RowSurvey, check_fit, survey_picks
+from streamhash.encoders.diagnostics import Survey, check_fit, survey_picks
 from streamhash.encoders.linear import LinearHash, orientation
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import signed_sum_dense, signed_sum_sparse, weighted_sums
-from streamhash.learning.sampling import draw_sample, pick_rows
+from streamhash.learning.sampling import Extremes, draw_sample, pick_rows, picked, squared_distances
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.passes import Rows
@@ -40,33 +40,31 @@ def learn_bcldl(rows: Rows, n_bits: int, max_samples: int | None, random: np.ran
         workspace.require(needs, "Use fewer features, labels or bits")
         if size == rows.n:
             rows.keep("features")
-            hasher, correlation, survey = _learn_bits(rows, n_bits)
+            hasher, survey = _learn_bits(rows, n_bits)
         else:
             picks = pick_rows(rows.n, size, random)
             sample = draw_sample(rows, picks, workspace)
             columns = {"features": Column(sample.features, as_features), "labels": Column(sample.labels, np.asarray)}
             with Rows(columns) as sampled:
-                hasher, correlation, survey = _learn_bits(sampled, n_bits)
-            survey = replace(survey, extremes=replace(survey.extremes, numbers=picks[survey.extremes.numbers]))
-        check_fit(hasher, correlation, survey, features, size)
+                hasher, survey = _learn_bits(sampled, n_bits)
+            survey = survey._replace(extremes=replace(survey.extremes, numbers=picks[survey.extremes.numbers]))
+        check_fit(hasher, survey, features, size)
     return Learned(hasher, {})
 
 
-def _learn_bits(rows: Rows, n_bits: int) -> tuple[LinearHash, np.ndarray, RowSurvey]:
+def _learn_bits(rows: Rows, n_bits: int) -> tuple[LinearHash, Survey]:
     """Learn each bit as the direction that best explains what the earlier bits left of the label similarity.
 
-    In the paper's symbols `correlation` is M = X̄ᵀD̄, `residual` is G, `direction` is w, and the signed sum
-    is v = X̄ᵀA. X̄ is the centred features with a column of ones. The similarity S = D̄D̄ᵀ is never formed.
-    Beside the hash, this returns M and a survey of the rows, whose targets are D̄.
+    In the paper's symbols the targets are D̄, `correlation` is M = X̄ᵀD̄, `residual` is G, `direction` is w, and the
+    signed sum is v = X̄ᵀA. X̄ is the centred features with a column of ones. The similarity S = D̄D̄ᵀ is never formed.
     """
     both, vector_bytes = ["features", "labels"], 8 * rows.columns["features"].reader.shape[1]
     centre, mean_labels = (total / rows.n for total in rows.reduce(_totals, both, result_bytes=vector_bytes))
-    correlate = partial(_correlation, centre, mean_labels, survey_picks(rows))
-    correlation, survey = rows.reduce(correlate, both, numbered=True, result_bytes=vector_bytes * len(mean_labels))
-    directions = np.zeros((len(centre) + 1, n_bits))
+    work = partial(_survey, centre, mean_labels, survey_picks(rows))
+    survey = Survey(*rows.reduce(work, both, numbered=True, result_bytes=vector_bytes * len(mean_labels)))
+    correlation, directions = survey.correlation, np.zeros((len(centre) + 1, n_bits))
     if correlation.any():
-        largest = max(correlation.max(), -correlation.min())
-        residual = _LowRank(len(directions), len(correlation) + n_bits, unit=largest)
+        residual = _LowRank(len(directions), len(correlation) + n_bits, unit=max(correlation.max(), -correlation.min()))
         for column in correlation:
             residual.add_outer(column, n_bits)
         for bit in range(n_bits):
@@ -74,7 +72,7 @@ def _learn_bits(rows: Rows, n_bits: int) -> tuple[LinearHash, np.ndarray, RowSur
             if bit + 1 < n_bits:
                 signed_sum = partial(_signed_sum, centre, direction)
                 residual.add_outer(rows.reduce(signed_sum, ["features"], result_bytes=vector_bytes), -1)
-    return LinearHash(centre, directions[:-1], -directions[-1]), correlation, survey
+    return LinearHash(centre, directions[:-1], -directions[-1]), survey
 
 
 def _weighted_sums(features: Matrix, centre: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -94,14 +92,19 @@ def _totals(features: Matrix, labels: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return total, np.ascontiguousarray(labels.T).sum(axis=1)  # this way round, NumPy sums pairwise
 
 
-def _correlation(
+def _survey(
     centre: np.ndarray, mean_labels: np.ndarray, picks: np.ndarray, features: Matrix, labels: np.ndarray, first_row: int
-) -> tuple[np.ndarray, RowSurvey]:
-    deviations = labels - mean_labels
-    lengths = np.sqrt(np.einsum("ij,ij->i", deviations, deviations))
-    deviations /= np.where(lengths > _ROUNDING, lengths, np.inf)[:, None]
-    correlation = np.column_stack([_weighted_sums(features, centre, deviations), deviations.sum(axis=0)])
-    return correlation, RowSurvey.of(features, deviations, centre, picks, first_row)
+) -> Survey:
+    targets = labels - mean_labels
+    lengths = np.sqrt(np.einsum("ij,ij->i", targets, targets))
+    targets /= np.where(lengths > _ROUNDING, lengths, np.inf)[:, None]
+    correlation = np.column_stack([_weighted_sums(features, centre, targets), targets.sum(axis=0)])
+    distances, shares = squared_distances(features, centre), picked(picks, first_row, features, targets)
+    with np.errstate(over="ignore"):
+        squares = float(distances.sum())
+    # A row can drag the centre so far that every distance from it overflows.
+    extremes = Extremes.of(features, first_row, distances if np.isfinite(squares) else None)
+    return Survey(correlation, squares, float(np.vdot(targets, targets)), extremes, shares)
 
 
 def _signed_sum(centre: np.ndarray, direction: np.ndarray, features: Matrix) -> np.ndarray:
@@ -119,7 +122,6 @@ class _LowRank:
         self._rank, self._unit = 0, unit
 
     def add_outer(self, vector: np.ndarray, weight: float) -> None:
-        """Add `weight` times the outer product of a vector with itself."""
         rest = vector = vector / self._unit  # so that squares neither overflow nor vanish
         basis = self._basis[: self._rank]
         for _ in range(2):  # the second round removes what rounding left of the first

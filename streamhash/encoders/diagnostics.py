@@ -5,7 +5,7 @@ second pass takes at almost no cost.
 """
 
 import logging
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from streamhash.encoders.linear import LinearHash
 from streamhash.errors import warn
 from streamhash.index.votes import mean_labels_among
 from streamhash.learning.landmarks import column_statistics
-from streamhash.learning.sampling import Extremes, joined, pick_rows, picked, squared_distances
+from streamhash.learning.sampling import Extremes, joined, pick_rows, squared_distances
 from streamhash.runtime.passes import Rows
 
 logger = logging.getLogger(__name__)
-
 
 _FEW_ROWS = 50
 
@@ -63,45 +62,28 @@ def survey_picks(rows: Rows) -> np.ndarray:
     return pick_rows(rows.n, size, np.random.default_rng(0))
 
 
-@dataclass(frozen=True)
-class RowSurvey:
-    """Notes on some rows. Those of consecutive blocks add up."""
+class Survey(NamedTuple):
+    """What BC-LDL's second pass finds in some rows. Those of consecutive blocks add up."""
 
+    correlation: np.ndarray  # of the targets with the centred features and a column of ones
     # The sums of the squares of the centred features, and of the targets.
     feature_squares: float
     target_squares: float
     extremes: Extremes  # the rows that are farthest apart
     shares: list[list[Block]]  # the features and targets of the picked rows
 
-    @classmethod
-    def of(
-        cls, features: Matrix, targets: np.ndarray, centre: np.ndarray, picks: np.ndarray, first_row: int
-    ) -> "RowSurvey":
-        """Take notes on a block."""
-        distances = squared_distances(features, centre)
-        with np.errstate(over="ignore"):
-            squares = float(distances.sum())
-        # A row can drag the centre so far that every distance from it overflows.
-        extremes = Extremes.of(features, first_row, distances if np.isfinite(squares) else None)
-        return cls(squares, float(np.vdot(targets, targets)), extremes, picked(picks, first_row, features, targets))
 
-    def __add__(self, later: "RowSurvey") -> "RowSurvey":
-        return RowSurvey(*(own + other for own, other in zip(vars(self).values(), vars(later).values(), strict=True)))
-
-
-def check_fit(hasher: LinearHash, correlation: np.ndarray, survey: RowSurvey, source: Reader, n_rows: int) -> None:
+def check_fit(hasher: LinearHash, survey: Survey, source: Reader, n_rows: int) -> None:
     """Refuse BC-LDL's hash if one of its `n_rows` of `source` is extreme, and warn if it is of no use."""
     features, targets = joined(survey.shares)
     apart = squared_distances(survey.extremes.rows)[1]
     if apart >= min(_SUSPECT_SQUARES, n_rows / 2) * survey.feature_squares / n_rows:  # they deserve a closer look
         survey.extremes.refuse(ArrayReader(features), n_rows, source)
-    if targets.shape[1] > 1 and (finding := _find_fault(hasher, correlation, survey, features, targets, n_rows)):
+    if targets.shape[1] > 1 and (finding := _find_fault(hasher, survey, features, targets, n_rows)):
         warn(nothing_learned(finding, ArrayReader(features), ArrayReader(targets), n_rows))
 
 
-def _find_fault(
-    hasher: LinearHash, correlation: np.ndarray, survey: RowSurvey, features: Matrix, targets: np.ndarray, n_rows: int
-) -> str | None:
+def _find_fault(hasher: LinearHash, survey: Survey, features: Matrix, targets: np.ndarray, n_rows: int) -> str | None:
     """Return what shows that a hash is of no use, if anything does. The features and targets are the survey's."""
     code = hasher.encode(features[:1])
     if all((hasher.encode(rows) == code).all() for rows in (features[:16], survey.extremes.rows, features)):
@@ -110,7 +92,7 @@ def _find_fault(
         return None
 
     # If the rows were shuffled against their labels, the squared correlation would have the mean `by_chance`.
-    correlation, target_sums = correlation[:, :-1], correlation[:, -1]
+    correlation, target_sums = survey.correlation[:, :-1], survey.correlation[:, -1]
     target_variance = (survey.target_squares - target_sums @ target_sums / n_rows) / (n_rows - 1)
     by_chance = survey.feature_squares * float(target_variance)
     if not 1e-200 < by_chance < 1e200:  # the squares have vanished or overflowed

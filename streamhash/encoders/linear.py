@@ -44,8 +44,7 @@ class LinearHash(Encoder):
         if is_sparse(block):
             require_finite(block)
             encode_sparse(*csr_parts(block), self.directions, self._sparse_thresholds, codes.view(np.uint8))
-            return codes
-        if not self._encode_dense(frozen(block), codes.view(np.uint8)):
+        elif not self._encode_dense(frozen(block), codes.view(np.uint8)):
             require_finite(block)
         return codes
 

@@ -104,15 +104,14 @@ def _threshold(fit: Fit, always_labelled: bool) -> float:
 
 def _find_fault(fit: Fit) -> str | None:
     """Compare the held-out rows' losses with those of the mean labels, as a paired test. Returns any warning."""
-    problem, gains, weights = fit.problem, [np.empty(0)], [np.empty(0)]
+    problem, gains = fit.problem, [np.empty(0)]
     has_one_answer = problem.shape.n_labels == 1 and problem.loss is KL_DIVERGENCE  # which has its own warning
     if has_one_answer or not problem.folds.holds_out:
         return None
-    for labels, predictions, own_weights in fit.held_out_labels():
+    for labels, predictions, weights in fit.held_out_labels():
         of_mean = problem.loss.per_row(labels, np.broadcast_to(problem.mean_labels, labels.shape))
-        gains.append(of_mean - problem.loss.per_row(labels, predictions))
-        weights.append(own_weights / problem.mean_weight)
-    weighted = np.concatenate(gains) * np.concatenate(weights)
+        gains.append((of_mean - problem.loss.per_row(labels, predictions)) * (weights / problem.mean_weight))
+    weighted = np.concatenate(gains)
     if weighted.sum() > _MIN_STANDARD_ERRORS * np.sqrt(np.square(weighted).sum()) + 1e-6 * len(weighted):
         return None
     finding = "its network predicts held-out rows no better than the mean does"
@@ -211,8 +210,7 @@ class NeuralHash(Encoder):
 
         uncut = cls(predictor, [label_directions, *content], np.zeros(n_bits))
         projections = uncut._projections(*predictor.predict(first[: _CUT_VALUES // max(n_bits, n_labels)]))
-        thresholds = cut_between(projections, quantiles)
-        return cls(predictor, [label_directions, *content], thresholds, fit.problem.vote_strength)
+        return cls(predictor, uncut._projection, cut_between(projections, quantiles), fit.problem.vote_strength)
 
     @property
     def row_bytes(self) -> int:

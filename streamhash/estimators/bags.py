@@ -1,18 +1,16 @@
 """Estimators of bags. MIMLH is from Liu and Xu, "A Framework of Hashing for Multi-instance Multi-label Learning"."""
 
 from collections.abc import Callable
-from functools import partial
 from numbers import Real
-from typing import Literal, Self, cast
+from typing import Literal, Self
 
 import numpy as np
 
-from streamhash.arrays.blocks import ArrayLike, BagBlock, Result
+from streamhash.arrays.blocks import ArrayLike, Result
 from streamhash.arrays.inputs import require_same_rows
 from streamhash.data.inputs import labels_for
-from streamhash.encoders.base import Learned
 from streamhash.encoders.mimlh.learn import MAX_MEDOIDS, Recipe, learn_mimlh
-from streamhash.encoders.mimlh.stages import Stages
+from streamhash.encoders.mimlh.stages import decide
 from streamhash.errors import one_of, whole_number
 from streamhash.estimators.base import Seed, StoredEstimator, generator
 from streamhash.estimators.neural import NeuralEstimator
@@ -20,10 +18,9 @@ from streamhash.index.rows import MAX_BITS
 from streamhash.learning.network.layers import CROSS_ENTROPY
 from streamhash.metrics import mean_of, padded
 from streamhash.model.model import Learn
-from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import map_rows
-from streamhash.schema import SETS, Schema
+from streamhash.schema import SETS
 from streamhash.storage.paths import Location, Options, open_files
 from streamhash.storage.store import Store
 
@@ -211,8 +208,7 @@ class MIMLH(BagEstimator):
         whole_number("n_hashes × window", n_hashes * window, 1, MAX_BITS)
         hasher = one_of("hasher", self.hasher, "auto", "wta", "hyperplane")
         standardize = one_of("standardize", self.standardize, "auto", True, False)
-        recipe = partial(
-            Recipe,
+        recipe = Recipe(
             hashing=one_of("hashing", self.hashing, "instance", "bag", None),
             learner=one_of("learner", self.learner, "nn", "svm"),
             hasher=None if hasher == "auto" else hasher,
@@ -226,11 +222,7 @@ class MIMLH(BagEstimator):
             gamma=_positive("gamma", self.gamma),
             alpha=_positive("alpha", self.alpha),
         )
-
-        def learn(rows: Rows, schema: Schema) -> Learned:
-            return learn_mimlh(rows, recipe(seed=int(generator(self.random_state).integers(2**32))))
-
-        return learn, 3 if self.embed_labels else 2
+        return lambda rows, _: learn_mimlh(rows, recipe, generator(self.random_state)), 3 if self.embed_labels else 2
 
     def fit(
         self,
@@ -264,17 +256,16 @@ class MIMLH(BagEstimator):
         """
         return self._fit(Store.create(open_files(store, storage_options), overwrite), bags, y)
 
-    def _map(self, bags: ArrayLike, method: Callable[[Stages, BagBlock], np.ndarray], dtype: type) -> Result:
+    def _map(self, bags: ArrayLike, finish: Callable[..., np.ndarray], dtype: type) -> Result:
         model = self._model
-        stages, output = cast(Stages, model.encoder), Output(model.schema.n_labels, dtype)
-        names = model.schema.label_names
-        return map_rows(model.features(bags), partial(method, stages), output, "Predicting", stages.row_bytes, names)
+        scores = model.features(bags).then(model.encoder.predict, model.encoder.row_bytes)
+        return map_rows(scores, finish, Output(model.schema.n_labels, dtype), "Predicting", 0, model.schema.label_names)
 
     def decision_function(self, bags: ArrayLike) -> Result:
-        return self._map(bags, Stages.predict, np.float64)
+        return self._map(bags, np.asarray, np.float64)
 
     def predict(self, bags: ArrayLike) -> Result:
-        return self._map(bags, Stages.labels, np.int8)
+        return self._map(bags, decide, np.int8)
 
     @property
     def hasher_(self) -> str | None:

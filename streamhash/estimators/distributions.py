@@ -6,8 +6,7 @@ from streamhash.arrays.blocks import ArrayLike
 from streamhash.arrays.inputs import require_same_rows
 from streamhash.data.inputs import labels_for
 from streamhash.encoders import bcldl
-from streamhash.encoders.ridge import learn_ridge
-from streamhash.encoders.ridge_tuning import Regression
+from streamhash.encoders.ridge import Regression, learn_ridge
 from streamhash.errors import one_of, whole_number
 from streamhash.estimators.base import IndexedEstimator, Seed, generator, number_or_auto
 from streamhash.metrics import mean_of

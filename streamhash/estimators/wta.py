@@ -85,10 +85,7 @@ class WTAHasher(CodeNames, TransformerMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the windows, and not the private class that applies them."""
-        state = dict(vars(self))
-        if "_hash" in state:
-            state["_hash"] = self._hash.windows
-        return state
+        return vars(self) | ({"_hash": self._hash.windows} if "_hash" in vars(self) else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

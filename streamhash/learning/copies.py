@@ -34,19 +34,18 @@ def find_originals(features: Reader, labels: Reader) -> np.ndarray:
     first_label = np.concatenate([batch[:, 0].copy() for batch in read_batches(labels)])
     if len(np.unique(first_label)) == len(own):  # as is usual, and quick to see
         return own
-    originals = originals_of(row_hashes(features), row_hashes(labels))
+    originals = originals_of(np.column_stack([row_hashes(features), row_hashes(labels)]))
     if (originals != own).any() and len(own) * _chance_of_equal_rows(features) > MAX_CHANCE:
         logger.info("The columns have so few values that rows repeat by chance, so none counts as a copy")
         return own
     return originals
 
 
-def originals_of(feature_hashes: np.ndarray, label_hashes: np.ndarray) -> np.ndarray:
-    """Do the same from hashes alone."""
-    n = len(feature_hashes)
-    hashes = np.column_stack([feature_hashes, label_hashes])
+def originals_of(hashes: np.ndarray) -> np.ndarray:
+    """Do the same from a hash of each row's features and one of its labels."""
+    n = len(hashes)
     _, firsts, which = np.unique(hashes, axis=0, return_index=True, return_inverse=True)
-    _, labellings = np.unique(feature_hashes[firsts], return_counts=True)
+    _, labellings = np.unique(hashes[firsts, 0], return_counts=True)
     if n > MAX_COPIES * len(labellings) or np.mean(labellings > 1) > _MAX_MIXED_SHARE:
         logger.info("The sample's %d rows fall into %d categories, so none counts as a copy", n, len(labellings))
         return np.arange(n)

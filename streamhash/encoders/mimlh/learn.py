@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -15,30 +14,14 @@ from streamhash.arrays.readers import ArrayReader, Reader, View
 from streamhash.encoders.base import Encoder, Learned
 from streamhash.encoders.diagnostics import nothing_learned
 from streamhash.encoders.linear import COPIES_OF_DIRECTIONS, cut_along, orthogonal_directions
-from streamhash.encoders.mimlh.stages import (
-    BagDistances,
-    CodeDistances,
-    Describer,
-    FloatDistances,
-    LabelScorer,
-    Stage,
-    Stages,
-    bag_batches,
-    exact_svms,
-    gaussian_kernel,
-)
+from streamhash.encoders.mimlh import stages
+from streamhash.encoders.mimlh.stages import BagDistances, CodeDistances, Describer, FloatDistances, Stage, Stages
 from streamhash.encoders.wta import WTAHash, draw_windows
 from streamhash.errors import warn
+from streamhash.learning import regression
 from streamhash.learning.copies import count_distinct, distinct_rows, originals_of, row_hashes
 from streamhash.learning.landmarks import COPIES_OF_POINTS, Landmarks, column_statistics
-from streamhash.learning.regression import (
-    Moments,
-    Ridge,
-    inverse_deviations,
-    moments,
-    moments_of_batches,
-    regression_bytes,
-)
+from streamhash.learning.regression import Moments, Ridge, inverse_deviations, moments, regression_bytes
 from streamhash.learning.sampling import draw_sample, pick_rows, rows_at
 from streamhash.runtime.blocks import read_batches
 from streamhash.runtime.budget import COPIES_OF_BLOCK, batches, current_budget
@@ -47,7 +30,6 @@ from streamhash.runtime.scratch import ScratchBlocks, ScratchFile, Workspace
 from streamhash.runtime.threads import in_threads
 
 logger = logging.getLogger(__name__)
-
 
 MAX_MEDOIDS = 4000
 _MEDOID_SHARES = {"nn": 0.4, "svm": 0.2}  # the paper's
@@ -68,8 +50,7 @@ _CHECKED_COLUMNS, _CHECKED_POINTS = 32, 400  # of the regressions that tell whet
 _COLUMN_VECTORS = 8  # means, variances, scales and the like, each with a number for every feature
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """MIMLH's parameters once they have been checked. None stands for "auto", except in `hashing`."""
 
     hashing: str | None
@@ -84,7 +65,7 @@ class Recipe:
     cost: float
     gamma: float | None
     alpha: float | None
-    seed: int
+    seed: int = 0  # the fit draws it
 
     @property
     def n_bits(self) -> int:
@@ -123,16 +104,13 @@ class _BagSample(NamedTuple):
 
     @classmethod
     def consecutive(cls, rows: Reader, sizes: np.ndarray) -> "_BagSample":
-        """Return bags that follow one another."""
         return cls(rows, offsets_of(sizes)[:-1], sizes)
 
     @property
     def n(self) -> int:
-        """The number of bags."""
         return len(self.sizes)
 
     def select(self, bags: slice | np.ndarray) -> "_BagSample":
-        """Return some of the bags."""
         return _BagSample(self.rows, self.starts[bags], self.sizes[bags])
 
     def instances(self) -> Reader:
@@ -140,7 +118,6 @@ class _BagSample(NamedTuple):
         return rows_at(self.rows, rows_in(self.starts, self.sizes))
 
     def load(self) -> BagBlock:
-        """Read the bags into memory."""
         instances = self.instances()
         return BagBlock(instances.read(0, instances.shape[0]), offsets_of(self.sizes))
 
@@ -166,8 +143,9 @@ class _WithColumns(View):
         return as_features(stack([block, self._values[self._owners[rows]].astype(block.dtype)], axis=1))
 
 
-def learn_mimlh(rows: Rows, recipe: Recipe) -> Learned:
+def learn_mimlh(rows: Rows, recipe: Recipe, random: np.random.Generator) -> Learned:
     """Settle the hash and the scaling where the recipe leaves them open, and learn the stages."""
+    recipe = recipe._replace(seed=int(random.integers(2**32)))
     source = cast(BagReader, rows.columns["features"].reader)
     plan = _plan(recipe, source.offsets)
     with Workspace() as workspace:
@@ -181,7 +159,7 @@ def learn_mimlh(rows: Rows, recipe: Recipe) -> Learned:
         labels = sample.labels.read_rows(order)
         hashes = bag_fingerprints(row_hashes(bags.instances()), offsets_of(bags.sizes))  # whatever the instances' order
         seen = np.column_stack([hashes, row_hashes(ArrayReader(labels.astype(float)))])
-        originals = originals_of(*seen.T)
+        originals = originals_of(seen)
 
         tried = distinct_rows(originals[: plan.n_tried])
         recipe = _settle(recipe, bags.select(tried), labels[tried])
@@ -190,10 +168,10 @@ def learn_mimlh(rows: Rows, recipe: Recipe) -> Learned:
         if not beats_mean:
             finding = "it predicts the labels of held-out bags no better than their frequencies do"
             warn(nothing_learned(finding, sample.features, ArrayReader(labels.view(np.int8)), rows.n))
-        stages = [stage, learn_stage(embed=True)[0]] if recipe.embed_labels else [stage]
+        learned = [stage, learn_stage(embed=True)[0]] if recipe.embed_labels else [stage]
     hasher = recipe.hasher if recipe.hashing else None
     chosen = {"hasher": hasher, "standardize": recipe.standardize, "hausdorff": recipe.hausdorff}
-    return Learned(Stages(stages, recipe.hausdorff, seen), chosen | {"n_unseen": rows.n - len(seen)})
+    return Learned(Stages(learned, recipe.hausdorff, seen), chosen | {"n_unseen": rows.n - len(seen)})
 
 
 def _plan(recipe: Recipe, offsets: np.ndarray) -> _BagPlan:
@@ -216,13 +194,13 @@ def _plan(recipe: Recipe, offsets: np.ndarray) -> _BagPlan:
 
 def _settle(recipe: Recipe, bags: _BagSample, labels: np.ndarray) -> Recipe:
     """Settle the hash and the scaling by the cross-validation error of a linear layer on some distinct bags."""
-    n_features, n_medoids = bags.rows.shape[1], replace(recipe, learner="nn").medoids_for(bags.n)
+    n_features, n_medoids = bags.rows.shape[1], recipe._replace(learner="nn").medoids_for(bags.n)
     hashers = [recipe.hasher]
     if recipe.hashing and not recipe.hasher:
         n_columns = n_features if recipe.hashing == "instance" else min(n_medoids, recipe.medoids_for(bags.n))
         hashers = ["hyperplane", "wta"] if n_columns >= recipe.window else ["hyperplane"]
     scalings = [False, True] if recipe.standardize is None else [recipe.standardize]
-    trials = [replace(recipe, hasher=hasher, standardize=scaled) for hasher in hashers for scaled in scalings]
+    trials = [recipe._replace(hasher=hasher, standardize=scaled) for hasher in hashers for scaled in scalings]
     if len(trials) == 1:
         return trials[0]
 
@@ -255,24 +233,24 @@ def _learn_stage(
             described = np.concatenate([described, *parts])
             del parts
         beats_mean = embed or _can_be_learned(described, labels, n_distinct, recipe.gamma)
-        return Stage(describer, exact_svms(described, labels, recipe.cost, recipe.gamma)), beats_mean
+        return Stage(describer, stages.exact_svms(described, labels, recipe.cost, recipe.gamma)), beats_mean
 
-    kernel = gaussian_kernel(described[:_SUPPORT_POINTS], recipe.gamma) if recipe.learner == "svm" else None
+    kernel = stages.gaussian_kernel(described[:_SUPPORT_POINTS], recipe.gamma) if recipe.learner == "svm" else None
     if len(described) == rows.n:
         sums = moments(described, _targets(labels))
     else:
         width = described.shape[1] if kernel is None else len(kernel)
         work = partial(_block_moments, describer, kernel, width, embed)
-        result_bytes = 8 * (width + labels.shape[1]) ** 2
         del described
-        sums = rows.reduce(work, ["features", "labels"], result_bytes=result_bytes)
+        sums = rows.reduce(work, ["features", "labels"], result_bytes=8 * (width + labels.shape[1]) ** 2)
     if kernel is None:
         ridge = Ridge(sums, labels.shape[1], n_distinct=n_distinct)
         weights = ridge.weights(recipe.alpha or _RANKING_SHRINKAGE * ridge.strength)
     else:
         ridge = kernel.ridge(sums, n_distinct)
         weights = ridge.weights(ridge.strength)
-    return Stage(describer, LabelScorer(weights, ridge.intercept - ridge.centre @ weights, kernel)), ridge.beats_mean
+    scorer = stages.LabelScorer(weights, ridge.intercept - ridge.centre @ weights, kernel)
+    return Stage(describer, scorer), ridge.beats_mean
 
 
 def _learn_describer(recipe: Recipe, bags: _BagSample, n_medoids: int) -> tuple[Describer, np.ndarray]:
@@ -404,7 +382,8 @@ def _block_moments(
         return described if kernel is None else kernel(described), _targets(labels[batch])
 
     bag_width = len(describer.distances.offsets) + width + labels.shape[1]
-    return moments_of_batches(map(columns, bag_batches(bags, bag_width, labels.shape[1] if embed else 0)))
+    slices = stages.bag_batches(bags, bag_width, labels.shape[1] if embed else 0)
+    return regression.moments_of_batches(map(columns, slices))
 
 
 def _can_be_learned(described: np.ndarray, labels: np.ndarray, n_distinct: float, gamma: float | None) -> bool:
@@ -413,7 +392,7 @@ def _can_be_learned(described: np.ndarray, labels: np.ndarray, n_distinct: float
     targets = _targets(labels[:, commonest])
     if Ridge(moments(described[:, :_CHECKED_COLUMNS], targets), len(commonest), n_distinct=n_distinct).beats_mean:
         return True
-    kernel = gaussian_kernel(described[:_CHECKED_POINTS], gamma)
+    kernel = stages.gaussian_kernel(described[:_CHECKED_POINTS], gamma)
     return kernel.ridge(kernel.moments(described, targets), n_distinct).beats_mean
 
 
@@ -448,7 +427,7 @@ def _needs(recipe: Recipe, plan: _BagPlan, rows: Rows) -> tuple[dict[str, float]
 
 
 def _trial_needs(recipe: Recipe, sizes: np.ndarray, n_features: int, n_labels: int) -> dict[str, float]:
-    n_medoids = replace(recipe, learner="nn").medoids_for(len(sizes))
+    n_medoids = recipe._replace(learner="nn").medoids_for(len(sizes))
     width = recipe.n_bits if recipe.hashing == "bag" else n_medoids
     solving: dict[str, float] = {"the regression's matrices": regression_bytes(width, n_labels)}
     return max(solving, _describer_needs(recipe, sizes, n_features, n_medoids), key=lambda step: sum(step.values()))

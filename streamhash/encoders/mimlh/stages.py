@@ -1,6 +1,5 @@
 """MIMLH's encoder: stages that describe a bag by its distances to medoid bags, and score its labels from that."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -18,6 +17,8 @@ from streamhash.runtime.budget import current_budget
 from streamhash.runtime.threads import in_threads
 
 _MAX_CODE_WORDS = 64
+
+_Stored = tuple[Spec, Arrays]  # of a part of a stage
 
 
 def bag_batches(bags: BagBlock, bag_width: int, added_columns: int = 0) -> list[slice]:
@@ -41,11 +42,8 @@ class FloatDistances:
     def __init__(self, instances: Landmarks, offsets: np.ndarray, hausdorff: bool) -> None:
         self._instances, self.offsets, self._hausdorff = instances, offsets, hausdorff
 
-    def arrays(self) -> Arrays:
-        return self._instances.arrays() | {"offsets": self.offsets}
-
-    def spec(self) -> Spec:
-        return {"kind": "floats"}
+    def stored(self) -> _Stored:
+        return {"kind": "floats"}, self._instances.arrays() | {"offsets": self.offsets}
 
     def __call__(self, bags: BagBlock) -> np.ndarray:
         pairing = _pairing(bags, self.offsets, self._hausdorff, root=True)
@@ -65,11 +63,9 @@ class CodeDistances:
     def __reduce__(self) -> tuple[type, tuple[Encoder, np.ndarray, np.ndarray, bool]]:
         return CodeDistances, (self._hasher, self._codes, self.offsets, self._hausdorff)
 
-    def arrays(self) -> Arrays:
-        return self._hasher.arrays() | {"codes": self._codes, "offsets": self.offsets}
-
-    def spec(self) -> Spec:
-        return {"kind": "codes", "hash": self._hasher.spec()}
+    def stored(self) -> _Stored:
+        arrays = self._hasher.arrays() | {"codes": self._codes, "offsets": self.offsets}
+        return {"kind": "codes", "hash": self._hasher.spec()}, arrays
 
     @cached_property
     def _tiles(self) -> np.ndarray:
@@ -122,20 +118,11 @@ class LabelScorer(NamedTuple):
         scores = [self.support(described[batch]) @ self.weights for batch in self.support.batches(described)]
         return np.concatenate(scores) + self.intercept
 
-    def arrays(self) -> Arrays:
-        """Return the arrays that are stored."""
+    def stored(self) -> _Stored:
         arrays = {"weights": self.weights, "intercept": self.intercept}
-        return arrays if self.support is None else arrays | self.support.arrays()
-
-    def spec(self) -> Spec:
-        """Return the JSON that is stored with them."""
-        return {"kind": "linear" if self.support is None else "kernel"}
-
-    @classmethod
-    def rebuild(cls, spec: Spec, arrays: Arrays) -> "LabelScorer":
-        """Make a stored scorer again."""
-        support = Landmarks.from_arrays(arrays) if spec["kind"] == "kernel" else None
-        return cls(arrays["weights"], arrays["intercept"], support)
+        if self.support is None:
+            return {"kind": "linear"}, arrays
+        return {"kind": "kernel"}, arrays | self.support.arrays()
 
 
 def gaussian_kernel(points: np.ndarray, gamma: float | None) -> Landmarks:
@@ -182,16 +169,11 @@ class Stage(NamedTuple):
     describer: Describer
     scorer: LabelScorer
 
-    def parts(self) -> dict[str, BagDistances | Encoder | LabelScorer]:
+    def parts(self) -> dict[str, _Stored]:
         """Return what is stored, by the roles that the arrays' names and the spec give it."""
         (distances, hasher), scorer = self
-        return {"medoids": distances, **({"hash": hasher} if hasher else {}), "scorer": scorer}
-
-    @property
-    def width(self) -> int:
-        """About how many numbers a bag takes on its way through this stage."""
-        (distances, _), (weights, intercept, support) = self
-        return len(distances.offsets) + len(weights if support is None else support.scale) + len(intercept)
+        of_hash = {"hash": (hasher.spec(), hasher.arrays())} if hasher else {}
+        return {"medoids": distances.stored(), **of_hash, "scorer": scorer.stored()}
 
 
 class Stages(Encoder):
@@ -199,12 +181,16 @@ class Stages(Encoder):
 
     kind = "medoids"
 
-    def __init__(self, stages: Iterable[Stage], hausdorff: bool, seen: np.ndarray) -> None:
-        self._stages, self._hausdorff, self.seen = list(stages), hausdorff, seen
+    def __init__(self, stages: list[Stage], hausdorff: bool, seen: np.ndarray) -> None:
+        self._stages, self._hausdorff, self.seen = stages, hausdorff, seen
+        self._width = max(  # about how many numbers a bag takes on its way through a stage
+            len(distances.offsets) + len(weights if support is None else support.scale) + len(intercept)
+            for (distances, _), (weights, intercept, support) in stages
+        )
 
     def predict(self, bags: BagBlock) -> np.ndarray:
         added_columns = len(self._stages[0].scorer.intercept) if len(self._stages) > 1 else 0
-        slices = bag_batches(bags, max(stage.width for stage in self._stages), added_columns)
+        slices = bag_batches(bags, self._width, added_columns)
         return np.concatenate([self._scores(bags[batch] if len(slices) > 1 else bags) for batch in slices])
 
     def _scores(self, bags: BagBlock) -> np.ndarray:
@@ -217,24 +203,20 @@ class Stages(Encoder):
         """Score each instance as a bag of its own."""
         return self.predict(BagBlock(instances, np.arange(instances.shape[0] + 1)))
 
-    def labels(self, bags: BagBlock) -> np.ndarray:
-        """Return 1 for each label that a bag gets, and 0 for the others."""
-        return decide(self.predict(bags))
-
     @property
     def row_bytes(self) -> int:
-        return 16 * max(stage.width for stage in self._stages)
+        return 16 * self._width
 
     def arrays(self) -> Arrays:
         return {"seen": self.seen} | {
             f"stage{number}_{role}_{name}": array
             for number, stage in enumerate(self._stages)
-            for role, part in stage.parts().items()
-            for name, array in part.arrays().items()
+            for role, (_, arrays) in stage.parts().items()
+            for name, array in arrays.items()
         }
 
     def spec(self) -> Spec:
-        stages = [{role: part.spec() for role, part in stage.parts().items()} for stage in self._stages]
+        stages = [{role: spec for role, (spec, _) in stage.parts().items()} for stage in self._stages]
         return {"kind": self.kind, "hausdorff": self._hausdorff, "stages": stages}
 
     @classmethod
@@ -246,13 +228,13 @@ class Stages(Encoder):
         stages = []
         for number, parts in enumerate(spec["stages"]):
             distances: BagDistances
-            medoids = own(number, "medoids")
+            medoids, maps = own(number, "medoids"), own(number, "scorer")
             if parts["medoids"]["kind"] == "codes":
                 of_instances = rebuild_encoder(parts["medoids"]["hash"], medoids)
                 distances = CodeDistances(of_instances, medoids["codes"], medoids["offsets"], spec["hausdorff"])
             else:
                 distances = FloatDistances(Landmarks.from_arrays(medoids), medoids["offsets"], spec["hausdorff"])
             hasher = rebuild_encoder(parts["hash"], own(number, "hash")) if "hash" in parts else None
-            scorer = LabelScorer.rebuild(parts["scorer"], own(number, "scorer"))
-            stages.append(Stage(Describer(distances, hasher), scorer))
+            support = Landmarks.from_arrays(maps) if parts["scorer"]["kind"] == "kernel" else None
+            stages.append(Stage(Describer(distances, hasher), LabelScorer(maps["weights"], maps["intercept"], support)))
         return cls(stages, spec["hausdorff"], arrays.get("seen", np.empty((0, 2), np.uint64)))

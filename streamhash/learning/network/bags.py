@@ -5,7 +5,6 @@ a summary of the whole bag as one row. Held-out bags decide for each label how f
 are so many that they have vectors, there is only the second kind.
 """
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
@@ -19,11 +18,10 @@ from streamhash.kernels.pooling import add_up_entries, soft_maxima, summarise, u
 from streamhash.kernels.scaling import scale_columns
 from streamhash.learning.network.ensemble import Ensemble, Predictor
 from streamhash.learning.network.inputs import Inputs, Prepared, learn_inputs
-from streamhash.learning.network.layers import CROSS_ENTROPY, Network, Shape
+from streamhash.learning.network.layers import CROSS_ENTROPY, Dropout, Network, Shape
 from streamhash.learning.network.select import default_hidden, max_slots, rows_per_step, solve
 from streamhash.learning.network.shuffle import Folds, Shuffled
-from streamhash.learning.network.train import Fit, Problem, Wishes
-from streamhash.learning.network.vectors import fit_vectors
+from streamhash.learning.network.train import Fit, Problem, Wishes, fit_vectors
 from streamhash.runtime.executors import Executor
 from streamhash.schema import Features
 
@@ -49,11 +47,10 @@ class _PoolingNetwork(Network):
 
     @property
     def sharpness(self) -> np.ndarray:
-        """The sharpness for each label."""
         logarithms = _SPEED * self.parameters[-self.shape.n_labels :].astype(np.float64)
         return _FIRST_SHARPNESS * np.exp(np.clip(logarithms, -_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
 
-    def forward(self, rows: Prepared, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    def forward(self, rows: Prepared, dropout: Dropout) -> tuple[np.ndarray, list[np.ndarray]]:
         scores, activations = super().forward(rows, dropout)
         pooled = soft_maxima(scores, rows.offsets, self.sharpness)
         return pooled, [*activations, scores, pooled]
@@ -84,11 +81,10 @@ class _Summaries(NamedTuple):
     factors: np.ndarray
 
     def prepare(self, bags: BagBlock) -> Prepared:
-        """Return bags as a network of rows takes them."""
         return self.of(self.inputs.prepare_bags(bags))
 
     def of(self, bags: Prepared) -> Prepared:
-        """Return the same for bags whose instances have been prepared."""
+        """Prepare bags whose instances have been prepared."""
         summaries = summarise(bags.dense, len(self.inputs.numeric), bags.offsets)
         dense = np.empty_like(summaries)
         scale_columns(frozen(summaries), frozen(self.centres), frozen(self.factors), 1.0, dense)
@@ -117,8 +113,7 @@ def _learn_summaries(inputs: Inputs, bags: BagBlock) -> _Summaries:
     summaries = summarise(prepared.dense, len(inputs.numeric), prepared.offsets).astype(np.float64)
     deviations = summaries.std(axis=0)
     deviations = np.maximum(deviations, np.sqrt(np.mean(deviations**2)))
-    factors = np.divide(1, deviations, out=np.zeros(len(deviations)), where=deviations > 0)
-    return _Summaries(inputs, summaries.mean(axis=0), factors)
+    return _Summaries(inputs, summaries.mean(axis=0), 1 / np.where(deviations > 0, deviations, np.inf))
 
 
 class BagPredictor(Predictor):
@@ -212,8 +207,7 @@ def fit_bags(shuffled: Shuffled, features: Features, wishes: Wishes, executor: E
     shares = factors[:, 0] / np.maximum(factors.sum(axis=1), 1e-9)  # of the instances, in each label's score
     pooling = {"sharpness": sharpness.round(2).tolist(), "share": shares.round(2).tolist()}
     chosen = of_bags.chosen() | {"instances": of_instances.chosen() | pooling}
-    predictions = [predictor.mix(*pair) for pair in held_out]
-    return Fit(whole, shuffled, predictor, predictions, of_instances.history(), chosen)
+    return Fit(whole, shuffled, predictor, [predictor.mix(*pair) for pair in held_out], of_instances.history(), chosen)
 
 
 def _learn_mix(problem: Problem, held_out: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
@@ -230,25 +224,21 @@ def _learn_mix(problem: Problem, held_out: list[tuple[np.ndarray, np.ndarray]]) 
         return np.tile(_EVEN, (n_labels, 1))
     differences, weights = scores - baseline[:, None], weights / weights.mean()
 
-    def derivatives(factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        chances = sigmoid(baseline + np.einsum("blk,lk->bl", differences, factors))
+    def step(factors: np.ndarray, prior: np.ndarray, precision: float) -> np.ndarray:
+        """Take a short step of Newton's method. No factor becomes negative, so a higher score never lowers a bag's."""
+        chances = sigmoid(baseline + np.einsum("blk,lk->bl", differences, factors * np.ones((n_labels, 1))))
         slopes = np.einsum("b,bl,blk->lk", weights, chances - labels, differences)
-        return slopes, np.einsum("b,bl,blj,blk->ljk", weights, chances * (1 - chances), differences, differences)
+        curvatures = np.einsum("b,bl,blj,blk->ljk", weights, chances * (1 - chances), differences, differences)
+        if factors.ndim == 1:  # all labels share them
+            slopes, curvatures = slopes.sum(axis=0), curvatures.sum(axis=0)
+        gradients = slopes + precision * (factors - prior)
+        steps = np.linalg.solve(curvatures + precision * np.eye(2), gradients[..., None])[..., 0]
+        return np.maximum(factors - np.clip(steps, -0.25, 0.25), 0)
 
     shared = _EVEN
     for _ in range(_NEWTON_STEPS):
-        slopes, curvatures = (part.sum(axis=0) for part in derivatives(np.tile(shared, (n_labels, 1))))
-        shared = _step(shared, _EVEN, _SHARED_PRECISION, slopes, curvatures)
+        shared = step(shared, _EVEN, _SHARED_PRECISION)
     factors = np.tile(shared, (n_labels, 1))
     for _ in range(_NEWTON_STEPS):
-        factors = _step(factors, shared, _OWN_PRECISION, *derivatives(factors))
+        factors = step(factors, shared, _OWN_PRECISION)
     return factors
-
-
-def _step(
-    factors: np.ndarray, prior: np.ndarray, precision: float, slopes: np.ndarray, curvatures: np.ndarray
-) -> np.ndarray:
-    """Take a short step of Newton's method. No factor becomes negative, so a higher score never lowers a bag's."""
-    gradients = slopes + precision * (factors - prior)
-    steps = np.linalg.solve(curvatures + precision * np.eye(2), gradients[..., None])[..., 0]
-    return np.maximum(factors - np.clip(steps, -0.25, 0.25), 0)

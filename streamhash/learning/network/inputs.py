@@ -13,19 +13,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from streamhash.arrays.blocks import (
-    Arrays,
-    BagBlock,
-    Block,
-    Matrix,
-    as_dense,
-    as_sparse,
-    canonical,
-    csr_parts,
-    is_sparse,
-    require_finite,
-    sparse_columns,
-)
+from streamhash.arrays import blocks
+from streamhash.arrays.blocks import Arrays, BagBlock, Block, Matrix, as_dense, as_sparse, is_sparse, sparse_columns
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.scaling import UNKNOWN, fill_ramps, scale_columns, scale_entries, split_rows
 from streamhash.schema import NUMBERS_PER_DATE, Features
@@ -121,7 +110,7 @@ class Inputs:
 
     def require_valid(self, block: Block) -> None:
         """Raise `BadRow` for a row that cannot be prepared."""
-        require_finite(block, allows_gaps=self.marked is not None)
+        blocks.require_finite(block, allows_gaps=self.marked is not None)
 
     def days(self, block: Matrix) -> np.ndarray | None:
         """Return the day of each row, which is NaN for a gap, or None if the rows have no date."""
@@ -165,7 +154,7 @@ def _entries(block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         values, columns = block.data.take(order), block.indices.take(order)
         if len(values) == np.count_nonzero(values) == 1 + np.count_nonzero(columns[1:] - columns[:-1]):
             return frozen(values), frozen(columns), block.indptr.astype(np.int64)
-    values, columns, starts = csr_parts(canonical(block))
+    values, columns, starts = blocks.csr_parts(blocks.canonical(block))
     return values, columns, starts.astype(np.int64)
 
 
@@ -183,7 +172,7 @@ class TrainingRows(NamedTuple):
 
 def learn_inputs(training: TrainingRows, max_slots: int, max_ramps: int = MAX_RAMPS) -> Inputs:
     """Work out how to prepare rows."""
-    features, rows, blocks, n_rows, column_counts, n_labels = training
+    features, rows, all_rows, n_rows, column_counts, n_labels = training
     n_features, sparse_gain = rows.shape[1], 1.0
     is_narrow = n_features <= _MAX_NUMERIC and n_labels <= MANY_LABELS
     if column_counts is None or is_narrow or column_counts.sum() >= _DENSE_SHARE * n_rows * n_features:
@@ -212,7 +201,7 @@ def learn_inputs(training: TrainingRows, max_slots: int, max_ramps: int = MAX_RA
         if numeric[column] in features.time_columns and (n_days := len(np.unique(np.floor(values)))) >= _MIN_DAYS:
             times[n_days] = column, scaled[:, 0]
     if len(constant := np.flatnonzero(factors == 0)):
-        factors[constant] = _factors_of_rare(blocks, numeric[constant], centres[constant])
+        factors[constant] = _factors_of_rare(all_rows, numeric[constant], centres[constant])
 
     timing = None
     if times:  # of several dates, the one that the most rows share is the likeliest to say when they were recorded
@@ -225,10 +214,10 @@ def learn_inputs(training: TrainingRows, max_slots: int, max_ramps: int = MAX_RA
     return Inputs(numeric, centres, factors, np.array([gain, sparse_gain]), *ramps, slot_of, gaps, timing)
 
 
-def _factors_of_rare(blocks: Iterable[Matrix], columns: np.ndarray, centres: np.ndarray) -> np.ndarray:
+def _factors_of_rare(all_rows: Iterable[Matrix], columns: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """Scale the columns that are constant in the first rows by their greatest deviation in any row."""
     halves = np.zeros(len(columns))
-    for block in blocks:
+    for block in all_rows:
         halves = np.fmax(halves, np.fmax.reduce(np.abs(_columns_of(block, columns) / 2 - centres / 2)))
     return np.where(halves > 0, 0.5 / np.maximum(halves, 1e-300), 0)
 

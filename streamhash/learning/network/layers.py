@@ -20,6 +20,8 @@ _LEAST = 1e-12  # a probability counts as at least this, so that one row cannot 
 
 _TABLE_DEVIATION = 0.01  # of a new table. A column that is seldom met then adds little noise.
 
+Dropout = Callable[[int], np.ndarray]  # gives the factors for so many activations
+
 
 class Shape(NamedTuple):
     """The sizes of a network: its dense inputs, the rows of its table, its hidden layers and its labels.
@@ -63,19 +65,17 @@ class Shape(NamedTuple):
         """The size of the parameters and the table."""
         return 4 * (self.n_parameters + self.table[0] * self.table[1])
 
-    def views(self, flat: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Cut a flat array into the matrices, which come first, and the biases."""
-        sizes = [inputs * outputs for inputs, outputs in self.layers] + [outputs for _, outputs in self.layers]
-        parts, n_layers = np.split(flat, np.cumsum(sizes))[:-1], len(self.layers)
-        return [part.reshape(layer) for part, layer in zip(parts, self.layers, strict=False)], parts[n_layers:]
-
 
 class Network:
     """The weights of a network: the flat `parameters` of its layers, and the `table` for sparse columns."""
 
     def __init__(self, shape: Shape, parameters: np.ndarray, table: np.ndarray) -> None:
         self.shape, self.parameters, self.table = shape, parameters, table
-        self.matrices, self.biases = shape.views(parameters)
+        layers = shape.layers  # the matrices come first, and then the biases
+        sizes = [inputs * outputs for inputs, outputs in layers] + [outputs for _, outputs in layers]
+        parts = np.split(parameters, np.cumsum(sizes))[:-1]
+        self.matrices = [part.reshape(layer) for part, layer in zip(parts, layers, strict=False)]
+        self.biases = parts[len(layers) :]
 
     @classmethod
     def initial(cls, shape: Shape, baseline: np.ndarray, random: np.random.Generator) -> Self:
@@ -89,17 +89,15 @@ class Network:
         network.matrices[0][:, linear], network.table[:, linear], network.biases[0][linear] = 0, 0, baseline
         return network
 
-    def forward(self, rows: Prepared, dropout: Callable[[int], np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Return the scores and each hidden layer's activations. `dropout(n)` gives the factors for n activations."""
+    def forward(self, rows: Prepared, dropout: Dropout) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return the scores and each hidden layer's activations."""
         sums = rows.dense @ self.matrices[0]
         sums += self.biases[0]
         if self.shape.n_slots:
             add_table_rows(rows.values, rows.slots, rows.starts, frozen(self.table), sums)
         return self.forward_from(sums, dropout)
 
-    def forward_from(
-        self, sums: np.ndarray, dropout: Callable[[int], np.ndarray]
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
+    def forward_from(self, sums: np.ndarray, dropout: Dropout) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the same from the first layer's sums."""
         scores, activations = sums[:, self.shape.first_hidden :].copy(), []
         for matrix, bias in zip(self.matrices[1:], self.biases[1:], strict=True):

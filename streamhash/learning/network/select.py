@@ -14,20 +14,17 @@ import numpy as np
 
 from streamhash.arrays.blocks import Block, is_sparse
 from streamhash.arrays.labels import trust_in
+from streamhash.learning.network import train
 from streamhash.learning.network.ensemble import SHRINKAGES, Ensemble, Predictor, ScoreCalibration
 from streamhash.learning.network.inputs import MANY_LABELS, learn_inputs
 from streamhash.learning.network.layers import CROSS_ENTROPY, KL_DIVERGENCE, Network, Shape
 from streamhash.learning.network.shuffle import Folds, Shuffled, means_of
-from streamhash.learning.network.train import Fit, Problem, Settings, Trial, Wishes, train, training_bytes
-from streamhash.learning.network.vectors import fit_vectors, vector_width
-from streamhash.runtime import progress
+from streamhash.learning.network.train import Fit, Problem, Settings, Trial, Wishes, training_bytes
 from streamhash.runtime.cache import hold
 from streamhash.runtime.executors import Executor
-from streamhash.runtime.threads import single_blas
 from streamhash.schema import Features
 
 logger = logging.getLogger(__name__)
-
 
 # The shares of hidden units and of inputs that are dropped, from the weakest regularisation to the strongest.
 _DROPOUTS = [(0.0, 0.0), (0.1, 0.0), (0.25, 0.05), (0.4, 0.25)]
@@ -97,7 +94,7 @@ def fit_network(shuffled: Shuffled, features: Features, wishes: Wishes, executor
     inputs = learn_inputs(shuffled.training_rows(features), max_slots(hidden, first.labels))
     folds = Folds(pages, first, inputs.prepare, seed, inputs.days)
     if is_sparse(first.labels):
-        return fit_vectors(shuffled, folds, inputs, inputs.n_dense, wishes, partial(Predictor, inputs))
+        return train.fit_vectors(shuffled, folds, inputs, inputs.n_dense, wishes, partial(Predictor, inputs))
     if hidden is None and n_labels > MANY_LABELS and pages.n_rows < _ROWS_FOR_WIDE and shuffled.are_words(inputs):
         hidden = ()  # each label has too few rows for more than its linear path
     if hidden is None and inputs.n_slots and pages.n_rows < _VERY_FEW_ROWS:
@@ -107,15 +104,14 @@ def fit_network(shuffled: Shuffled, features: Features, wishes: Wishes, executor
     loss = KL_DIVERGENCE if shuffled.has_one_label else CROSS_ENTROPY
     problem = Problem(folds, inputs.prepare, Network, shape, loss, *shuffled.means, rows_per_step(pages.n_rows), seed)
     best = solve(problem, executor, epochs, shuffled.values_per_row)
-    return Fit(
-        best.problem, shuffled, Predictor(inputs, best.ensemble()), best.predictions(), best.history(), best.chosen()
-    )
+    predictor = Predictor(inputs, best.ensemble())
+    return Fit(best.problem, shuffled, predictor, best.predictions(), best.history(), best.chosen())
 
 
 def max_slots(hidden: tuple[int, ...] | None, labels: Block) -> int:
     """Return how many sparse columns can have weights, where rows have labels like these."""
     if is_sparse(labels):
-        return _MAX_TABLE_VALUES // (vector_width(labels.shape[1]) + (hidden[0] if hidden else 0))
+        return _MAX_TABLE_VALUES // (train.vector_width(labels.shape[1]) + (hidden[0] if hidden else 0))
     return _MAX_TABLE_VALUES // (labels.shape[1] + (hidden or _SPARSE_HIDDEN)[0])
 
 
@@ -157,7 +153,7 @@ def solve(
         uneven = folds.mean_of(lambda page: (page.weights / problem.mean_weight) ** 2) > _UNEVEN
         best = _weigh_votes(trainer, *trainer.judge(problem, [start], n_folds))
         factor = 1 if epochs is not None else 2 if shape.n_slots else 3  # by which the search changes the epochs
-        best = _search(trainer, best, partial(_climb, best.settings, searched, factor, uneven))
+        best = _search(trainer, best, searched, factor, uneven)
         if n_networks == n_folds and folds.n_folds >= _MANY_FOLDS:
             return best
         best = best._replace(networks=best.networks[: n_networks - n_whole])
@@ -173,28 +169,15 @@ def _first_settings(problem: Problem, n_rows: int, epochs: int | None) -> Settin
     return settings._replace(decay=_DAY_DECAY) if problem.folds.by_days else settings
 
 
-class _EpochReport:
-    """Moves the progress bar by one step for so many epochs in all."""
-
-    def __init__(self, epochs: float) -> None:
-        self._epochs, self._steps_left = epochs, 1.0
-
-    def __call__(self, settings: Settings, share: float, epoch: float, loss: float) -> None:
-        steps = min(self._steps_left, settings.epochs * share / self._epochs)
-        self._steps_left -= steps
-        note = f"epoch {epoch:.3g} of {settings.epochs}"
-        progress.advance(steps, note if np.isnan(loss) else f"{note}, held-out loss {loss:.4f}")
-
-
 class _Trainer:
     """Learns networks side by side, on threads or on workers. So many `epochs` in all move the bar by one step."""
 
     def __init__(self, executor: Executor, epochs: float) -> None:
-        self.executor, self._report = executor, _EpochReport(epochs)
+        self.executor, self._report = executor, train.EpochReport(epochs)
 
     def learn(self, problem: Problem, settings: list[Settings], folds: range) -> list[tuple[Network, Trial]]:
         """For each setting, learn a network without each of these folds."""
-        learn, jobs = partial(_learn, problem, self._report), list(product(settings, folds))
+        learn, jobs = partial(train.train, problem, self._report), list(product(settings, folds))
         return self.executor.spread(learn, jobs, problem.folds.pages.nbytes, training_bytes(problem.shape))
 
     def judge(self, problem: Problem, settings: list[Settings], n_folds: int) -> list[Selected]:
@@ -205,12 +188,6 @@ class _Trainer:
             judged.append(_calibrated(Selected(problem, one, networks, trials, ScoreCalibration(), np.inf), problem))
             logger.info("%s has a held-out loss of %.5f, with %s", one, judged[-1].loss, judged[-1].calibration)
         return judged
-
-
-def _learn(problem: Problem, report: _EpochReport, job: tuple[Settings, int]) -> tuple[Network, Trial]:
-    settings, fold = job
-    with single_blas():
-        return train(problem, settings, fold, partial(report, settings))
 
 
 def _calibrated(selected: Selected, problem: Problem) -> Selected:
@@ -258,14 +235,12 @@ def _weigh_votes(trainer: _Trainer, plain: Selected) -> Selected:
     return trial if _calibrated(trial, problem).loss < plain.loss * (1 - _MIN_GAIN) else plain
 
 
-def _search(
-    trainer: _Trainer, best: Selected, climb: Callable[[dict[Settings, Selected]], tuple[Selected, list[Settings]]]
-) -> Selected:
+def _search(trainer: _Trainer, best: Selected, allowed: float, factor: int, uneven: bool) -> Selected:
     """Try the settings that a climb asks for. Spare workers try its next ones too, which never changes its outcome."""
     known, n_folds = {best.settings: best}, len(best.trials)
     at_once = max(1, trainer.executor.n_places(best.problem.folds.pages.nbytes) // n_folds)
     while True:
-        best, wanted = climb(known)
+        best, wanted = _climb(known, allowed, factor, uneven)
         if not wanted:
             return best
         for settings, one in known.items():
@@ -274,22 +249,21 @@ def _search(
         known |= {one.settings: one for one in trainer.judge(best.problem, wanted[:at_once], n_folds)}
 
 
-def _climb(
-    start: Settings, allowed: float, factor: int, uneven: bool, known: dict[Settings, Selected]
-) -> tuple[Selected, list[Settings]]:
-    """Change one setting after another for as long as that helps. The epochs change by a factor.
+def _climb(known: dict[Settings, Selected], limit: float, factor: int, uneven: bool) -> tuple[Selected, list[Settings]]:
+    """From the first trial on, change one setting after another while that helps. The epochs change by a factor.
 
     Returns the best as far as the `known` trials go, and the settings that come next if none of those helps.
     """
-    best, tried = known[start], [start]
+    best = next(iter(known.values()))
+    tried = [best.settings]
     wanted: list[Settings] = []
 
     def follow(move: Callable[[Settings], Settings]) -> bool:
-        """Repeat a move for as long as it helps and the allowed epochs last. Returns whether it helped at all."""
+        """Repeat a move for as long as it helps and the `limit` of epochs allows. Returns whether it helped at all."""
         nonlocal best
         origin = best.settings
         while (settings := move(best.settings)) not in tried:
-            if sum(one.epochs for one in (*tried, settings)) > allowed:
+            if sum(one.epochs for one in (*tried, settings)) > limit:
                 break
             tried.append(settings)
             if settings not in known:
@@ -313,15 +287,14 @@ def _climb(
     first_guess = -1 if wants_more else 1  # a network that gains from more epochs is not overfitting
     if not follow(partial(_stronger, first_guess)):
         follow(partial(_stronger, -first_guess))
-    if best.settings.dropout > start.dropout:  # more dropout may need more epochs
+    if best.settings.dropout > tried[0].dropout:  # more dropout may need more epochs
         follow(partial(_longer, factor))
     return best, wanted
 
 
 def _longer(factor: float, settings: Settings) -> Settings:
-    if factor == 1:
-        return settings
-    return settings._replace(epochs=int(np.clip(round(settings.epochs * factor), 1, _MAX_EPOCHS)))
+    epochs = int(np.clip(round(settings.epochs * factor), 1, _MAX_EPOCHS))
+    return settings if factor == 1 else settings._replace(epochs=epochs)
 
 
 def _stronger(steps: int, settings: Settings) -> Settings:

@@ -14,18 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamhash.arrays.blocks import (
-    BagBlock,
-    Block,
-    as_dense,
-    canonical,
-    fingerprints,
-    is_sparse,
-    require_finite,
-    size_of,
-    sparse_columns,
-    stack,
-)
+from streamhash.arrays import blocks
+from streamhash.arrays.blocks import BagBlock, Block, as_dense, canonical, fingerprints, is_sparse, stack
 from streamhash.arrays.labels import trust_in
 from streamhash.arrays.offsets import ceil_div, offsets_of, rows_in
 from streamhash.arrays.readers import ArrayReader, Reader
@@ -40,7 +30,6 @@ from streamhash.runtime.scratch import ScratchBlocks
 from streamhash.schema import Features
 
 logger = logging.getLogger(__name__)
-
 
 _MAX_SLOTS = 1 << 22  # sparse columns beyond this many wrap around, and share the weights of earlier ones
 _PAGE_VALUES, _MIN_PAGE_ROWS, _MAX_PAGE_ROWS = 1 << 19, 64, 1024
@@ -86,7 +75,7 @@ class Page(NamedTuple):
         """Return readers of the features and the labels. Bags are summed, and sparse rows lose their empty columns."""
         features = self.features.sums() if isinstance(self.features, BagBlock) else self.features
         if is_sparse(features):
-            features = sparse_columns(features, np.union1d(features.indices, [0]))
+            features = blocks.sparse_columns(features, np.union1d(features.indices, [0]))
             features.data = np.nan_to_num(features.data)
         else:
             features = np.nan_to_num(features)
@@ -143,9 +132,9 @@ class Shuffled(NamedTuple):
 
     def training_rows(self, features: Features) -> TrainingRows:
         """Return what the inputs of a network are worked out from."""
-        blocks = (instances_of(page.features) for page in self.pages)
+        all_rows = (instances_of(page.features) for page in self.pages)
         first, n_labels = instances_of(self.first.features), self.first.labels.shape[1]
-        return TrainingRows(features, first, blocks, self.n_instances, self.column_counts, n_labels)
+        return TrainingRows(features, first, all_rows, self.n_instances, self.column_counts, n_labels)
 
     def are_words(self, inputs: Inputs) -> bool:
         """Say whether nearly all of a row's values are sparse ones, as those of a text are."""
@@ -170,7 +159,7 @@ def shuffle(rows: Rows, size: int, seed: int, allows_gaps: bool = False) -> Shuf
 
     def pick(features: Block, labels: Block, weights: np.ndarray, totals: np.ndarray, first_row: int) -> tuple:
         """Return a block's share of the sample, and the least and the greatest sum of labels among all its rows."""
-        require_finite(features, allows_gaps=allows_gaps)
+        blocks.require_finite(features, allows_gaps=allows_gaps)
         positions = shuffled_positions(first_row, first_row + len(weights), n_rows, seed)
         own, sums = np.flatnonzero((positions < size) & (weights > 0)), labels.sum(axis=1)
         features, labels = _tidied(features[own]), labels[own].astype(np.float32)
@@ -190,7 +179,7 @@ def shuffle(rows: Rows, size: int, seed: int, allows_gaps: bool = False) -> Shuf
             runs.append(_sorted(waiting))
             waiting_bytes = 0
         waiting.append(page)
-        waiting_bytes += size_of(page)
+        waiting_bytes += blocks.size_of(page)
     runs.append(_sorted(waiting))
     if not runs.n_rows:
         raise ValueError("sample_weight is zero for every row that the network would learn from.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamhash.arrays.blocks import Matrix, as_features, csr_parts, is_sparse, require_finite
 from streamhash.encoders.base import Learned
-from streamhash.encoders.diagnostics import Survey, check_fit, survey_picks
+from streamhash.encoders.diagnostics import RowSurvey, check_fit, survey_picks
 from streamhash.encoders.linear import LinearHash, orientation
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.sums import signed_sum_dense, signed_sum_sparse, weighted_sums
@@ -52,7 +52,7 @@ def learn_bcldl(rows: Rows, n_bits: int, max_samples: int | None, random: np.ran
     return Learned(hasher, {})
 
 
-def _learn_bits(rows: Rows, n_bits: int) -> tuple[LinearHash, Survey]:
+def _learn_bits(rows: Rows, n_bits: int) -> tuple[LinearHash, RowSurvey]:
     """Learn each bit as the direction that best explains what the earlier bits left of the label similarity.
 
     In the paper's symbols the targets are D̄, `correlation` is M = X̄ᵀD̄, `residual` is G, `direction` is w, and the
@@ -61,7 +61,7 @@ def _learn_bits(rows: Rows, n_bits: int) -> tuple[LinearHash, Survey]:
     both, vector_bytes = ["features", "labels"], 8 * rows.columns["features"].reader.shape[1]
     centre, mean_labels = (total / rows.n for total in rows.reduce(_totals, both, result_bytes=vector_bytes))
     work = partial(_survey, centre, mean_labels, survey_picks(rows))
-    survey = Survey(*rows.reduce(work, both, numbered=True, result_bytes=vector_bytes * len(mean_labels)))
+    survey = RowSurvey(*rows.reduce(work, both, numbered=True, result_bytes=vector_bytes * len(mean_labels)))
     correlation, directions = survey.correlation, np.zeros((len(centre) + 1, n_bits))
     if correlation.any():
         residual = _LowRank(len(directions), len(correlation) + n_bits, unit=max(correlation.max(), -correlation.min()))
@@ -94,7 +94,7 @@ def _totals(features: Matrix, labels: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 def _survey(
     centre: np.ndarray, mean_labels: np.ndarray, picks: np.ndarray, features: Matrix, labels: np.ndarray, first_row: int
-) -> Survey:
+) -> RowSurvey:
     targets = labels - mean_labels
     lengths = np.sqrt(np.einsum("ij,ij->i", targets, targets))
     targets /= np.where(lengths > _ROUNDING, lengths, np.inf)[:, None]
@@ -104,7 +104,7 @@ def _survey(
         squares = float(distances.sum())
     # A row can drag the centre so far that every distance from it overflows.
     extremes = Extremes.of(features, first_row, distances if np.isfinite(squares) else None)
-    return Survey(correlation, squares, float(np.vdot(targets, targets)), extremes, shares)
+    return RowSurvey(correlation, squares, float(np.vdot(targets, targets)), extremes, shares)
 
 
 def _signed_sum(centre: np.ndarray, direction: np.ndarray, features: Matrix) -> np.ndarray:

@@ -62,7 +62,7 @@ def survey_picks(rows: Rows) -> np.ndarray:
     return pick_rows(rows.n, size, np.random.default_rng(0))
 
 
-class Survey(NamedTuple):
+class RowSurvey(NamedTuple):
     """What BC-LDL's second pass finds in some rows. Those of consecutive blocks add up."""
 
     correlation: np.ndarray  # of the targets with the centred features and a column of ones
@@ -73,7 +73,7 @@ class Survey(NamedTuple):
     shares: list[list[Block]]  # the features and targets of the picked rows
 
 
-def check_fit(hasher: LinearHash, survey: Survey, source: Reader, n_rows: int) -> None:
+def check_fit(hasher: LinearHash, survey: RowSurvey, source: Reader, n_rows: int) -> None:
     """Refuse BC-LDL's hash if one of its `n_rows` of `source` is extreme, and warn if it is of no use."""
     features, targets = joined(survey.shares)
     apart = squared_distances(survey.extremes.rows)[1]
@@ -83,7 +83,9 @@ def check_fit(hasher: LinearHash, survey: Survey, source: Reader, n_rows: int) -
         warn(nothing_learned(finding, ArrayReader(features), ArrayReader(targets), n_rows))
 
 
-def _find_fault(hasher: LinearHash, survey: Survey, features: Matrix, targets: np.ndarray, n_rows: int) -> str | None:
+def _find_fault(
+    hasher: LinearHash, survey: RowSurvey, features: Matrix, targets: np.ndarray, n_rows: int
+) -> str | None:
     """Return what shows that a hash is of no use, if anything does. The features and targets are the survey's."""
     code = hasher.encode(features[:1])
     if all((hasher.encode(rows) == code).all() for rows in (features[:16], survey.extremes.rows, features)):

@@ -10,7 +10,7 @@ With `per_row=True` they give an array with a value for each row, which is lazy 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.linalg import norm
@@ -20,7 +20,7 @@ from streamhash.arrays.inputs import as_matrix, in_order, require_same_order, re
 from streamhash.arrays.labels import as_distributions, as_label_sets, best_labels
 from streamhash.arrays.readers import Converted, Reader
 from streamhash.errors import warn, whole_number
-from streamhash.runtime.blocks import Column, Prepare, as_lazy
+from streamhash.runtime.blocks import Column, as_lazy
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output, lazy_values
 from streamhash.runtime.queries import map_rows
@@ -45,34 +45,17 @@ HIGHER_IS_BETTER = ("cosine", "intersection", "accuracy", "average_precision", "
 _Value: TypeAlias = "float | Result"  # the mean, or with `per_row` an array
 
 
-class _Help(NamedTuple):
-    """What the help of several measures shares: their parameters, and a call with a gap for the measure's name."""
-
-    parameters: str
-    example: str
-
-
-_OF_DISTRIBUTIONS = _Help(
-    """y_true, y_pred : arrays of shape (n_rows, n_labels)
-    The true distributions d and the predicted ones p, as shares, percentages or counts.""",
-    "round(sh.metrics.{}([[0.5, 0.5]], [[0.75, 0.25]]), 3)",
-)
-_OF_SETS = _Help(
-    """y_true, y_pred : arrays of shape (n_rows, n_labels)
-    The true and the predicted label sets, as 0/1 or −1/+1.""",
-    "sh.metrics.{}([[1, 0], [1, 1]], [[1, 0], [0, 1]])",
-)
+# The parameters that the help of several measures shares.
+_DISTRIBUTIONS = """y_true, y_pred : arrays of shape (n_rows, n_labels)
+    The true distributions d and the predicted ones p, as shares, percentages or counts."""
+_SETS = """y_true, y_pred : arrays of shape (n_rows, n_labels)
+    The true and the predicted label sets, as 0/1 or −1/+1."""
 _SCORES = """y_true, y_score : arrays of shape (n_rows, n_labels)
     The true label sets, as 0/1 or −1/+1, and the scores. Rows with no true label are left out."""
-_OF_RANKS = _Help(
-    f"{_SCORES}\n    Tied scores all take the worst of their ranks.", "sh.metrics.{}([[0, 1, 0]], [[0.9, 0.5, 0.1]])"
-)
-_OF_BEST = _Help(
-    f"""{_SCORES}
+_RANKS = f"{_SCORES}\n    Tied scores all take the worst of their ranks."
+_BEST = f"""{_SCORES}
 k : int, default=5
-    How many of the best labels count. Of tied ones, the earlier label comes first.""",
-    "round(sh.metrics.{}([[0, 1, 0]], [[0.9, 0.5, 0.1]], k=2), 3)",
-)
+    How many of the best labels count. Of tied ones, the earlier label comes first."""
 _DOCSTRING = """{}
 
 Parameters
@@ -93,100 +76,105 @@ Examples
 {}"""
 
 
-def _documented(shared: _Help, gives: float) -> Callable[[Measure], Measure]:
-    """Complete a measure's docstring with the shared sections, and with the value that it `gives` for their example."""
+def _documented(parameters: str, example: str, gives: float) -> Callable[[Measure], Measure]:
+    """Complete a measure's docstring. The `example` has a gap for its name, and `gives` that value."""
 
     def document(measure: Measure) -> Measure:
-        call = shared.example.format(measure.__name__)
-        measure.__doc__ = _DOCSTRING.format(measure.__doc__, shared.parameters, call, gives)
+        measure.__doc__ = _DOCSTRING.format(measure.__doc__, parameters, example.format(measure.__name__), gives)
         return measure
 
     return document
+
+
+_of_distributions = partial(_documented, _DISTRIBUTIONS, "round(sh.metrics.{}([[0.5, 0.5]], [[0.75, 0.25]]), 3)")
+_of_sets = partial(_documented, _SETS, "sh.metrics.{}([[1, 0], [1, 1]], [[1, 0], [0, 1]])")
+_of_ranks = partial(_documented, _RANKS, "sh.metrics.{}([[0, 1, 0]], [[0.9, 0.5, 0.1]])")
+_of_best = partial(_documented, _BEST, "round(sh.metrics.{}([[0, 1, 0]], [[0.9, 0.5, 0.1]], k=2), 3)")
 
 
 def __dir__() -> list[str]:
     return __all__
 
 
-@_documented(_OF_DISTRIBUTIONS, gives=0.25)
+@_of_distributions(gives=0.25)
 def chebyshev(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean Chebyshev distance, max |d − p|. Lower is better."""
     return _measure("chebyshev", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS, gives=0.389)
+@_of_distributions(gives=0.389)
 def clark(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean Clark distance, √Σ (d − p)² / (d + p)². Lower is better."""
     return _measure("clark", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS, gives=0.533)
+@_of_distributions(gives=0.533)
 def canberra(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean Canberra distance, Σ |d − p| / (d + p). Lower is better."""
     return _measure("canberra", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS, gives=0.144)
+@_of_distributions(gives=0.144)
 def kl_divergence(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean Kullback–Leibler divergence, Σ d ln(d / p). Lower is better."""
     return _measure("kl_divergence", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS, gives=0.894)
+@_of_distributions(gives=0.894)
 def cosine(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean cosine of the angle between d and p. Higher is better."""
     return _measure("cosine", y_true, y_pred, per_row)
 
 
-@_documented(_OF_DISTRIBUTIONS, gives=0.75)
+@_of_distributions(gives=0.75)
 def intersection(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean intersection, Σ min(d, p). Higher is better."""
     return _measure("intersection", y_true, y_pred, per_row)
 
 
-@_documented(_OF_SETS, gives=0.25)
+@_of_sets(gives=0.25)
 def hamming_loss(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the share of labels that are predicted wrongly. Lower is better."""
     return _measure("hamming_loss", y_true, y_pred, per_row)
 
 
-@_documented(_OF_SETS, gives=0.5)
+@_of_sets(gives=0.5)
 def accuracy(y_true: ArrayLike, y_pred: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the share of rows whose labels are all predicted rightly. Higher is better."""
     return _measure("accuracy", y_true, y_pred, per_row)
 
 
-@_documented(_OF_RANKS, gives=1.0)
+@_of_ranks(gives=1.0)
 def one_error(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return how often the top label, the first on a tie, is not a true one. Lower is better."""
-    return _within_rows("one_error", y_true, y_score, per_row)
+    return _measure("one_error", y_true, y_score, per_row)
 
 
-@_documented(_OF_RANKS, gives=1.0)
+@_of_ranks(gives=1.0)
 def coverage(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean of the worst rank of a true label, minus 1. Lower is better."""
-    return _within_rows("coverage", y_true, y_score, per_row)
+    return _measure("coverage", y_true, y_score, per_row)
 
 
-@_documented(_OF_RANKS, gives=0.5)
+@_of_ranks(gives=0.5)
 def ranking_loss(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the share of (true, false) pairs in which the true one does not score higher. Lower is better."""
     return _measure("ranking_loss", y_true, y_score, per_row)
 
 
-@_documented(_OF_RANKS, gives=0.5)
+@_of_ranks(gives=0.5)
 def average_precision(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> _Value:
     """Return the mean share of true labels among those ranked at or above a true one. Higher is better."""
     return _measure("average_precision", y_true, y_score, per_row)
 
 
-@_documented(_OF_BEST, gives=0.5)
+@_of_best(gives=0.5)
 def precision_at_k(y_true: ArrayLike, y_score: ArrayLike, k: int = 5, *, per_row: bool = False) -> _Value:
     """Return the share of true labels among the k best. Higher is better."""
     return _measure(f"precision_at_{whole_number('k', k, 1)}", y_true, y_score, per_row)
 
 
-@_documented(_OF_BEST, gives=0.631)
+@_of_best(gives=0.631)
 def ndcg(y_true: ArrayLike, y_score: ArrayLike, k: int = 5, *, per_row: bool = False) -> _Value:
     """Return the normalised discounted cumulative gain of the k best labels. Higher is better."""
     return _measure(f"ndcg_at_{whole_number('k', k, 1)}", y_true, y_score, per_row)
@@ -197,10 +185,8 @@ def roc_auc(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> 
 
     Parameters
     ----------
-    y_true : array of shape (n_rows, 1)
-        The true label, as 0/1 or −1/+1.
-    y_score : array of shape (n_rows, 1)
-        The scores.
+    y_true, y_score : arrays of shape (n_rows, 1)
+        The true label, as 0/1 or −1/+1, and the scores.
     per_row : bool, default=False
         True is a `ValueError`, as this measure ranks the rows.
 
@@ -219,15 +205,6 @@ def roc_auc(y_true: ArrayLike, y_score: ArrayLike, *, per_row: bool = False) -> 
     if true.shape[1] != 1:
         raise ValueError(f"roc_auc takes one label, but y_true has {true.shape[1]}. Pass one column of each array.")
     return _measure("roc_auc", y_true, y_score, per_row)
-
-
-def _within_rows(name: str, y_true: ArrayLike, y_score: ArrayLike, per_row: bool) -> _Value:
-    """These two measures have no meaning across rows, and are 0 for any scores of one label."""
-    if as_matrix(y_true, "y_true").shape[1] > 1 or per_row:
-        return _measure(name, y_true, y_score, per_row)
-    mean_of("average_precision", y_true, y_score)  # checks both arrays
-    warn(f"With one label, {name} is 0 whatever the scores. Use roc_auc or average_precision.")
-    return 0.0
 
 
 def _clipped(degrees: np.ndarray) -> np.ndarray:
@@ -256,10 +233,6 @@ def _ratio(totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.where(counts > 0, totals / np.maximum(counts, 1), np.nan)
 
 
-def _one_error(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    return np.where(true.any(axis=1), ~true[np.arange(len(true)), scores.argmax(axis=1)], np.nan)
-
-
 def _ranking_loss(true: np.ndarray, scores: np.ndarray) -> np.ndarray:
     false_above = _ranks(scores) - _ranks(np.where(true, scores, -np.inf))
     return _ratio((false_above * true).sum(axis=1), true.sum(axis=1) * (~true).sum(axis=1))
@@ -279,7 +252,7 @@ PER_ROW: dict[str, PerRow] = {
     "intersection": lambda true, predicted: np.minimum(true, predicted).sum(axis=1),
     "hamming_loss": lambda true, predicted: (true != predicted).mean(axis=1),
     "accuracy": lambda true, predicted: (true == predicted).all(axis=1),
-    "one_error": _one_error,
+    "one_error": lambda true, scores: _ratio(~true[np.arange(len(true)), scores.argmax(axis=1)], true.max(axis=1)),
     "coverage": lambda true, scores: np.where(true.any(axis=1), (_ranks(scores) * true).max(axis=1) - 1, np.nan),
     "ranking_loss": _ranking_loss,
     "average_precision": _average_precision,
@@ -356,9 +329,8 @@ def _columns(names: Sequence[str], y_true: ArrayLike, other: ArrayLike) -> dict[
             "for each class or, for a share p, the columns p and 1 − p."
         )
     prepare: Callable[..., np.ndarray] = as_distributions if names[0] in DISTRIBUTION_MEASURES else as_label_sets
-    prepare_other: Prepare = partial(_as_scores if has_scores else prepare, name=other_name)
-    of_truth = Column.dense(true, partial(prepare, name="y_true"))
-    return {other_name: Column.dense(predicted, prepare_other), "y_true": of_truth}
+    of_other = Column.dense(predicted, partial(_as_scores if has_scores else prepare, name=other_name))
+    return {other_name: of_other, "y_true": Column.dense(true, partial(prepare, name="y_true"))}
 
 
 def _ranks_rows(columns: dict[str, Column]) -> bool:
@@ -421,6 +393,10 @@ def mean_of(name: str, y_true: ArrayLike, other: ArrayLike, sample_weight: Array
 
 def _measure(name: str, y_true: ArrayLike, other: ArrayLike, per_row: bool) -> _Value:
     """Return the mean of one measure, or its value for each row. Those are lazy if either array is."""
+    if name in ("one_error", "coverage") and not per_row and as_matrix(y_true, "y_true").shape[1] <= 1:
+        mean_of("average_precision", y_true, other)  # checks both arrays
+        warn(f"With one label, {name} is 0 whatever the scores. Use roc_auc or average_precision.")
+        return 0.0
     if not per_row:
         return mean_of(name, y_true, other)
     columns = _columns([name], y_true, other)

@@ -1,6 +1,6 @@
 """The estimators, and the table by which `load` and the command find them. A class is imported when it is needed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
 
@@ -47,17 +47,11 @@ class _Methods(Mapping[str, "type[StoredEstimator]"]):
     def __getitem__(self, method: str) -> "type[StoredEstimator]":
         return getattr(streamhash, _CLASS_NAMES[method])
 
-    def __contains__(self, method: object) -> bool:
-        return method in _CLASS_NAMES
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(_CLASS_NAMES)
-
-    def __len__(self) -> int:
-        return len(_CLASS_NAMES)
-
-    def __repr__(self) -> str:
-        return repr(_CLASS_NAMES)
+    # The names alone answer these, so they import no class.
+    __contains__ = staticmethod(_CLASS_NAMES.__contains__)
+    __iter__ = staticmethod(_CLASS_NAMES.__iter__)
+    __len__ = staticmethod(_CLASS_NAMES.__len__)
+    __repr__ = staticmethod(_CLASS_NAMES.__repr__)
 
 
 def methods() -> "Mapping[str, type[StoredEstimator]]":

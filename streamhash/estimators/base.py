@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from inspect import signature
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast
 
 import numpy as np
 
@@ -47,11 +48,9 @@ def generator(random_state: Seed) -> np.random.Generator:
 
 def number_or_auto(name: str, value: object) -> int | None:
     """Return a parameter as a positive int, or None if it is "auto"."""
-    if isinstance(value, str):
-        if value != "auto":
-            raise ValueError(f"{name} must be a whole number or 'auto', but is {value!r}.")
-        return None
-    return whole_number(name, value, 1)
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f"{name} must be a whole number or 'auto', but is {value!r}.")
+    return None if isinstance(value, str) else whole_number(name, value, 1)
 
 
 class StoredEstimator(History, BaseEstimator):
@@ -92,8 +91,7 @@ class StoredEstimator(History, BaseEstimator):
         return {name: one.default for name, one in signature(cls._stored_class()).parameters.items()}
 
     def _stored_params(self) -> dict[str, Any]:
-        names = sorted(self._defaults())
-        return {name: _as_json(getattr(self, name)) for name in names if hasattr(self, name)}
+        return {name: _as_json(getattr(self, name)) for name in sorted(self._defaults()) if hasattr(self, name)}
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         derive_from_sklearn()
@@ -147,9 +145,7 @@ class StoredEstimator(History, BaseEstimator):
 
     @property
     def _features(self) -> Features:
-        features = self._model.schema.features
-        assert features
-        return features
+        return cast(Features, self._model.schema.features)
 
     def _fit(self, store: Store, X: ArrayLike, y: ArrayLike, ids: ArrayLike = None, weights: ArrayLike = None) -> Self:
         method = self._method()
@@ -380,7 +376,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows, CodeNames)
 
     def _delete(self, ids: ArrayLike, keys: list[str]) -> int:
         model = self._model
-        return model.delete(ids, keys, self._voters(model))
+        return model.store.delete(ids, keys, partial(model.follow_rows, self._voters(model)))
 
     def add_files(
         self,
@@ -394,8 +390,7 @@ class IndexedEstimator(TransformerMixin, StoredEstimator, StoredRows, CodeNames)
         """Index the rows of the files that the model does not have yet, so that a rerun adds nothing twice.
 
         Each file is one commit, and is known by its content. One that has changed since it went in is a `ValueError`,
-        raised after the others are in. Rows whose ids were deleted are left out.
-        Columns are found by the names that the model was fitted on.
+        raised after the others are in. Rows whose ids were deleted are left out. Columns go by their names in the fit.
 
         Parameters
         ----------

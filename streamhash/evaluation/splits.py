@@ -27,13 +27,11 @@ from streamhash.runtime.passes import Rows
 
 logger = logging.getLogger(__name__)
 
-
 _SHUFFLED_ROWS = 1 << 22  # each stretch of this many rows is shuffled on its own
 _MARKED_ROWS = 1 << 16  # a task is sent the marks of this many rows at the least
+_SPLITTER_BYTES = 64  # that scikit-learn's splitters take for each row, in row numbers, labels, groups and masks
 
 Folds = Any  # a number, an object with scikit-learn's `split`, or pairs of training rows and test rows
-
-_SPLITTER_BYTES = 64  # that scikit-learn's splitters take for each row, in row numbers, labels, groups and masks
 
 
 class Split(NamedTuple):
@@ -79,12 +77,9 @@ class Members(NamedTuple):
 
 def seeded_fold(split: Split, number: int, training: bool) -> Members:
     """Return the training rows or the test rows of one fold of a split. A task works them out from the seed."""
-    stretches, sizes = [], []
-    for stretch, length in enumerate(split.stretches()):
-        held_out = len(range(number, length, split.n_folds))
-        sizes.append(length - held_out if training else held_out)
-        stretches.append(partial(_seeded_rows, split, number, training, stretch))
-    return Members(stretches, offsets_of(sizes))
+    held_out = [len(range(number, length, split.n_folds)) for length in split.stretches()]
+    stretches = [partial(_seeded_rows, split, number, training, stretch) for stretch in range(len(held_out))]
+    return Members(stretches, offsets_of(np.subtract(split.stretches(), held_out) if training else held_out))
 
 
 @lru_cache(maxsize=2)

@@ -1,7 +1,7 @@
 """The measures and the baseline for distributions, classes, bags, and the raw input of another library."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,20 +11,9 @@ import pandas as pd
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # documented as public, despite its name
 
+from streamhash.arrays import blocks
 from streamhash.arrays.bags import as_instances
-from streamhash.arrays.blocks import (
-    ArrayLike,
-    Block,
-    Sparse,
-    as_dense,
-    as_features,
-    as_weights,
-    canonical,
-    fill_gaps,
-    fingerprints,
-    is_instance,
-    require_finite,
-)
+from streamhash.arrays.blocks import ArrayLike, Block, Sparse, as_features, as_weights, require_finite
 from streamhash.arrays.ids import ID_CHECKS, id_reader
 from streamhash.arrays.inputs import as_matrix, as_pandas, is_frame, require_same_rows, weight_reader
 from streamhash.arrays.labels import as_distributions, as_label_sets, as_sparse_sets, best_labels
@@ -132,16 +121,16 @@ class ScoringTask:
                 raise ValueError("There are no rows.")
             picks, shares = survey_picks(rows), []
 
-            def blocks() -> Iterator[np.ndarray]:
+            def streamed() -> Iterator[np.ndarray]:
                 of_block = partial(_fingerprints, self.raw is not None, self._allows_gaps, picks)
                 for block, share in rows.stream(of_block, list(rows.columns), numbered=True):
                     shares.extend(share)
                     yield block
 
-            prints = Prints.kept(blocks(), rows.n)
+            prints = Prints.kept(streamed(), rows.n)
         sample = instances_of(joined(shares)[0])
         if self._allows_gaps:  # two gaps are equal, which NaN is not
-            sample = fill_gaps(sample)
+            sample = blocks.fill_gaps(sample)
         if self.raw is not None:
             sample = _as_texts(_safe_indexing(self.raw, picks)).to_numpy(object)
         are_categories = repeat_by_chance(sample, rows.n, sample.shape[0] / len(picks))
@@ -163,7 +152,7 @@ class ScoringTask:
         codes = self._features().then(model.encoder.encode, model.encoder.row_bytes)
         tested = _prints_of_codes({"features": codes, "labels": self._label_column()})
         readers = stored.readers()
-        own = _prints_of_codes({name: Column(readers[name], canonical) for name in ("codes", "labels")})
+        own = _prints_of_codes({name: Column(readers[name], blocks.canonical) for name in ("codes", "labels")})
         return own.learned_by_code(tested)
 
     def _among_sample(self, seen: np.ndarray, n_unseen: int) -> np.ndarray:
@@ -199,17 +188,21 @@ class ScoringTask:
 
     def _top_means(self, best: ArrayLike) -> list[float]:
         """Return the `TOP_MEASURES` from the numbers of each row's best labels."""
-        columns = {"best": Column(as_matrix(best, "labels"), np.asarray), "labels": self._label_column()}
-        with Rows(columns | {"weights": Column(self.weights or Ones(self.labels), as_weights)}) as rows:
-            totals, weight = rows.reduce(_top_totals, list(rows.columns))
+        totals, weight = self._add_up(_top_totals, best=Column(as_matrix(best, "labels"), np.asarray))
         return (totals / weight if weight else totals * np.nan).tolist()
+
+    def _add_up(self, function: Callable[..., tuple[np.ndarray, float]], **first: Column) -> tuple[np.ndarray, float]:
+        """Sum a function of the blocks of any `first` columns, of the labels and of the weights."""
+        weights = Column(self.weights or Ones(self.labels), as_weights)
+        with Rows({**first, "labels": self._label_column(), "weights": weights}) as rows:
+            return rows.reduce(function, list(rows.columns))
 
     def loaded(self) -> tuple[ArrayLike, np.ndarray]:
         """Return the features and the labels in memory, for an estimator from another library."""
         with self._rows() as rows:
-            features, labels = joined(rows.collect(lambda *blocks: list(blocks), ["features", "labels"]))
+            features, labels = joined(rows.collect(lambda *both: list(both), ["features", "labels"]))
         if self.kind == SETS:
-            return Bags(features.instances, features.offsets), as_dense(labels).astype(np.int8)
+            return Bags(features.instances, features.offsets), blocks.as_dense(labels).astype(np.int8)
         if self.raw is not None:
             features = _safe_indexing(self.raw, features[:, 0].astype(np.intp))
         return features, labels
@@ -220,13 +213,8 @@ class ScoringTask:
         For label sets and classes, that mean says how common each label is.
         """
         start = time.perf_counter()
-        columns = {"labels": self._label_column()}
-        if self.weights:
-            columns["weights"] = Column(self.weights, as_weights)
-        with Rows(columns) as rows:
-            sums = rows.reduce(_column_sums, list(columns))
-        fitted, mean = time.perf_counter(), sums[:-1] / sums[-1]
-        mean = np.pad(mean, (0, test.labels.shape[1] - len(mean)))
+        sums, weight = self._add_up(lambda labels, weights: (weights @ labels, weights.sum()))
+        fitted, mean = time.perf_counter(), np.pad(sums / weight, (0, test.labels.shape[1] - len(sums)))
         if names == TOP_MEASURES:
             found = test._top_means(_repeated(best_labels(mean[None], _N_BEST)[0], test.labels))
         else:
@@ -242,7 +230,7 @@ def _fingerprints(
     """Also return the block's share of a sample. The others are the labels, any ids, and the first row's number."""
     if not allows_gaps:
         require_finite(features)
-    prints = prints_of(features[:, 1] if is_raw else fingerprints(features), *others[:-1])
+    prints = prints_of(features[:, 1] if is_raw else blocks.fingerprints(features), *others[:-1])
     return prints, picked(picks, others[-1], features)
 
 
@@ -262,13 +250,6 @@ def _top_totals(best: np.ndarray, labels: Sparse, weights: np.ndarray) -> tuple[
     n_true = np.diff(labels.indptr)
     hits, weights = labels[np.arange(len(best))[:, None], best].toarray()[n_true > 0], weights[n_true > 0]
     return np.array([weights @ of_hits(name, hits, n_true[n_true > 0]) for name in TOP_MEASURES]), weights.sum()
-
-
-def _column_sums(labels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """Return the weighted sum of each label, and then that of the weights."""
-    if weights is None:
-        return np.append(labels.sum(axis=0, dtype=np.float64), labels.shape[0])
-    return np.append(weights @ labels, weights.sum())
 
 
 def _repeated(row: np.ndarray, like: Reader) -> Reader:
@@ -322,7 +303,7 @@ def _stand_in(X: ArrayLike) -> Reader:
 
 def _stays_raw(estimator: Estimator, X: ArrayLike) -> bool:
     """Say whether X is in memory and is not all finite numbers, or is a frame whose names a pipeline may use."""
-    is_table = is_frame(X) and not is_instance(X, "dask.dataframe", "DataFrame")
+    is_table = is_frame(X) and not blocks.is_instance(X, "dask.dataframe", "DataFrame")
     if not (is_table or isinstance(X, list | np.ndarray | pd.Series)) or np.ma.isMaskedArray(X):
         return False
     if is_table and any(isinstance(part, Pipeline) for part in (estimator, *estimator.get_params().values())):
@@ -338,7 +319,6 @@ def _stays_raw(estimator: Estimator, X: ArrayLike) -> bool:
 
 
 def measure_names(kind: str, n_labels: int) -> tuple[str, ...]:
-    """Return the names of what is measured."""
     if kind == DISTRIBUTIONS:
         return DISTRIBUTION_MEASURES
     if n_labels == 1:
@@ -389,21 +369,17 @@ def measure(
     require_same_rows(X=X, y=y, sample_weight=sample_weight, ids=ids)
     stored = Model(store_of(model))
     labels = labels_for(stored.schema, y, "the rows")[1].with_sizes()
-    task = ScoringTask(_kind_of(model, model.takes_bags), stored.features(X).reader.with_sizes(), labels)
-    task = replace(task, schema=stored.schema).with_arrays(sample_weight, ids)
+    kind, features = _kind_of(model, model.takes_bags), stored.features(X).reader.with_sizes()
+    task = ScoringTask(kind, features, labels, schema=stored.schema).with_arrays(sample_weight, ids)
     learned = task.learned_by(stored)
-    names = measure_names(task.kind, stored.schema.n_labels)
+    names = measure_names(kind, stored.schema.n_labels)
     is_own = learned.all() and len(learned) == stored.snapshot.size and not stored.schema.ids
     if is_own and isinstance(model, NeuralEstimator) and not stored.manifest.has_sparse_labels:
-        return dict(zip(names, _held_out_measures(stored, model.n_neighbors, names), strict=True))
-    report_learned(int(learned.sum()), len(learned), _NEW_ROWS)
-    found = task.part(marked_fold(~learned)).measures(model, names)
+        sample = stored_sample(stored.snapshot)  # the rows that it has not learned, each predicted from the others
+        report_learned(len(learned) - sample.size, len(learned), _NEW_ROWS)
+        answers = answers_for(stored.snapshot, stored.head, model.n_neighbors, sample, meeting_equals=False)
+        found = means(names, sample.labels, answers, stored.head.sets, sample.weights * sample.shares)
+    else:
+        report_learned(int(learned.sum()), len(learned), _NEW_ROWS)
+        found = task.part(marked_fold(~learned)).measures(model, names)
     return dict(zip(names, found, strict=True))
-
-
-def _held_out_measures(model: Model, k: int, names: Sequence[str]) -> list[float]:
-    """Measure a network on the stored rows that it has not learned, each predicted from the others."""
-    sample, head = stored_sample(model.snapshot), model.head
-    report_learned(model.snapshot.size - sample.size, model.snapshot.size, _NEW_ROWS)
-    answers = answers_for(model.snapshot, head, k, sample, meeting_equals=False) if k else sample.predictions
-    return means(names, sample.labels, answers, head.sets, sample.weights * sample.shares)

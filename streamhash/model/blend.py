@@ -89,8 +89,7 @@ def choose_blend_again(change: Change, network: NeuralHash, k: int) -> None:
         is_due |= not manifest.blend.recall and any(check.fell for check in manifest.checks[-1:])  # rows of a new kind
         if draft.size > _ALWAYS_CHOSEN_ROWS and not is_due:
             return manifest
-        if chosen is None:
-            chosen = _chosen_again(draft, network, k)
+        chosen = chosen or _chosen_again(draft, network, k)
         blend = chosen._replace(chosen_at=manifest.next_serial, n_lost=n_lost)
         return replace(manifest, blend=blend, earlier_blends=blends[-_KEPT_BLENDS:])
 
@@ -170,9 +169,8 @@ class _Neighbourhoods(NamedTuple):
 
     # For each decay and row, the sums that `blended` takes, at a `log_weight` of 0 and without the row's equals.
     votes: np.ndarray
-    # The same sums of those equals, and about how many of them have other labels.
-    equal_votes: np.ndarray
-    n_disagreeing: np.ndarray
+    equal_votes: np.ndarray  # the same sums of those equals
+    n_disagreeing: np.ndarray  # about how many of them have other labels
     distances: np.ndarray  # each row's mean distance to its `NOVELTY_NEIGHBOURS` nearest, or NaN if it has no neighbour
 
 

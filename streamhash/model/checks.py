@@ -7,7 +7,7 @@ sample of those is predicted from the other stored rows, as the model is and as 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -52,17 +52,14 @@ _NEGLIGIBLE = 0.02  # of the loss of the mean labels; a model that is nearly per
 _LEAST_GAIN_KEPT = 0.25  # a refit that keeps less of the old model's gain over the mean labels has not learned
 
 
-@dataclass(frozen=True)
-class Judge:
+class Judge(NamedTuple):
     """Judges a model as it was before an addition."""
 
-    # The model's commit, its predictions for some rows, and how much those count by their columns.
     snapshot: Snapshot
     predict: Callable[[Column], Result]
-    weigh: Callable[[dict[str, Block]], np.ndarray]
-    # What those are judged by, and its value on the fit's held-out rows if that is known.
+    weigh: Callable[[dict[str, Block]], np.ndarray]  # how much some rows count, by their columns
     loss: Loss
-    held_out_loss: float | None
+    held_out_loss: float | None  # on the fit's held-out rows, if it is known
     n_learned: int  # How many labels the fit had. A row with another is not judged.
 
     def check(self, change: Change, rows: Rows, ranges: Sequence[range]) -> None:
@@ -105,9 +102,8 @@ class Judge:
         loss, error = mean_and_error(np.concatenate(losses), weights)
         if usual is None and n_sampled >= _FEW_ROWS:
             usual, usual_error = mean_and_error(np.concatenate(of_others), weights)
-        fell = False
-        if usual is not None and n_sampled >= _FEW_ROWS:
-            fell = loss > _CLEAR_RATIO * usual + _CLEAR_ERRORS * float(np.hypot(error, usual_error)) + 1e-6
+        margin = _CLEAR_ERRORS * float(np.hypot(error, usual_error))
+        fell = usual is not None and n_sampled >= _FEW_ROWS and loss > _CLEAR_RATIO * usual + margin + 1e-6
         numbers = _short(loss), _short(error), held_out, None if usual is None else _short(usual)
         return Check(0, "", n_rows, n_sampled, *numbers, bool(fell))
 

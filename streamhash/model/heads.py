@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamhash.arrays.blocks import Matrix, csr_of
-from streamhash.arrays.labels import best_labels
+from streamhash.arrays.labels import best_labels, sets_of
 from streamhash.encoders.base import Encoded
 from streamhash.encoders.neural import MARGIN_DIGITS, MEAN_MARGIN
 from streamhash.index.rows import MAX_BITS
@@ -73,6 +73,12 @@ class Head:
         sets = (answers > self.threshold).astype(np.int64)
         sets[np.arange(len(sets)), answers.argmax(axis=1)] |= self.always_labelled
         return sets
+
+    def sparse_sets(self, best: np.ndarray) -> Matrix:
+        """Turn the numbers and the scores of the best labels into sets."""
+        numbers, scores = np.hsplit(best, 2)
+        is_in = self.sets(scores) > 0
+        return sets_of(numbers[is_in].astype(np.int64), is_in.sum(axis=1), self.labels.count)
 
     def best(self, k: int, answers: np.ndarray) -> np.ndarray:
         """Return the numbers of each row's k best labels, and after them their scores."""

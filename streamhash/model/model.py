@@ -11,7 +11,7 @@ import numpy as np
 
 from streamhash.arrays.bags import BagReader, without_rows
 from streamhash.arrays.blocks import ArrayLike, Block, Matrix, Result, as_features, require_finite, stack
-from streamhash.arrays.labels import require_within_limit, sets_of, vote_totals
+from streamhash.arrays.labels import require_within_limit, vote_totals
 from streamhash.data.inputs import features_for
 from streamhash.encoders.base import Encoded, Encoder, Learned, rebuild_encoder
 from streamhash.encoders.mimlh.stages import Stages
@@ -24,8 +24,9 @@ from streamhash.index.votes import label_table, require_rows, votes_query
 from streamhash.index.writing import append_rows, index_first_rows, rows_to_index
 from streamhash.learning.network.bags import BagPredictor
 from streamhash.learning.network.layers import Loss
-from streamhash.model import blend, corrections
+from streamhash.model import blend
 from streamhash.model.checks import Contender, Judge, require_harmless_rows, warn_of_fall
+from streamhash.model.corrections import corrected, first_deciding
 from streamhash.model.cursor import first_cursor
 from streamhash.model.heads import Head, listed_vote
 from streamhash.model.sample import covering_sets, extend_sample, lumped, threshold_for
@@ -78,12 +79,10 @@ class Voters(NamedTuple):
 class Method(NamedTuple):
     """How a model is fitted."""
 
-    # The name and the parameters that the store gives it.
-    estimator: str
+    estimator: str  # the name that the store gives it
     params: dict[str, Any]
-    # Learns the encoder from rows and their schema, in about so many passes.
-    learn: Learn
-    n_passes: int
+    learn: Learn  # learns the encoder from rows and their schema
+    n_passes: int  # about how many that makes
     n_bits: int = 0  # the length of the codes, or 0 if no rows are kept
     blend_neighbours: int | None = None  # for a network, the number of neighbours that its blend is chosen for
 
@@ -251,10 +250,10 @@ class Model:
         if n_labels <= MAX_DENSE_LABELS:
             return self.predict(X, voters, (head.sets, Output(n_labels, np.int64)))
         best = self.predict(X, voters, (partial(head.best, _LARGEST_SET), Output(2 * _LARGEST_SET, np.float64)))
-        to_sets = partial(_sparse_sets, head)
         if isinstance(best, np.ndarray):
-            return to_sets(best)
-        return best.map_blocks(to_sets, chunks=(best.chunks[0], (n_labels,)), meta=to_sets(np.empty((0, 2)))[:, :0])
+            return head.sparse_sets(best)
+        meta = head.sparse_sets(np.empty((0, 2)))[:, :0]
+        return best.map_blocks(head.sparse_sets, chunks=(best.chunks[0], (n_labels,)), meta=meta)
 
     def cover(self, X: ArrayLike, voters: Voters, coverage: float) -> Result:
         """Return for each row the labels that cover its true ones with this probability."""
@@ -271,24 +270,25 @@ class Model:
         snapshot, encoder, head, n_labels = self.snapshot, self.encoder, self.head, self.schema.n_labels
         (recall, by_margins), answers = self._effort(voters), Output(n_labels, np.float64)
         k = min(voters.k, snapshot.size) if recall else 0
-        corrected = snapshot if is_corrected and voters.k and corrections.first_deciding(snapshot) is not None else None
+        deciding = snapshot if is_corrected and voters.k and first_deciding(snapshot) is not None else None
         column, query = features.then(partial(_encoded, encoder), self._code_bytes), Query([answers])
         if voters.from_table and (table := label_table(snapshot)) is not None:  # or else a search gives the same
-            column = features.then(partial(_look_up, encoder, table), 0)
+            column = features.then(lambda rows: table.take(encoder.encode(rows)[:, 0].view(np.int64), axis=0), 0)
         elif self.manifest.has_sparse_labels or (by_margins and k):
             (finish, output), then = then or (np.asarray, answers), None
             row_bytes = 8 * (_LISTED_NUMBERS * k + output.width) + encoder.row_bytes
             if by_margins:
                 row_bytes = 8 * k * (2 * n_labels + 2 * n_words(self.manifest.n_bits) + 12)
                 column = features.then(self.network.encode_with_margins, (1 + MARGIN_DIGITS) * self._code_bytes)
-            answer = partial(_listed_answers, snapshot, head, self.network, corrected, finish)
+            answer = partial(_listed_answers, snapshot, head, self.network, deciding, finish)
             query = serials_query(snapshot, k, recall=recall).of_codes(answer, output, row_bytes)
         elif head.blend and not k:
-            predict = partial(_corrected_network, corrected, encoder) if corrected else self.network.predict
+            predict = partial(_corrected_network, deciding, encoder) if deciding else self.network.predict
             column = features.then(predict, self._code_bytes)
         else:
-            query = votes_query(snapshot, head.weights, voters.k, features.reader.shape[0], recall)
-            query = query.of_codes(partial(_answers, head, corrected), answers)
+            query = votes_query(snapshot, head.weights, voters.k, features.reader.shape[0], recall).of_codes(
+                lambda rows, sums: corrected(deciding, rows.codes, head.answer(sums, rows.prediction)), answers
+            )
         query = query.then(*then) if then else query
         names = self.schema.label_names if query.outputs[0].width == n_labels else None
         return queries.run(column, query, "Predicting", names)[0]
@@ -298,7 +298,6 @@ class Model:
         return 8 * n_words(self.manifest.n_bits) + self.encoder.row_bytes
 
     def encode(self, X: ArrayLike) -> Result:
-        """Return the codes of some rows."""
         output = Output(n_words(self.manifest.n_bits), np.uint64)
         return queries.map_rows(self.features(X), self.encoder.encode, output, "Encoding", self.encoder.row_bytes)
 
@@ -331,7 +330,6 @@ class Model:
             return explain(self.snapshot, head, self.network, voters.k, recall or 1.0, n_listed, rows)
 
     def score_instances(self, bags: ArrayLike) -> Result:
-        """Return the scores of the instances of some bags."""
         if self.manifest.blend:
             predictor = cast(BagPredictor, self.network.predictor)
             score, row_bytes = predictor.instance_scores, 4 * predictor.inputs.n_dense
@@ -409,7 +407,7 @@ class Model:
     def commit(self, change: Change, voters: Voters, force: bool, are_weighted: bool = False) -> bool:
         """Commit a change of the rows, unless it does harm and is not forced. Returns whether it had anything to do."""
         if change.draft.manifest.tally != change.start.manifest.tally:
-            self._follow_rows(voters, change)
+            self.follow_rows(voters, change)
             if not force:
                 before, after = (Model(self.store, one).contender(voters) for one in (change.start, change.draft))
                 require_harmless_rows(before, after, are_weighted)
@@ -418,11 +416,8 @@ class Model:
             warn_of_fall(outcome.after, self._loss_of_fit)
         return outcome.committed
 
-    def delete(self, ids: ArrayLike, keys: Sequence[str], voters: Voters) -> int:
-        """Delete rows, whatever that does to the predictions. Returns how many there were."""
-        return self.store.delete(ids, keys, partial(self._follow_rows, voters))
-
-    def _follow_rows(self, voters: Voters, change: Change) -> None:
+    def follow_rows(self, voters: Voters, change: Change) -> None:
+        """Fit any blend to the rows that a change leaves."""
         if self.manifest.blend and change.draft.manifest.tally != change.start.manifest.tally:
             blend.choose_blend_again(change, self.network, voters.searched)
 
@@ -505,17 +500,13 @@ def _encoded(encoder: Encoder, block: Block) -> Encoded:
     return Encoded(*encoder.encode_and_predict(block))
 
 
-def _answers(head: Head, corrected: Snapshot | None, rows: Encoded, sums: np.ndarray) -> np.ndarray:
-    return corrections.corrected(corrected, rows.codes, head.answer(sums, rows.prediction))
-
-
 def _corrected_network(snapshot: Snapshot, encoder: Encoder, block: Block) -> np.ndarray:
     rows = _encoded(encoder, block)
-    return corrections.corrected(snapshot, rows.codes, np.array(rows.prediction))
+    return corrected(snapshot, rows.codes, np.array(rows.prediction))
 
 
 def _listed_answers(
-    snapshot: Snapshot, head: Head, network: NeuralHash, corrected: Snapshot | None, finish: Callable, *found: Any
+    snapshot: Snapshot, head: Head, network: NeuralHash, deciding: Snapshot | None, finish: Callable, *found: Any
 ) -> np.ndarray:
     """Answer for some encoded rows and their neighbours. Only a few at a time have an answer for every label."""
     listing, shares = listed_vote(snapshot, head, *found)
@@ -523,7 +514,7 @@ def _listed_answers(
 
     def finished(batch: slice) -> np.ndarray:
         answers = network.probabilities(rows.prediction[batch], sums.shape[1]) * of_network[batch]
-        return finish(corrections.corrected(corrected, rows.codes[batch], _plus(answers, sums[batch])))
+        return finish(corrected(deciding, rows.codes[batch], _plus(answers, sums[batch])))
 
     return stack(for_batches(finished, list(batches(len(shares), sums.shape[1]))))
 
@@ -534,17 +525,6 @@ def _plus(answers: np.ndarray, sums: Matrix) -> np.ndarray:
     entries = sums.tocoo()
     answers[entries.row, entries.col] += entries.data
     return answers
-
-
-def _sparse_sets(head: Head, best: np.ndarray) -> Matrix:
-    """Turn the numbers and the scores of the best labels into sets."""
-    numbers, scores = np.hsplit(best, 2)
-    is_in = head.sets(scores) > 0
-    return sets_of(numbers[is_in].astype(np.int64), is_in.sum(axis=1), head.labels.count)
-
-
-def _look_up(encoder: Encoder, table: np.ndarray, features: Matrix) -> np.ndarray:
-    return table.take(encoder.encode(features)[:, 0].view(np.int64), axis=0)
 
 
 def _score_checked(score: Callable[[Matrix], np.ndarray], instances: Matrix) -> np.ndarray:

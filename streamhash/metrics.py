@@ -22,7 +22,7 @@ from streamhash.arrays.readers import Converted, Reader
 from streamhash.errors import warn, whole_number
 from streamhash.runtime.blocks import Column, as_lazy
 from streamhash.runtime.passes import Rows
-from streamhash.runtime.planner import Output, lazy_values
+from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import map_rows
 from streamhash.schema import folded
 
@@ -405,7 +405,10 @@ def _measure(name: str, y_true: ArrayLike, other: ArrayLike, per_row: bool) -> _
     with Rows(columns) as rows:  # this also counts the rows of both, and compares the counts
         if not any(column.reader.lazy for column in rows.columns.values()):
             return np.concatenate(rows.collect(partial(_values, name), list(columns)))
-    return lazy_values(partial(_values, name), [_lazily(column) for column in rows.columns.values()])
+    import dask.array as da
+
+    indexed = [part for column in rows.columns.values() for part in (_lazily(column), "ij")]
+    return da.blockwise(partial(_values, name), "i", *indexed, concatenate=True, meta=np.empty(0), token="values")
 
 
 def _values(name: str, predicted: np.ndarray, true: np.ndarray) -> np.ndarray:

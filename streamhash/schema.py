@@ -29,7 +29,6 @@ def folded(name: str) -> str:
 
 
 def advise_text_ids() -> str:
-    """Return the advice for ids of which only some are integers."""
     return f"Pass {option('text_ids', True)} to read all ids as text."
 
 
@@ -98,7 +97,6 @@ class Features:
 
     @cached_property
     def fills(self) -> bool:
-        """Whether gaps are filled and marked."""
         return self.missing == "fill"
 
     @cached_property
@@ -251,12 +249,10 @@ class Schema:
 
     @property
     def n_labels(self) -> int:
-        """The number of labels, which may be 0."""
         return self.labels.count if self.labels else 0
 
     @property
     def label_names(self) -> list[str] | None:
-        """The names of the labels, if they have any."""
         return list(self.labels.names) if self.labels and self.labels.names else None
 
     @property

@@ -254,7 +254,6 @@ class BagBlock:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the bags take."""
         return size_of([self.instances, self.offsets])
 
     @staticmethod

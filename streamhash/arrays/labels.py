@@ -109,7 +109,6 @@ def dense_if_few(labels: Block) -> Matrix:
 
 
 def as_float_sets(block: Block) -> np.ndarray:
-    """Do `as_label_sets`, as float64."""
     return as_label_sets(block).astype(np.float64)
 
 

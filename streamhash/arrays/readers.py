@@ -193,7 +193,6 @@ class Converted(View):
         return self._convert(self.inner.read_rows(rows))
 
     def _of(self, inner: Reader) -> Reader:
-        """Return the same view of other rows."""
         view = Converted(inner, self._convert, self.shape[1], self.dtype, self.names, self.mapped)
         view.sparse = self.sparse
         return view

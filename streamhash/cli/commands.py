@@ -11,8 +11,16 @@ from typer import Argument, Option
 
 import streamhash as sh
 from streamhash.cli.options import Learning, Reading, Recall, new_estimator
-from streamhash.cli.text import check_in_words, described, kinds_in_words, print_report, printable, summarise, tell
-from streamhash.display import join_names
+from streamhash.cli.text import (
+    check_in_words,
+    described,
+    join_names,
+    kinds_in_words,
+    print_report,
+    printable,
+    summarise,
+    tell,
+)
 
 _MAX_COLUMNS = 10_000  # sets of more labels are written as tags
 _OVER_LIMIT = 3  # the exit status, which a script can tell from that of an error

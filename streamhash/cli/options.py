@@ -9,7 +9,7 @@ from typer import BadParameter, Option
 from typer.models import OptionInfo
 
 import streamhash as sh
-from streamhash.display import join_names
+from streamhash.cli.text import join_names
 
 Several = list[str] | None  # of an option that can be repeated
 Recall = Annotated[float | None, Option(help="Least mean share of the true neighbours to find. 1 is exact.")]

@@ -7,9 +7,8 @@ import sys
 from typing import Any
 
 import streamhash as sh
-from streamhash.display import join_names
 
-_MAX_VALUE_LENGTH = 80
+_MAX_NAMES, _MAX_VALUE_LENGTH = 30, 80
 _MAX_CHECKS = 10  # the latest; JSON has them all
 
 
@@ -18,8 +17,14 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
+def join_names(names: list[str]) -> str:
+    """List names, leaving out the middle of a long list."""
+    if len(names) > _MAX_NAMES:
+        names = [*names[: _MAX_NAMES // 2], f"… {len(names) - _MAX_NAMES} more …", *names[-_MAX_NAMES // 2 :]]
+    return ", ".join(str(name)[:_MAX_VALUE_LENGTH] for name in names) or "nothing"
+
+
 def tell(message: str) -> None:
-    """Print a message on standard error."""
     print(printable(message), file=sys.stderr)
 
 

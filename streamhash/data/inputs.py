@@ -84,7 +84,6 @@ def settled(examples: Examples, kind: str) -> Examples:
 
 
 def _sorted_classes(reader: Reader) -> tuple[Class, ...]:
-    """Read all labels, and return their classes in order."""
     with Rows({"labels": Column(reader)}) as rows, progress.hidden():
         found = _united(set(), rows.reduce(lambda block: set(distinct_labels(block)[0]), ["labels"], _united))
     texts, numbers = {one for one in found if isinstance(one, str)}, {one for one in found if not isinstance(one, str)}
@@ -161,7 +160,6 @@ def _treated_rows(schema: Schema, own: Features, X: ArrayLike, name: str) -> Rea
 
 
 def _is_paths(X: ArrayLike) -> bool:
-    """Say whether a value names one file or several."""
     return isinstance(X[0] if isinstance(X, list | tuple) and X else X, str | os.PathLike)
 
 

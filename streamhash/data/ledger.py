@@ -200,7 +200,6 @@ class FilePlan(Generic[T]):
 
     @property
     def new_files(self) -> list[FileVersion]:
-        """The files of all new units."""
         return [version for _, versions in self.new for version in versions]
 
     def require_unchanged(self, advice: str) -> None:

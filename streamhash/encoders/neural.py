@@ -321,7 +321,6 @@ class HeldOutSample(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of rows."""
         return len(self.serials)
 
     @property
@@ -335,7 +334,6 @@ class HeldOutSample(NamedTuple):
         return self.weights / self.weights.max() * self.shares
 
     def take(self, rows: np.ndarray | slice) -> "HeldOutSample":
-        """Return some of the rows."""
         return HeldOutSample(*(array[rows] for array in self))
 
 
@@ -351,7 +349,6 @@ def sample_of(
 
 
 def join_samples(samples: Sequence[HeldOutSample]) -> HeldOutSample:
-    """Join one or more samples."""
     return HeldOutSample(*map(stack, zip(*samples, strict=True)))
 
 

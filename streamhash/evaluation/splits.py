@@ -42,7 +42,6 @@ class Split(NamedTuple):
     seed: int
 
     def stretches(self) -> list[int]:
-        """Return the length of each stretch."""
         return [min(_SHUFFLED_ROWS, self.n_rows - start) for start in range(0, self.n_rows, _SHUFFLED_ROWS)]
 
     def folds_in(self, stretch: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit, prefetch
 from streamhash.kernels.pages import (
+    DISTANCE,
     HEADER,
     HIGH,
     LOW,
@@ -17,6 +18,8 @@ from streamhash.kernels.pages import (
     MAX_PAGE_GROUPS,
     N_GROUPS,
     N_SUMS,
+    PAGE,
+    QUERY,
     Pages,
     find_group,
     prefetch_group,
@@ -24,7 +27,6 @@ from streamhash.kernels.pages import (
 )
 from streamhash.kernels.search import LAST_RANK, SERIAL_BITS, replace_largest
 from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, listed_within, within
-from streamhash.kernels.visits import DISTANCE, PAGE, QUERY
 
 # A hit has the three columns of a visit, but with the distance of the group, and then these.
 GROUP, N_ROWS = 3, 4

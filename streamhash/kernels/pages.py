@@ -29,6 +29,8 @@ HEADER = 4
 # The table of pages has the same two radii for each, and then these.
 CELL, N_GROUPS, N_SUMS, N_TILES, CHECKSUM = range(2, 7)
 TABLE_COLUMNS = 7
+# A visit is a row of a page, a query, and that query's distance from the page's centre.
+PAGE, QUERY, DISTANCE = range(3)
 
 
 class Pages(NamedTuple):

@@ -4,7 +4,7 @@ import numpy as np
 
 from streamhash.kernels.hits import ROW
 from streamhash.kernels.jit import kernel
-from streamhash.kernels.visits import DISTANCE, QUERY
+from streamhash.kernels.pages import DISTANCE, QUERY
 
 
 @kernel

@@ -24,7 +24,6 @@ _PAIRS = 2000  # on which that chance is estimated
 
 
 def row_hashes(rows: Reader) -> np.ndarray:
-    """Return the fingerprint of each row."""
     return np.concatenate([fingerprints(batch) for batch in read_batches(rows)])
 
 

@@ -86,5 +86,4 @@ def is_ahead_of_rollback(model: Manifest, data: Snapshot) -> bool:
 
 
 def advise_afresh() -> str:
-    """Return the advice for a model that cannot follow a data set."""
     return f"To start afresh from this data set, fit with {option('overwrite', True)}."

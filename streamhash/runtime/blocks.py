@@ -24,7 +24,6 @@ _TEXT_BYTES = 100  # a generous size for a Python string
 _MAX_QUIET_READS = 3  # chunks that do not line up with blocks are read up to twice, which is no cause for a warning
 
 T = TypeVar("T")
-Prepare = Convert
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,11 @@ class Column:
     """An array of a job, and how each of its blocks is made ready for use."""
 
     reader: Reader  # the rows
-    prepare: Prepare = lambda block: block  # converts and checks a block, and may raise `BadRow`
+    prepare: Convert = lambda block: block  # converts and checks a block, and may raise `BadRow`
     extra_row_bytes: float = 0  # the memory that `prepare` takes for each row, beyond the row itself
 
     @classmethod
-    def dense(cls, reader: Reader, prepare: Prepare) -> "Column":
+    def dense(cls, reader: Reader, prepare: Convert) -> "Column":
         """Describe an array that `prepare` makes dense, as it does labels."""
         return cls(reader, prepare, 8 * reader.shape[1] if reader.sparse else 0)
 
@@ -52,7 +51,7 @@ class Column:
         """The memory that a row takes while it is prepared."""
         return self.stored_row_bytes + self.extra_row_bytes
 
-    def then(self, function: Prepare, row_bytes: float) -> "Column":
+    def then(self, function: Convert, row_bytes: float) -> "Column":
         """Add a step to `prepare` that takes `row_bytes` more for each row."""
         return Column(self.reader, partial(chained, self.prepare, function), self.extra_row_bytes + row_bytes)
 
@@ -67,7 +66,7 @@ class Preparer(NamedTuple):
     If the rows have not been counted, they are placed within their Dask `chunk`.
     """
 
-    prepare: Prepare
+    prepare: Convert
     names: list[str] | None
     chunk: int | None = None
 
@@ -166,7 +165,6 @@ def batches_of(rows: Reader, width: int = 0) -> list[slice]:
 
 
 def read_batches(rows: Reader) -> Iterator[Matrix]:
-    """Read a reader's rows a batch at a time."""
     return (rows.read(batch.start, batch.stop) for batch in batches_of(rows))
 
 

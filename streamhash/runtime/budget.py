@@ -111,7 +111,6 @@ def current_budget() -> Budget:
 
 
 def configured_total() -> int | None:
-    """Return the budget that the user has set, if any."""
     return settings.size("memory", minimum="1MB")
 
 

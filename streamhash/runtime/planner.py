@@ -121,7 +121,6 @@ class Graph:
         return keys
 
     def needed_for(self, keys: Sequence[Key]) -> dict[Key, Any]:
-        """Return just the tasks that the keys need."""
         return cull(ChainMap(self._tasks, self._array_tasks), list(keys))[0]
 
     def for_cluster(self, keys: Sequence[Key]) -> dict[Key, Any] | HighLevelGraph:
@@ -160,14 +159,6 @@ def one_per_chunk(values: Sequence[Any], name: str) -> "da.Array":
     import dask.array as da
 
     return da.from_array(object_array(values), chunks=1, name=_unique(name))
-
-
-def lazy_values(function: Callable[..., np.ndarray], matrices: "Sequence[da.Array]") -> "da.Array":
-    """Return a number for each row of some lazy matrices, from a function of the same rows of each."""
-    import dask.array as da
-
-    indexed = [part for matrix in matrices for part in (matrix, "ij")]
-    return da.blockwise(function, "i", *indexed, concatenate=True, meta=np.empty(0), token="values")
 
 
 class Output(NamedTuple):

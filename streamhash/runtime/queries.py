@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from streamhash.arrays.blocks import Block, Result, stack
+from streamhash.arrays.blocks import Block, Convert, Result, stack
 from streamhash.arrays.inputs import DaskReader, Lineage, PendingRows
 from streamhash.arrays.offsets import ceil_div, pack
 from streamhash.runtime import planner, progress
-from streamhash.runtime.blocks import Blocks, Column, Prepare, Preparer, cut, read_bytes
+from streamhash.runtime.blocks import Blocks, Column, Preparer, cut, read_bytes
 from streamhash.runtime.budget import COPIES_OF_BLOCK, Budget, current_budget
 from streamhash.runtime.executors import Executor, current_executor
 from streamhash.runtime.passes import Rows
@@ -64,7 +64,7 @@ class Query(NamedTuple):
 
 
 def map_rows(
-    column: Column, function: Prepare, output: Output, title: str, row_bytes: float = 0, names: list[str] | None = None
+    column: Column, function: Convert, output: Output, title: str, row_bytes: float = 0, names: list[str] | None = None
 ) -> Result:
     """Apply a function to each block. It takes `row_bytes` for each row beyond its input and its output."""
     return run(column.then(function, row_bytes), Query([output]), title, names)[0]

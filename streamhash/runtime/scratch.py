@@ -46,7 +46,6 @@ class ScratchError(OSError):
 
 
 def scratch_folder() -> Path:
-    """Return the folder for scratch files."""
     return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir()).resolve()
 
 

@@ -43,7 +43,6 @@ class TaskContext(NamedTuple):
         return cls(settings.current(), held_bytes.get(), threads)
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a function in this context."""
         return copy_context().run(self._run, function, *args)
 
     def _run(self, function: Callable[..., T], *args: Any) -> T:

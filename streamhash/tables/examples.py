@@ -44,7 +44,6 @@ class Batch(NamedTuple):
         return self.features.shape[0]
 
     def take(self, rows: slice | np.ndarray) -> "Batch":
-        """Return some of the rows."""
         return Batch._make(None if array is None else array[rows] for array in self)
 
 
@@ -204,7 +203,6 @@ class Examples:
         return replace(self, schema=replace(self.schema, labels=labels), labels=moved)
 
     def with_schema(self, **parts: Any) -> "Examples":
-        """Return the same rows with other parts in their schema."""
         return replace(self, schema=replace(self.schema, **parts))
 
     def made_as(self, features: Features) -> "Examples":

@@ -137,15 +137,12 @@ class ReadState:
 
     @classmethod
     def start(cls, options: ReadOptions = NO_OPTIONS, schema: Schema | None = None, roles: Roles = ALL_ROLES) -> Self:
-        """Begin to read with these options."""
         return cls(options, BadRowLog(options.skip_bad_rows), schema, roles)
 
     def with_options(self, **changes: Any) -> "ReadState":
-        """Return the same reading with some other options."""
         return replace(self, options=replace(self.options, **changes))
 
     def with_new_log(self) -> "ReadState":
-        """Return the same reading with a count of bad rows of its own."""
         return replace(self, bad_rows=BadRowLog(self.bad_rows.skip))
 
     def after(self, found: Schema) -> "ReadState":
@@ -199,7 +196,6 @@ class ReadState:
 
     @property
     def fills(self) -> bool:
-        """Whether a missing feature is filled and marked."""
         return self.treated.fills if self.treated else self.options.missing == "fill"
 
     @property

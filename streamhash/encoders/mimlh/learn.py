@@ -69,7 +69,6 @@ class Recipe(NamedTuple):
 
     @property
     def n_bits(self) -> int:
-        """The length of a code."""
         return self.n_hashes * self.window
 
     def medoids_for(self, n_bags: int) -> int:

@@ -27,9 +27,8 @@ from streamhash.index.cells.sort import min_summed, write_pages
 from streamhash.index.rows import n_votes, n_words
 from streamhash.index.tree import COLLAPSE, n_codes
 from streamhash.kernels.hits import N_ROWS
-from streamhash.kernels.pages import Pages
+from streamhash.kernels.pages import DISTANCE, PAGE, QUERY, Pages
 from streamhash.kernels.rounds import count_found
-from streamhash.kernels.visits import DISTANCE, PAGE, QUERY
 from streamhash.runtime import cache, progress
 from streamhash.runtime.budget import current_budget, release_freed_memory
 from streamhash.runtime.executors import Executor

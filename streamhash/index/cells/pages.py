@@ -10,9 +10,9 @@ from streamhash.arrays.offsets import ceil_div, offsets_of, pack, rows_in, split
 from streamhash.index.rows import n_votes, read_votes
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.pages import CELL, CHECKSUM, HIGH, N_SUMS, N_TILES, Pages, views_of
+from streamhash.kernels.rounds import CellMap
 from streamhash.kernels.search import SERIAL_MASK
 from streamhash.kernels.tiles import LANES, empty_tiles, to_tiles
-from streamhash.kernels.visits import CellMap
 from streamhash.runtime import cache
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.threads import ProcessLock

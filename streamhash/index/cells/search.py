@@ -30,10 +30,9 @@ from streamhash.kernels.hits import (
     visit_pages,
 )
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.pages import Pages
+from streamhash.kernels.pages import DISTANCE, PAGE, QUERY, Pages
 from streamhash.kernels.rounds import N_ROUNDS, Rounds, plan_round, run_rounds
 from streamhash.kernels.search import LAST_RANK, SERIAL_BITS
-from streamhash.kernels.visits import DISTANCE, PAGE, QUERY
 from streamhash.runtime import cache
 from streamhash.runtime.budget import batch_rows
 from streamhash.runtime.threads import in_threads, thread_count

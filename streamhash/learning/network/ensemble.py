@@ -219,5 +219,4 @@ class Predictor:
 
     @classmethod
     def rebuild(cls, spec: dict[str, Any], arrays: Arrays) -> "Predictor":
-        """Make the predictor again from what was stored."""
         return cls(Inputs.rebuild(arrays), Ensemble.rebuild(spec, arrays))

@@ -48,7 +48,6 @@ class Prepared(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of rows or bags."""
         return len(self.dense) if self.offsets is None else len(self.offsets) - 1
 
     def rows(self, start: int, stop: int) -> "Prepared":
@@ -90,12 +89,10 @@ class Inputs:
         return Inputs.rebuild, (self.arrays(),)
 
     def arrays(self) -> Arrays:
-        """Return the fields by their names."""
         return {field.name: array for field in fields(self) if (array := getattr(self, field.name)) is not None}
 
     @classmethod
     def rebuild(cls, arrays: Arrays) -> Self:
-        """Make the inputs again from what was stored."""
         return cls(**{field.name: arrays[field.name] for field in fields(cls) if field.name in arrays})
 
     @cached_property

@@ -57,7 +57,6 @@ class Shape(NamedTuple):
 
     @property
     def table(self) -> tuple[int, int]:
-        """The shape of the table."""
         return self.n_slots, self.first_hidden + self.n_labels
 
     @property
@@ -178,7 +177,6 @@ class Loss(NamedTuple):
         return loss_named, (self.name,)  # a pickled kernel would be compiled again
 
     def mean(self, labels: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> float:
-        """Return the weighted mean of the rows' losses."""
         return float((self.per_row(labels, predictions) * weights).sum() / weights.sum())
 
 
@@ -188,5 +186,4 @@ COUNT_DIVERGENCE = Loss("count_divergence", np.exp, _log, _count_divergence)  # 
 
 
 def loss_named(name: str) -> Loss:
-    """Return the loss that a store names."""
     return {loss.name: loss for loss in (KL_DIVERGENCE, CROSS_ENTROPY, COUNT_DIVERGENCE)}[name]

@@ -83,7 +83,6 @@ class Selected(NamedTuple):
         return np.mean(histories, axis=0).tolist() if histories else []
 
     def chosen(self) -> dict[str, Any]:
-        """Return the JSON of what has been chosen."""
         return self.problem.chosen(self.settings, len(self.networks))
 
 
@@ -124,7 +123,6 @@ def default_hidden(n_dense: int, n_slots: int, n_rows: int) -> tuple[int, ...]:
 
 
 def rows_per_step(n_rows: int) -> int:
-    """Return how many of so many rows a step takes."""
     return 64 if n_rows < _SOME_ROWS else 128 if n_rows < _ROWS_FOR_WIDE else 256
 
 

@@ -64,11 +64,9 @@ class Page(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of rows."""
         return len(self.weights)
 
     def take(self, rows: np.ndarray | slice) -> "Page":
-        """Return some of the rows."""
         return Page(*(array[rows] for array in self))
 
     def readers(self) -> tuple[Reader, Reader]:
@@ -83,7 +81,6 @@ class Page(NamedTuple):
 
 
 def join_pages(pages: Sequence[Page]) -> Page:
-    """Join one or more pages."""
     return Page(*map(stack, zip(*pages, strict=True)))
 
 

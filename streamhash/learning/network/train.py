@@ -84,7 +84,6 @@ class Problem(NamedTuple):
     preparing_work: float = 0.0
 
     def chosen(self, settings: Settings, n_networks: int = 1) -> dict[str, Any]:
-        """Return the JSON of what has been chosen."""
         chosen = {"hidden": list(self.shape.hidden), **settings._asdict()}
         return chosen | {"networks": n_networks, "vote_strength": self.vote_strength}
 
@@ -317,7 +316,6 @@ _HIDDEN = (256,)
 
 
 def vector_width(n_labels: int) -> int:
-    """Return the length of each label's vector."""
     return min(_MAX_WIDTH, _MAX_VECTOR_VALUES // n_labels)
 
 

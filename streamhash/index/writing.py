@@ -1,6 +1,5 @@
 """Put rows into an index: encode them, write them with their trees, and keep the segments few and covered."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -19,12 +18,10 @@ from streamhash.settings import option
 from streamhash.storage.change import Admission, Change
 from streamhash.storage.compaction import merge_all, merge_tail
 from streamhash.storage.ids import require_kind
-from streamhash.storage.manifest import Manifest, Segment
-from streamhash.storage.segments import Columns, Segmenting, write_rows
+from streamhash.storage.manifest import Manifest
+from streamhash.storage.segments import Segmenting, ToStore, write_rows
 from streamhash.storage.snapshot import Snapshot
 from streamhash.storage.store import Store
-
-ToStore = Callable[[Columns], Columns]  # turns a block of each of a job's columns into the store's columns
 
 _MAX_SEGMENT_ROWS = 1 << 21  # positions within a segment are int32, and a tree over more is slow to build
 _SPARSE_LABEL_BYTES = 64  # of a row with about ten
@@ -48,16 +45,11 @@ def rows_to_index(columns: dict[str, Column], manifest: Manifest) -> Rows:
     return Rows(columns, max_part_rows=_segmenting(manifest).max_rows)
 
 
-def _write(change: Change, rows: Rows, to_store: ToStore, segmenting: Segmenting) -> list[Segment]:
-    names = list(rows.columns)
-    return write_rows(rows, lambda *blocks: to_store(dict(zip(names, blocks, strict=True))), change.writer, segmenting)
-
-
 def index_first_rows(change: Change, rows: Rows, to_store: ToStore, erased: np.ndarray) -> None:
     """Write all rows of a fit but those with the `erased` numbers, and cover them with cells if they are many."""
     manifest = change.draft.manifest
     segmenting = _segmenting(manifest, rows.executor, may_have_cells(manifest.n_bits, rows.n))
-    change.append(_write(change, rows, to_store, segmenting))
+    change.append(write_rows(rows, to_store, change.writer, segmenting))
     change.leave_out(erased)
     change.index_ids()
     cover_with_cells(change, rows.executor, segmenting)
@@ -70,7 +62,7 @@ def append_rows(change: Change, rows: Rows, to_store: ToStore, id_kind: str, adm
     change.apply(partial(_with_ids, id_kind))
     segmenting = _segmenting(change.draft.manifest, rows.executor)
     with progress.progress("Adding rows", 1):
-        segments = _write(change, rows, to_store, segmenting)
+        segments = write_rows(rows, to_store, change.writer, segmenting)
         merge_tail(change, Executor() if change.writer.files.in_memory else rows.executor, segmenting)
         if admission:
             change.admit(segments, admission)

@@ -27,6 +27,7 @@ from streamhash.storage.manifest import Segment, StoredColumn
 
 T = TypeVar("T")
 Columns = Mapping[str, Block]  # the same rows of several columns, by their names
+ToStore = Callable[[Columns], Columns]  # turns a block of each of a job's columns into the store's columns
 Written = tuple[list[Segment], dict[str, bytes]]  # a task sends back its segments and, in memory, their files
 
 _ROWS_PER_MARK = 4096  # where a sparse row starts is remembered for one row in so many, which is under a piece
@@ -157,16 +158,19 @@ def write_stream(
         return list(in_turn((pool.submit(write_segment, writer, segmenting, rows) for rows in parts), n_writers))
 
 
-def write_rows(
-    rows: Rows, to_store: Callable[..., Columns], writer: GroupWriter, segmenting: Segmenting
-) -> list[Segment]:
-    """Write what a function makes of the blocks of a pass, in its tasks."""
-
-    def write(writer: GroupWriter, batches: list[Columns]) -> list[Segment]:
-        return [write_segment(writer, segmenting, part) for part in _split(_join(batches), segmenting.max_rows)]
-
+def write_rows(rows: Rows, to_store: ToStore, writer: GroupWriter, segmenting: Segmenting) -> list[Segment]:
+    """Write what a function makes of the blocks of a pass, in its tasks. Those hold no closure, so that they pickle."""
+    convert, write = partial(_by_name, list(rows.columns), to_store), partial(_write_joined, segmenting)
     task_bytes = segmenting.task_bytes(min(segmenting.max_rows, rows.n))
-    return receive(writer, rows.gather(to_store, writing_task(writer, write), segmenting.max_rows, task_bytes))
+    return receive(writer, rows.gather(convert, writing_task(writer, write), segmenting.max_rows, task_bytes))
+
+
+def _by_name(names: list[str], to_store: ToStore, *blocks: Block) -> Columns:
+    return to_store(dict(zip(names, blocks, strict=True)))
+
+
+def _write_joined(segmenting: Segmenting, writer: GroupWriter, batches: list[Columns]) -> list[Segment]:
+    return [write_segment(writer, segmenting, part) for part in _split(_join(batches), segmenting.max_rows)]
 
 
 def writing_task(writer: GroupWriter, write: Callable[[GroupWriter, Any], list[Segment]]) -> Callable[[Any], Written]:

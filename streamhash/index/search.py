@@ -1,25 +1,27 @@
 """Queries that list stored rows, and the route by which any query is divided between the cells and the scan."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from streamhash.arrays.blocks import stack
-from streamhash.arrays.offsets import filled, sorted_by
+from streamhash.arrays.offsets import ceil_div, filled, sorted_by
 from streamhash.index.cells.build import Calibration
 from streamhash.index.cells.pages import Coverage
 from streamhash.index.cells.search import CellSearch, Effort
-from streamhash.index.scan import Shards, scan
-from streamhash.index.tree import Finder
+from streamhash.index.shards import THREAD_COST, Finder, Shards
 from streamhash.kernels import search as kernel
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.search import EVERY_ROW, LAST_RANK, NEAREST, RANGE, SERIAL_BITS, SERIAL_MASK, Found, Shard
+from streamhash.kernels.tiles import TOGETHER
 from streamhash.runtime import cache
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.planner import Output
 from streamhash.runtime.queries import ALL, Query
+from streamhash.runtime.threads import in_threads, thread_count
 from streamhash.storage.ids import IdSet
 from streamhash.storage.manifest import Cells
 from streamhash.storage.snapshot import Snapshot
@@ -33,6 +35,16 @@ _RANK_COPIES = 6  # a rank is held in the heap, joined, sorted, and split into a
 _FEW_RANKS = 1000  # these fit any budget
 _PAIRS = 256  # the room that a scan within a radius starts with for each query
 _NO_COUNTS, _NO_TOTALS = np.empty(0, np.int64), np.empty((0, 0, 0))
+
+
+class Collector(Protocol):
+    """Gathers the answers to some queries from the shards that it is shown."""
+
+    def collect(self, shard: Shard, start: int, stop: int) -> None:
+        """Take in the shard's codes from `start` to `stop`."""
+
+
+C = TypeVar("C", bound=Collector)
 
 
 class Route(NamedTuple):
@@ -62,6 +74,39 @@ class Route(NamedTuple):
             reads_store=self.allowed is not None or size > budget.cache,
             best_batch=_BEST_BATCH if self.effort else 0,
         )
+
+    def scan(self, share: slice, n_queries: int, new_collector: Callable[[slice], C], votes: bool) -> list[list[C]]:
+        """Show a share of the scanned segments to collectors, on all threads, and return those.
+
+        Threads split the queries where there are enough, so that each query's limit carries over from shard to shard.
+        Otherwise they split every shard. So the result has a team of collectors for each consecutive slice of the
+        queries, and a team's members have each seen some of the rows.
+        """
+        shards = Shards.of(self.scanned, votes, current_budget())
+        threads = thread_count() if n_queries * shards.cost >= THREAD_COST else 1
+        if threads == 1:
+            collector = new_collector(slice(0, n_queries))
+            for wave in shards.waves(self.scanned, share, self.allowed) if n_queries else ():
+                _collect(wave, 1, (0, collector))
+                wave.clear()  # so that these shards can go before the next are read
+            return [[collector]]
+        n_slices = max(1, min(threads, n_queries // (2 * TOGETHER)))
+        n_slices *= max(1, min(4, n_queries // (128 * threads)))  # evens out the threads' loads
+        step = max(1, ceil_div(n_queries, n_slices * TOGETHER)) * TOGETHER
+        team_size = max(1, threads // n_slices)
+        slices = [slice(start, start + step) for start in range(0, n_queries, step)]
+        teams = [[new_collector(queries) for _ in range(team_size)] for queries in slices]
+        members = [member for team in teams for member in enumerate(team)]
+        for wave in shards.waves(self.scanned, share, self.allowed):
+            in_threads(partial(_collect, wave, team_size), members, threads)
+            wave.clear()
+        return teams
+
+
+def _collect(wave: list[Shard], team_size: int, member: tuple[int, Collector]) -> None:
+    place, collector = member
+    for shard in wave:
+        collector.collect(shard, shard.size * place // team_size, shard.size * (place + 1) // team_size)
 
 
 def nearest_route(snapshot: Snapshot, k: int, recall: float, allowed: IdSet | None = None, n_allowed: int = 0) -> Route:
@@ -162,7 +207,7 @@ def _nearest_ranks(route: Route, k: int, codes: np.ndarray, share: slice) -> np.
         heaps = filled((len(own_limits), k), LAST_RANK)
         return Finder(frozen(codes[queries]), Found(NEAREST, k, own_limits, _NO_COUNTS, heaps, _NO_TOTALS))
 
-    teams = scan(route.scanned, share, len(codes), new_finder, False, route.allowed)
+    teams = route.scan(share, len(codes), new_finder, votes=False)
     ranks = stack([_best(k, [member.found.keys for member in team]) for team in teams])
     return ranks if in_cells is None else _best(k, [in_cells, ranks])
 
@@ -212,7 +257,7 @@ def in_range(snapshot: Snapshot, radius: int, codes: np.ndarray) -> tuple[np.nda
     snapshot.require_room_for_ids()
     route = range_route(snapshot, radius)
     pairs = [CellSearch(snapshot, route.effort, None).in_range(codes) if route.effort else np.empty((0, 2), np.int64)]
-    for team in scan(route.scanned, ALL, len(codes), partial(_InRange, radius, codes), votes=False):
+    for team in route.scan(ALL, len(codes), partial(_InRange, radius, codes), votes=False):
         pairs += [listed for member in team for listed in member.pairs]
     queries, found = np.concatenate(pairs).T
     order, starts = sorted_by(queries, len(codes))

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, ClassVar
 
 from streamhash.arrays.blocks import ArrayLike
 from streamhash.index.writing import compact_index
-from streamhash.storage.history import commits_of, roll_back
 from streamhash.storage.log import Age
 from streamhash.storage.snapshot import Snapshot
 from streamhash.storage.store import HasStore, Store
@@ -40,7 +39,7 @@ class History(HasStore):
         """
         import pandas as pd
 
-        frame = pd.DataFrame(commits_of(self._opened), columns=["number", "time", "operation", "rows"])
+        frame = pd.DataFrame(self._opened.commits(), columns=["number", "time", "operation", "rows"])
         return frame.assign(time=pd.to_datetime(frame["time"], unit="us", utc=True))
 
     def rollback(self, commit: int, *, force: bool = False) -> None:
@@ -74,7 +73,7 @@ class History(HasStore):
         """
         store = self._writable()
         earlier = store.snapshot
-        roll_back(store, commit, force, None if self._opens_any_kind else earlier.manifest.kind)
+        store.roll_back(commit, force, None if self._opens_any_kind else earlier.manifest.kind)
         self._moved_on(earlier)
 
 

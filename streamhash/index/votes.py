@@ -17,9 +17,8 @@ import numpy as np
 from streamhash.arrays.offsets import filled
 from streamhash.index.cells.search import CellSearch
 from streamhash.index.rows import n_votes
-from streamhash.index.scan import Shards, scan
 from streamhash.index.search import Route, nearest_route
-from streamhash.index.tree import Finder, plain_shard
+from streamhash.index.shards import Finder, Shards, plain_shard
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.search import EVERY_ROW, VOTES, Found, Shard
 from streamhash.kernels.votes import add_counts, add_to_sums, add_to_totals, add_weighted, share_places
@@ -107,7 +106,7 @@ def _totals(route: Route, k: int, width: int, codes: np.ndarray, share: slice) -
 
     if route.scanned.size:
         reach = 0
-        for first, *others in scan(route.scanned, share, len(codes), new_finder, votes=width > 0):
+        for first, *others in route.scan(share, len(codes), new_finder, votes=width > 0):
             reach = max(reach, int(first.found.limits.max(initial=0)))
             for other in others:
                 np.add(first.found.totals, other.found.totals, out=first.found.totals)
@@ -145,8 +144,8 @@ class _WeightedSums:
 
 
 def _sums_in_two_passes(route: Route, weigh: Weigh, k: int, codes: np.ndarray, share: slice) -> np.ndarray:
-    weights, scanned = _totals(route, k, 0, codes, share).weights(weigh, k), route.scanned
-    teams = scan(scanned, share, len(weights), partial(_WeightedSums, scanned, codes, weights), votes=True)
+    weights = _totals(route, k, 0, codes, share).weights(weigh, k)
+    teams = route.scan(share, len(weights), partial(_WeightedSums, route.scanned, codes, weights), votes=True)
     sums = np.concatenate([sum(member.sums for member in team) for team in teams])
     if route.effort:
         CellSearch(route.snapshot, route.effort, None).votes(codes, partial(add_to_sums, sums, weights))

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from streamhash.index.cells.build import cover_with_cells, may_have_cells, n_settled_segments
+from streamhash.index.cells.build import cover_with_cells, lasting_base, may_have_cells
 from streamhash.index.rows import index_columns, n_votes, n_words
-from streamhash.index.tree import COLLAPSE, tree_arrays
+from streamhash.index.shards import COLLAPSE, tree_arrays
 from streamhash.runtime import progress
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.budget import current_budget
@@ -86,7 +86,8 @@ def compact_index(store: Store) -> None:
     with store.change("compact") as change, current_executor(store.files.in_memory) as executor:
         manifest = change.start.manifest
         segmenting = _segmenting(manifest, executor, may_have_cells(manifest.n_bits, manifest.size))
-        merge_all(change, executor, segmenting, n_settled_segments(change.start))
+        base = lasting_base(change.start)  # its segments are not merged, so that their pages can stay
+        merge_all(change, executor, segmenting, base.n_segments if base else 0)
         if manifest.id_runs or manifest.fitted:
             change.index_ids(afresh=True)
         cover_with_cells(change, executor, segmenting)

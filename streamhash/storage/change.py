@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -102,7 +102,6 @@ class Change:
 
     def note(self, notes: Mapping[str, Note]) -> None:
         """Record the keys that the store does not have yet."""
-
         self.apply(partial(_with_keys, self.writer, notes))
 
     def claim(self, keys: Sequence[str], note: Note) -> bool:
@@ -169,11 +168,10 @@ class Change:
         holders = {segment.group.path: segment.group for segment, _ in split_serials(draft.manifest.segments, serials)}
         self.supersede(holders.values())
         manifest = Removal(self.writer, serials).applied_to(draft)
-        segments = (
-            rewrite(draft, Segmenting(one.size), self.writer, [one]) if one.group.path in holders else [one]
-            for one in manifest.segments
-        )
-        return replace(manifest, segments=tuple(chain.from_iterable(segments)))
+        segments: list[Segment] = []
+        for one in manifest.segments:
+            segments += rewrite(draft, Segmenting(one.size), self.writer, [one]) if one.group.path in holders else [one]
+        return replace(manifest, segments=tuple(segments))
 
     def supersede(self, groups: Iterable[Group]) -> None:
         """Have new groups removed after the commit if it does not need them, since they may hold erased rows."""
@@ -215,9 +213,8 @@ class Change:
             if manifest.kind == INDEX or not draft.schema.ids or not len(found):
                 return draft.manifest
             draft = self._after(draft, identity.with_salt(draft))
-            return identity.with_erasures(
-                self.writer, draft, entries_of(found, 0, draft.manifest.salt), identity.ERASED
-            )
+            entries = entries_of(found, 0, draft.manifest.salt)
+            return identity.with_erasures(self.writer, draft, entries, identity.ERASED)
 
         self.apply(erased)
 
@@ -307,7 +304,8 @@ class Removal:
         self._writer = writer
         self._bits: dict[int, np.ndarray] = {}
         self._seen: set[tuple[str, int]] = set()
-        self._deletions: dict[tuple[str, int], Group | None] = {}  # None where no row is left
+        self._emptied: set[tuple[str, int]] = set()
+        self._deletions: dict[tuple[str, int], Group] = {}
         if serials is not None:
             self.mark(serials)
 
@@ -331,13 +329,8 @@ class Removal:
         largest = max((segment.group.nbytes for segment, _, _ in candidates), default=1)
         in_threads(lambda one: self._write(snapshot, *one), candidates, current_budget().tasks_at_once(largest))
         self._seen.update(map(_state, segments))
-        left = []
-        for segment in segments:
-            if _state(segment) not in self._deletions:
-                left.append(segment)
-            elif deleted := self._deletions[_state(segment)]:
-                left.append(segment._replace(deleted=deleted))
-        return tuple(left)
+        left = (one for one in segments if _state(one) not in self._emptied)
+        return tuple(one._replace(deleted=self._deletions.get(_state(one), one.deleted)) for one in left)
 
     def _write(self, snapshot: Snapshot, segment: Segment, stretches: list[int], stop: int) -> None:
         marked = [one * _STRETCH + np.flatnonzero(np.unpackbits(self._bits[one]).view(bool)) for one in stretches]
@@ -348,7 +341,7 @@ class Removal:
             return
         positions = np.union1d(read_deleted(self._writer.files, segment), positions)
         if len(positions) == segment.size:
-            self._deletions[_state(segment)] = None
+            self._emptied.add(_state(segment))
         elif len(positions) > segment.size - segment.live:
             self._deletions[_state(segment)] = self._writer.write("deletions", {"positions": positions})
 

@@ -15,7 +15,7 @@ from streamhash.kernels.digests import digest_integers, digest_texts
 from streamhash.kernels.jit import frozen
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.scratch import Place, ScratchFile
-from streamhash.runtime.threads import in_flight, in_threads
+from streamhash.runtime.threads import in_flight
 from streamhash.storage.files import Files
 from streamhash.storage.groups import Group, GroupWriter, encode_chunk, read_checked, running_checksums
 from streamhash.storage.log import IDS, lay_out_folder
@@ -150,5 +150,5 @@ def _blocks_with(files: Files, part: Group, table: np.ndarray, words: np.ndarray
         read_checked(files, path, start, content[begin:end], before, after)
 
     pieces = np.column_stack([_ENTRY_BYTES * starts, offsets[:-1], offsets[1:], checksums[firsts], checksums[stops]])
-    (in_flight if files.remote else in_threads)(read, pieces.tolist(), len(pieces) if files.remote else 1)
+    in_flight(read, pieces.tolist(), len(pieces) if files.remote else 1)
     return content.view(np.uint64).reshape(-1, 2)

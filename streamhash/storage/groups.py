@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -100,11 +100,8 @@ def checksum(data: Any, before: int = 0) -> int:
 
 def running_checksums(data: np.ndarray, before: int = 0, piece_bytes: int = PIECE_BYTES) -> list[int]:
     """Return the checksum of all bytes up to the end of each piece."""
-    found = []
-    for start in range(0, len(data), piece_bytes):
-        before = checksum(data[start : start + piece_bytes], before)
-        found.append(before)
-    return found
+    pieces = (data[start : start + piece_bytes] for start in range(0, len(data), piece_bytes))
+    return list(accumulate(pieces, lambda so_far, piece: checksum(piece, so_far), initial=before))[1:]
 
 
 def now() -> int:

@@ -67,9 +67,9 @@ def latest(files: Files, known: int = 0) -> Manifest | None:
     return None
 
 
-def require_latest(files: Files) -> Manifest:
+def require_latest(files: Files, known: int = 0) -> Manifest:
     """Return the newest commit, or raise FileNotFoundError."""
-    if manifest := latest(files):
+    if manifest := latest(files, known):
         return manifest
     raise FileNotFoundError(f"There is no store at {files.location}: it has no commit.")
 
@@ -113,17 +113,14 @@ def verify_layout(files: Files, manifest: Manifest) -> None:
 
 
 def commit(
-    files: Files,
-    base: Manifest | None,
-    change: Callable[[Manifest | None], Manifest | None],
-    spared: Set[str] = frozenset(),
+    files: Files, known: int, change: Callable[[Manifest | None], Manifest | None], spared: Set[str] = frozenset()
 ) -> tuple[Manifest | None, Manifest | None]:
     """Publish what `change` makes of the newest commit, asking it again after each lost race.
 
-    Returns that commit and the new one, which is None if `change` found nothing to do. `spared` are old groups
-    that the caller knows no vacuum to have removed.
+    Returns that commit and the new one, which is None if `change` found nothing to do. `known` is as for `latest`.
+    `spared` are old groups that the caller knows no vacuum to have removed.
     """
-    attempt, known = 0, base.number if base else 0
+    attempt = 0
     while True:
         base = latest(files, known)
         new = change(base)
@@ -161,10 +158,8 @@ def discard(files: Files, writers: Iterable[GroupWriter]) -> None:
 
 def outlived(files: Files) -> ConflictError:
     """Return the error for a change that began before a vacuum's fence."""
-    return ConflictError(
-        f"A vacuum of {files.location} outlived this change and may have removed its files. "
-        "Nothing was published. Run the change again."
-    )
+    problem = f"A vacuum of {files.location} outlived this change and may have removed its files."
+    return ConflictError(f"{problem} Nothing was published. Run the change again.")
 
 
 def _create(files: Files, path: str, content: bytes) -> bool:
@@ -210,7 +205,7 @@ def vacuum(files: Files, age: int) -> int:
     newest = require_latest(files)
     needed, first_kept = _recent(files, newest, cutoff)
     if old - needed:
-        _, fenced = commit(files, newest, lambda base: base and replace(base, fence=cutoff, operation="vacuum"))
+        _, fenced = commit(files, newest.number, lambda base: base and replace(base, fence=cutoff, operation="vacuum"))
         assert fenced
         needed, first_kept = _recent(files, fenced, cutoff)
     expired = []

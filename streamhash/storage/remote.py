@@ -36,17 +36,8 @@ import numpy as np
 
 from streamhash.runtime.cache import Owner
 from streamhash.runtime.threads import in_flight
+from streamhash.storage import options
 from streamhash.storage.files import TEMPORARY, Content, Files, not_exclusive, temporary_name
-from streamhash.storage.options import (
-    INSTALL_BOTO3,
-    VARIABLE_PREFIXES,
-    environment_for,
-    obstore_arguments,
-    overruling,
-    profile_files,
-    redact,
-    without_secrets,
-)
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -138,11 +129,11 @@ def _hashable(value: object) -> Hashable:
     return value if isinstance(value, str | bytes | int | float | timedelta) else id(value)
 
 
-def client_for(url: str, options: Mapping[str, Any], default_timeout: timedelta | None = None) -> "ObjectStore":
+def client_for(url: str, settings: Mapping[str, Any], default_timeout: timedelta | None = None) -> "ObjectStore":
     """Return a client whose paths start at the folder `url`. It is shared for as long as no setting changes."""
-    profiles = tuple((path, path.stat().st_mtime_ns) for path in profile_files())
-    fingerprint = _hashable(options), _hashable(environment_for(url)), profiles
-    return _connect(_Connection(url, default_timeout, fingerprint, options))
+    profiles = tuple((path, path.stat().st_mtime_ns) for path in options.profile_files())
+    fingerprint = _hashable(settings), _hashable(options.environment_for(url)), profiles
+    return _connect(_Connection(url, default_timeout, fingerprint, settings))
 
 
 @lru_cache(_MAX_SHARED_CLIENTS)
@@ -152,8 +143,8 @@ def _connect(connection: _Connection) -> "ObjectStore":
 
     url = connection.url
     logger.debug("Opening a client for %s", url)
-    arguments = obstore_arguments(url, connection.options, connection.default_timeout)
-    with overruling(url, arguments):
+    arguments = options.obstore_arguments(url, connection.options, connection.default_timeout)
+    with options.overruling(url, arguments):
         client = from_url(f"{split_url(url)[0]}/{quote(folder_key(url))}", **arguments)
     _live_clients[id(client)] = client
     _first_user = os.getpid()
@@ -192,16 +183,16 @@ class RemoteFiles(Files):
     remote = True
     max_gap = 256 << 10
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         parts = urlsplit(url)
-        if parts.scheme not in VARIABLE_PREFIXES:
+        if parts.scheme not in options.VARIABLE_PREFIXES:
             raise ValueError(f"Cannot use a {parts.scheme}:// URL. Give a path, or an s3://, gs:// or az:// URL.")
         if parts.password or re.search(r"\?[^/]*=", url):
             raise ValueError(
                 "A URL must not hold credentials. Put them in the environment or storage_options. "
                 "Write a question mark in a folder's name as %3F."
             )
-        self.location, self._options = url.rstrip("/"), dict(options or {})
+        self.location, self._options = url.rstrip("/"), dict(storage_options or {})
         self._client: ObjectStore | None = None
         self.owner = Owner()
 
@@ -209,7 +200,7 @@ class RemoteFiles(Files):
         return RemoteFiles, (self.location, self._options)
 
     def address(self) -> tuple[str, dict[str, Any] | None]:
-        return self.location, without_secrets(self._options)
+        return self.location, options.without_secrets(self._options)
 
     @property  # before Python 3.12, cached_property holds a lock that a fork could leave taken
     def client(self) -> "ObjectStore":
@@ -235,13 +226,13 @@ class RemoteFiles(Files):
         except (exceptions.BaseError, OSError) as error:
             if isinstance(error, PermissionError) or str(error).startswith("A request for"):  # one of ours
                 raise
-            detail = redact(str(error).split("\n\nDebug source")[0], self._options)
+            detail = options.redact(str(error).split("\n\nDebug source")[0], self._options)
             if "403 Forbidden" in detail or "401 Unauthorized" in detail:  # a listing's error has no class of its own
                 kind = PermissionError
             if _TRANSCODED.search(detail):
                 detail += f", as happens if {_ENCODED}"
-            if self.location.startswith("s3") and profile_files() and not find_spec("boto3"):
-                detail += f" {INSTALL_BOTO3}"
+            if self.location.startswith("s3") and options.profile_files() and not find_spec("boto3"):
+                detail += f" {options.INSTALL_BOTO3}"
             raise kind(f"A request for {self.name_of(path)} failed: {detail}") from None
 
     def _send(self, path: str, request: Callable[[], object]) -> bool:
@@ -375,7 +366,7 @@ class RemoteFiles(Files):
         try:
             self.upload(staged, file)
             is_ours = self._send(path, lambda: self._patient_client(size).copy(staged, path, overwrite=False))
-            if VARIABLE_PREFIXES[urlsplit(self.location).scheme] == "AZURE_":
+            if options.VARIABLE_PREFIXES[urlsplit(self.location).scheme] == "AZURE_":
                 self._wait_for_copy(path, size, is_ours)
         finally:
             self._discard(staged)

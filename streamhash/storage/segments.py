@@ -274,16 +274,11 @@ class SegmentReaders:
         if start >= stop:
             return np.empty((0, *array.shape[1:]), object if array.dtype == TEXT else array.dtype)
         if array.n_pieces:
-            return self.once(group, name, partial(self._pieces, group, name)).read(start, stop)
+            return self.once(group, name, partial(PieceReader, self._files, group, name)).read(start, stop)
         # This array is read whole. It stays out of the cache, whose share a fit may have filled with its features.
         fitting = current_budget().part // array.nbytes
         whole = self._recently(group, name, partial(read_array, self._files, group, name), min(fitting, thread_count()))
         return whole[start:stop].copy()
-
-    def _pieces(self, group: Group, name: str) -> PieceReader:
-        reader = PieceReader(self._files, group, name)
-        reader.checksums()  # this takes the whole file if the group has no table of them
-        return reader
 
     def once(self, group: Group, name: str, compute: Callable[[], T]) -> T:
         """Return something small that takes a pass over an array to work out."""

@@ -1,15 +1,16 @@
-"""An opened store: the commit that it reads, and how it moves on to later ones."""
+"""An opened store: the commit that it reads, and how it moves on to later ones or goes back to an earlier one."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
 from streamhash.arrays.blocks import ArrayLike
-from streamhash.errors import ConflictError, StoreError, whole_number
+from streamhash.errors import ConflictError, RejectedChangeError, StoreError, whole_number
 from streamhash.runtime import cache, progress
 from streamhash.runtime.budget import current_budget
 from streamhash.runtime.executors import Executor
@@ -18,15 +19,14 @@ from streamhash.settings import option
 from streamhash.storage import log
 from streamhash.storage.change import Change, Outcome
 from streamhash.storage.compaction import merge_all
-from streamhash.storage.digests import entries_of
+from streamhash.storage.digests import Entries, entries_of, last_of_id, numbers_of, sorted_parts
 from streamhash.storage.files import Files, MemoryFiles
-from streamhash.storage.groups import Group, GroupWriter, new_stamp, read_group, verify_group
-from streamhash.storage.identity import ERASED, RESTORED, erasures, with_erasures
+from streamhash.storage.groups import Group, GroupWriter, new_stamp, read_group, stamp_of, verify_group
+from streamhash.storage.identity import ERASED, RESTORED, erasures, states_of, with_erasures, with_salt
 from streamhash.storage.ids import known_ids
-from streamhash.storage.log import Age
-from streamhash.storage.manifest import DATASET, Manifest, Note, seal
+from streamhash.storage.manifest import DATASET, FORMAT, Manifest, Note, seal
 from streamhash.storage.paths import Location, Options, open_files
-from streamhash.storage.segments import Segmenting
+from streamhash.storage.segments import Segmenting, read_live
 from streamhash.storage.snapshot import Snapshot
 
 
@@ -70,9 +70,8 @@ class Store:
         old = replaced.manifest if replaced else current or Manifest()
         if replaced:
             _show(replaced, files)
-        store = cls(
-            files, Manifest(generation=uuid.uuid4().hex, salt=old.salt, erased=old.erased, n_deleted=old.n_deleted)
-        )
+        empty = Manifest(generation=uuid.uuid4().hex, salt=old.salt, erased=old.erased, n_deleted=old.n_deleted)
+        store = cls(files, empty)
         if not files.in_memory:
             store.replaced = old if old.number else None
             store._check_place = partial(_replaceable, files, overwrite, for_data)
@@ -100,9 +99,7 @@ class Store:
         """Return the newest commit, without moving to it."""
         if self.files.in_memory or self._check_place:
             return self.snapshot
-        manifest = log.latest(self.files, self.snapshot.manifest.number)
-        assert manifest
-        return self._snapshot_of(manifest)
+        return self._snapshot_of(log.require_latest(self.files, self.snapshot.manifest.number))
 
     def _snapshot_of(self, manifest: Manifest) -> Snapshot:
         current = self.snapshot
@@ -127,10 +124,8 @@ class Store:
 
     def _require_generation(self, newest: Manifest | None, opened: Manifest) -> Manifest:
         if newest is None or newest.generation != opened.generation:
-            raise ConflictError(
-                f"{self.files.location} has been replaced since it was opened, so nothing was changed. "
-                "Refresh, and make the change again."
-            )
+            problem = f"{self.files.location} has been replaced since it was opened, so nothing was changed."
+            raise ConflictError(f"{problem} Refresh, and make the change again.")
         return newest
 
     def new_writer(self, start: Snapshot | None = None) -> GroupWriter:
@@ -156,8 +151,8 @@ class Store:
         with self._committing:
             if isinstance(change.writer.files, MemoryFiles):
                 return self._publish_in_memory(change, change.writer.files)
-            base = self.replaced if self._check_place else change.start.manifest
-            newest, new = log.commit(self.files, base, partial(self._next_manifest, change), change.spared)
+            known = (self.replaced or change.start.manifest).number
+            newest, new = log.commit(self.files, known, partial(self._next_manifest, change), change.spared)
             before = change.start.manifest if self._check_place or newest is None else newest
             if new is not None:
                 self.replaced = self._check_place = None
@@ -211,6 +206,56 @@ class Store:
             change.commit()
         return n_restored
 
+    def commits(self) -> list[tuple[int, int, str, int]]:
+        """Return the number, the time, the operation and the rows of each commit that vacuum has left, in order."""
+        files, snapshot = self.files, self.snapshot
+
+        def summary(number: int) -> tuple[int, int, str, int] | None:
+            one = snapshot.manifest if files.in_memory else log.read_commit(files, number)
+            return (one.number, one.time, one.operation, one.size) if one else None
+
+        numbers = [0] if files.in_memory else log.commit_numbers(files)
+        return list(filter(None, snapshot.each_read(summary, numbers, 0)))
+
+    def roll_back(self, number: int, force: bool, kind: str | None) -> None:
+        """Make a new commit that equals an earlier one, which must hold this `kind` if one is given.
+
+        Erased ids stay erased, apart from those of any rows that `force` brings back.
+        """
+        files, newest = self.files, self.newest()
+        if files.in_memory:
+            raise ValueError("A store in memory keeps no earlier commits. Give the model or the index a store.")
+        target = log.read_commit(files, whole_number("commit", number, 1, newest.manifest.number))
+        vacuumed = f"A vacuum has removed the files of commit {number} of {files.location}. Choose a later one."
+        if target is None:
+            raise ValueError(vacuumed)
+        where = f"Commit {number} of {files.location}"
+        if kind and target.kind != kind:
+            raise ValueError(f"{where} holds a {target.kind}. Go back to it with StoreHandle.")
+        if number == newest.manifest.number:
+            self.move_to(newest)
+            return
+        with self.change("rollback", newest) as change:
+
+            def rolled_back(draft: Snapshot) -> Manifest:
+                current = draft.manifest
+                if current.changes != change.start.manifest.changes:
+                    raise ConflictError(f"The rows of {files.location} changed during the rollback, so none was made.")
+                if not _is_spared(files, target, current):
+                    raise ValueError(vacuumed)
+                n_revived, entries = _revived(Snapshot(files, target, cache.Owner()), draft)
+                if n_revived and not force:
+                    problem = f"{where} has {n_revived:,} row(s) that have been deleted since, so nothing was changed."
+                    raise RejectedChangeError(f"{problem} To bring them back, pass {option('force', True)}.")
+                erased = with_erasures(change.writer, draft, entries, RESTORED).erased
+                lasting = replace(target, salt=current.salt, erased=erased, n_deleted=current.n_deleted)
+                id_runs = target.id_runs if target.salt == current.salt else ()
+                return replace(lasting, id_runs=id_runs, rolled_back=current.number + 1)
+
+            change.spared |= target.paths()
+            change.apply(rolled_back)
+            change.commit()
+
     def compact(self) -> None:
         """Merge small segments by their bytes, and drop the deleted rows. An index has its own way: see `index`."""
         with self.change("compact") as change:
@@ -218,7 +263,7 @@ class Store:
             change.index_ids(afresh=True)
             change.commit()
 
-    def vacuum(self, older_than: Age) -> int:
+    def vacuum(self, older_than: log.Age) -> int:
         """Remove the files that no recent commit needs, and return the bytes that were freed."""
         age = log.microseconds(older_than)
         if self.files.in_memory:
@@ -267,14 +312,46 @@ class Store:
         return target
 
 
+def _is_spared(files: Files, target: Manifest, current: Manifest) -> bool:
+    """A vacuum, even one that is still running, spares every commit that was the newest at its fence or later."""
+    if all(stamp_of(path) >= current.fence for path in target.paths() - current.paths()):
+        return True
+    following = log.read_commit(files, target.number + 1)
+    return following is not None and following.time >= current.fence
+
+
+def _revived(target: Snapshot, current: Snapshot) -> tuple[int, Entries]:
+    """Count the rows of an earlier commit that have been deleted since, and return the entries of the erased ones.
+
+    If the store has been made afresh from other data, a row that it merely lacks has not been deleted.
+    """
+    then, now, erased = target.manifest, current.manifest, [np.empty((0, 2), np.uint64)]
+    n_deleted = now.n_deleted - then.n_deleted
+    if not n_deleted and then.format == FORMAT:
+        return 0, erased[0]
+    followed = {one.cursor.position.generation if one.cursor else one.generation for one in (then, now)}
+    is_continued = then.generation == now.generation or len(followed) == 1
+    if not is_continued and not target.schema.ids:
+        return n_deleted, erased[0]
+    salt, n_lacking = with_salt(current).salt, 0
+
+    def entries(side: Snapshot, number: int) -> Iterator[Entries]:
+        for segment in side.manifest.segments:
+            yield entries_of(side.ids_in(segment)[read_live(side.files, segment)], number, salt)
+
+    for part in sorted_parts(chain(entries(target, 0), entries(current, 1)), target.size + current.size):
+        lacking = part[numbers_of(part)[last_of_id(part)] == 0]
+        erased.append(lacking[states_of(current, lacking) == ERASED])
+        n_lacking += len(lacking if is_continued else erased[-1])
+    return n_lacking, np.concatenate(erased)
+
+
 def _require_erasures_kept(copied: Snapshot, replaced: Snapshot) -> None:
     """The digests of two stores have different salts, so only one of them can bring its erased ids."""
     blocks = copied.live_ids() if copied.schema.ids else ()
     if copied.manifest.erased or any((erasures(replaced, block.ids) == ERASED).any() for block in blocks):
-        raise ValueError(
-            f"Ids have been deleted from {replaced.files.location}, and this copy could bring them back. Save it at "
-            "another path, or fit there with the data."
-        )
+        problem = f"Ids have been deleted from {replaced.files.location}, and this copy could bring them back."
+        raise ValueError(f"{problem} Save it at another path, or fit there with the data.")
 
 
 def _as_copy(copy: Manifest, empty: Snapshot) -> Manifest:
@@ -305,9 +382,8 @@ def _replaceable(files: Files, overwrite: bool, for_data: bool) -> Manifest | No
             raise FileExistsError(f"{files.location} exists and is not a store, so it is left alone. Use another path.")
         return None
     if not overwrite:
-        raise FileExistsError(
-            f"{files.location} already holds a store. Pass {option('overwrite', True)} to replace it."
-        )
+        advice = f"Pass {option('overwrite', True)} to replace it."
+        raise FileExistsError(f"{files.location} already holds a store. {advice}")
     if (current.kind == DATASET) != for_data:
         model = "a model or an index"
         held, wanted = (model, "data") if for_data else ("ingested data", model)
@@ -328,9 +404,7 @@ class HasStore:
         return {name: value.to_state() if name == "_store" else value for name, value in vars(self).copy().items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_store" in state:
-            self._store = Store.from_state(state["_store"])
-        vars(self).update((name, value) for name, value in state.items() if name != "_store")
+        vars(self).update({name: Store.from_state(one) if name == "_store" else one for name, one in state.items()})
 
     def __copy__(self) -> Self:
         """Share the opened store, with its credentials, as a shallow copy should."""

@@ -13,19 +13,12 @@ Json = dict[str, Any]
 
 _REPLACED = ("model", "weights", "n_labels", "id_kind")  # the other fields are still as they were
 
-# Format 2 had to name each of these, which every reader of format 3 knows.
-_FEATURES_OF_FORMAT_2 = {
-    "dataset:serials",
-    "encoder:neural",
-    "encoder:neural_bags",
-    "head:blended_classes",
-    "head:blended_distributions",
-    "head:blended_label_sets",
-    "index:cells",
-    "row_array:weights",
-}
 _LABELS_OF_HEAD = {"distributions": DISTRIBUTIONS, "classes": CLASSES, "label_sets": SETS}
 _IDS_OF_OUTLINE = {"no ids": DEFAULT, "integer ids": INT64, "text ids": STRING}
+
+# Format 2 had to name each of these, which every reader of format 3 knows.
+_FEATURES_OF_FORMAT_2 = {"dataset:serials", "encoder:neural", "encoder:neural_bags", "index:cells", "row_array:weights"}
+_FEATURES_OF_FORMAT_2 |= {f"head:blended_{head}" for head in _LABELS_OF_HEAD}
 
 
 def upgrade(commit: Json) -> tuple[Json, list[str]]:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from oracles import assert_same, hamming, make_codes, nearest, pack
 
 import streamhash as sh
-from streamhash.index import tree
+from streamhash.index import shards
 from streamhash.runtime import cache
 
 WIDTHS = [1, 8, 63, 64, 65, 256, 1024]
@@ -84,8 +84,8 @@ def test_threads_that_share_a_shard_agree_with_faiss(centres):
 
 
 def test_the_scan_takes_over_where_pruning_does_not_pay(monkeypatch):
-    walked, search = [], tree.search
-    monkeypatch.setattr(tree, "search", lambda *args: walked.append(search(*args)))
+    walked, search = [], shards.search
+    monkeypatch.setattr(shards, "search", lambda *args: walked.append(search(*args)))
     index = index_of(np.vstack([make_codes(30_000, 64, 0, 30), make_codes(30_000, 64)]), 64)
     with dask.config.set(num_workers=1):
         index.search(make_codes(100, 64, 1, 30, noise=0), 3)

@@ -13,7 +13,7 @@ from scipy import sparse
 
 import streamhash as sh
 from streamhash.arrays.blocks import size_of
-from streamhash.index.scan import Shards
+from streamhash.index.shards import Shards
 from streamhash.runtime.budget import current_budget
 
 X, y = make_data(20_000, 8, 60)

@@ -133,7 +133,7 @@ def test_a_commit_that_no_listing_shows_ends_the_change(tmp_path, monkeypatch):
     files, listings = LocalFiles(tmp_path), iter(range(9))
     monkeypatch.setattr(log, "commit_numbers", lambda files, start: [1][start > 1 :] if next(listings) >= 0 else [])
     with pytest.raises(sh.StoreError, match=r"2\.json is missing"):
-        log.commit(files, None, lambda base: base)
+        log.commit(files, 0, lambda base: base)
 
 
 @pytest.mark.parametrize("outcome", ["done", "reply lost", "failed"])

@@ -25,7 +25,7 @@ from streamhash.index.cells.pages import Directory
 from streamhash.index.cells.search import CellSearch, Effort, Walk
 from streamhash.index.cells.sort import min_summed, write_pages
 from streamhash.index.rows import n_votes, n_words
-from streamhash.index.tree import COLLAPSE, n_codes
+from streamhash.index.shards import COLLAPSE, n_codes
 from streamhash.kernels.hits import N_ROWS
 from streamhash.kernels.pages import DISTANCE, PAGE, QUERY, Pages
 from streamhash.kernels.rounds import count_found
@@ -164,7 +164,7 @@ def _compared_shares(centres: Centres, codes: np.ndarray, n_bits: int) -> np.nda
     return pairs.cumsum() / pairs.sum()
 
 
-class _Base(NamedTuple):
+class Base(NamedTuple):
     """What the last full build made: the first segments, parts and pages of the cells, and which sums it kept."""
 
     n_segments: int
@@ -174,12 +174,12 @@ class _Base(NamedTuple):
     min_summed: int
 
 
-def _lasting_base(snapshot: Snapshot) -> _Base | None:
+def lasting_base(snapshot: Snapshot) -> Base | None:
     """Return the base, if new cells can keep its pages. No deleted row may stay in those, or in a centre."""
     manifest, cells = snapshot.manifest, snapshot.manifest.cells
     if cells is None or "base" not in cells.directory.arrays:
         return None
-    base = _Base(*Directory.of(snapshot, cells).arrays["base"].tolist())
+    base = Base(*Directory.of(snapshot, cells).arrays["base"].tolist())
     whole = {one.group.path: one.size for one in manifest.segments[: base.n_segments] if not one.deleted}
     lasts = (
         list(whole) == list(cells.segments)[: base.n_segments]
@@ -187,12 +187,6 @@ def _lasting_base(snapshot: Snapshot) -> _Base | None:
         and (base.n_votes, base.min_summed) == (n_votes(manifest), min_summed(snapshot))
     )
     return base if lasts else None
-
-
-def n_settled_segments(snapshot: Snapshot) -> int:
-    """Return how many of the first segments should not be merged, so that their pages can stay."""
-    base = _lasting_base(snapshot)
-    return base.n_segments if base else 0
 
 
 def may_have_cells(n_bits: int, n_rows: int) -> bool:
@@ -231,7 +225,7 @@ def _rank(manifest: Manifest, cells: Cells) -> tuple[int, int]:
 def cover_with_cells(change: Change, executor: Executor, segmenting: Segmenting) -> None:
     """Give a store the cells that it deserves. Its segments have no deleted rows."""
     manifest = change.draft.manifest
-    cells, base = manifest.cells, _lasting_base(change.draft)
+    cells, base = manifest.cells, lasting_base(change.draft)
     if _deserves_cells(manifest) and not (cells and base and cells.segments == _segments_to_cover(manifest)):
         cells = _write_cells(executor, segmenting, change, base)
 
@@ -243,9 +237,9 @@ def cover_with_cells(change: Change, executor: Executor, segmenting: Segmenting)
     change.apply(with_best_cells)
 
 
-def _write_cells(executor: Executor, segmenting: Segmenting, change: Change, base: _Base | None) -> Cells:
+def _write_cells(executor: Executor, segmenting: Segmenting, change: Change, base: Base | None) -> Cells:
     writer, files = change.writer, change.writer.files
-    draft = Snapshot(files, change.draft.manifest, cache.Owner())
+    draft = change.draft.apart()
     executor = Executor() if files.in_memory else executor
     log.lay_out_folder(files, log.CELLS)
     try:
@@ -259,7 +253,7 @@ def _write_cells(executor: Executor, segmenting: Segmenting, change: Change, bas
 
 
 def _extend(
-    executor: Executor, segmenting: Segmenting, draft: Snapshot, writer: GroupWriter, base: _Base
+    executor: Executor, segmenting: Segmenting, draft: Snapshot, writer: GroupWriter, base: Base
 ) -> Cells | None:
     """Give the rows that came after the base their pages, or return None if they do not fit its centres."""
     cells, covered = draft.manifest.cells, _segments_to_cover(draft.manifest)
@@ -297,7 +291,7 @@ def _build(executor: Executor, segmenting: Segmenting, whole: Snapshot, writer: 
     with progress.hidden(), cache.hold_leftovers():
         calibration = calibrate(executor, searched, centres, queries)
     writer.discard([draft.directory])
-    base = _Base(len(covered), len(parts), len(arrays["table"]), n_votes(snapshot.manifest), min_summed(snapshot))
+    base = Base(len(covered), len(parts), len(arrays["table"]), n_votes(snapshot.manifest), min_summed(snapshot))
     arrays |= {"hubs": centres.hubs, "mean_radius": np.array([centres.mean_radius(queries)]), "base": np.array(base)}
     return draft._replace(directory=writer.write(log.CELLS, arrays | calibration._asdict()))
 

@@ -17,18 +17,9 @@ from streamhash.arrays.blocks import stack
 from streamhash.arrays.offsets import ceil_div, filled
 from streamhash.index.cells.pages import NONE_HIDDEN, Coverage, Directory, JoinedVotes
 from streamhash.index.rows import n_votes, read_votes
+from streamhash.kernels import hits as kernel
 from streamhash.kernels.centres import rank_centres
-from streamhash.kernels.hits import (
-    HIT_COLUMNS,
-    MIN_HITS,
-    ROW,
-    Candidates,
-    Progress,
-    by_holder,
-    keep_nearest,
-    list_rows,
-    visit_pages,
-)
+from streamhash.kernels.hits import HIT_COLUMNS, MIN_HITS, ROW, Candidates, Progress
 from streamhash.kernels.jit import frozen
 from streamhash.kernels.pages import DISTANCE, PAGE, QUERY, Pages
 from streamhash.kernels.rounds import N_ROUNDS, Rounds, plan_round, run_rounds
@@ -191,7 +182,7 @@ class Walk:
         count = bisect_left(self.waiting[:, PAGE], next_page)
         visits, self.waiting = self.waiting[:count], self.waiting[count:]
         while len(visits):
-            made, n_hits = visit_pages(pages, self.directory.map.table, visits, self.state, self._hits, 0)
+            made, n_hits = kernel.visit_pages(pages, self.directory.map.table, visits, self.state, self._hits, 0)
             if n_hits:
                 self.take(pages, self._hits[:n_hits])
             visits = visits[made:]
@@ -206,7 +197,7 @@ class _NearestInCells(Walk):
         self._kept = Candidates(keys, np.zeros(len(codes), np.int64), filled(len(codes), LAST_RANK))
 
     def take(self, pages: Pages, hits: np.ndarray) -> None:
-        keep_nearest(pages, self.directory.map.table, hits, self.state, self._kept)
+        kernel.keep_nearest(pages, self.directory.map.table, hits, self.state, self._kept)
 
     def finish(self) -> None:
         self._kept.keys.sort()
@@ -226,7 +217,7 @@ class _Listing(Walk):
     def take(self, pages: Pages, hits: np.ndarray) -> None:
         table, hidden = self.directory.map.table, self.state.hidden
         while len(hits):
-            listed, done = list_rows(pages, table, hits, hidden, self._first_sums, self._room)
+            listed, done = kernel.list_rows(pages, table, hits, hidden, self._first_sums, self._room)
             self._add(listed)
             hits = hits[done:]
 
@@ -265,7 +256,7 @@ class _CellVoters(_Listing):
         listed, self._lists, self._n_listed = stack(self._lists), [], 0
         offsets = self.directory.offsets
         holders = offsets.searchsorted(listed[:, ROW], "right")  # inside the kernel, this is slow to compile
-        near, starts = by_holder(listed, self.state.limits, holders, len(offsets) - 1, self._first_query)
+        near, starts = kernel.by_holder(listed, self.state.limits, holders, len(offsets) - 1, self._first_query)
         if self._joined is None:
             self._read_and_add(near, starts.tolist())
         else:

@@ -18,7 +18,7 @@ import numpy as np
 from streamhash.arrays.offsets import ceil_div, offsets_of, pack, rows_in, sorted_by
 from streamhash.index.cells.centres import Centres
 from streamhash.index.rows import MAX_BITS, n_votes, read_votes
-from streamhash.index.tree import running_total
+from streamhash.index.shards import running_total
 from streamhash.kernels import pages as layout
 from streamhash.kernels import tree
 from streamhash.kernels.jit import frozen

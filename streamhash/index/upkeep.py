@@ -175,4 +175,5 @@ class StoredRows(Upkeep):
 
         Queries under way finish on the commit that they began with.
         """
-        self._opened.refresh()
+        store = self._opened
+        store.move_to(store.newest())

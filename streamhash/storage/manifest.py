@@ -1,7 +1,6 @@
 """What a commit says about a store, and the JSON that it is written as."""
 
 import json
-import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -57,13 +56,6 @@ class Segment(NamedTuple):
     def size(self) -> int:
         """The number of rows, deleted ones included."""
         return self.group.n_rows
-
-    @property
-    def extent(self) -> float:
-        """A number of serial numbers, from `first` on, within which all rows lie."""
-        if self.n_gaps is None and "serials" in self.group.arrays:
-            return math.inf
-        return self.size + (self.n_gaps or 0)
 
     @property
     def live(self) -> int:
@@ -275,7 +267,8 @@ class Manifest:
         """Return the segments that may have rows from a serial number on."""
         n_before = bisect_right(self.segments, serial, key=attrgetter("first"))
         for last in self.segments[n_before - 1 : n_before]:
-            n_before -= last.first + last.extent > serial
+            has_unknown_gaps = last.n_gaps is None and "serials" in last.group.arrays
+            n_before -= has_unknown_gaps or last.first + last.size + (last.n_gaps or 0) > serial
         return self.segments[n_before:] if serial < self.next_serial else ()
 
     def uncovered(self) -> tuple[Segment, ...]:

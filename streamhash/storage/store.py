@@ -111,10 +111,6 @@ class Store:
             if snapshot.manifest.number >= self.snapshot.manifest.number:
                 self.snapshot = snapshot
 
-    def refresh(self) -> None:
-        """Move to the newest commit."""
-        self.move_to(self.newest())
-
     def catch_up(self) -> Snapshot:
         """Move to the newest commit, which must be of the same generation."""
         opened, newest = self.snapshot, self.newest()
@@ -404,7 +400,9 @@ class HasStore:
         return {name: value.to_state() if name == "_store" else value for name, value in vars(self).copy().items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: Store.from_state(one) if name == "_store" else one for name, one in state.items()})
+        if "_store" in state:
+            self._store = Store.from_state(state["_store"])
+        vars(self).update((name, value) for name, value in state.items() if name != "_store")
 
     def __copy__(self) -> Self:
         """Share the opened store, with its credentials, as a shallow copy should."""

@@ -20,10 +20,9 @@ import numpy as np
 
 from streamhash.arrays.offsets import offsets_of, sorted_by, split_among
 from streamhash.errors import StoreError
-from streamhash.index.cells.centres import Centres, learn_centres, sample_size
 from streamhash.index.cells.pages import Directory
 from streamhash.index.cells.search import CellSearch, Effort, Walk
-from streamhash.index.cells.sort import min_summed, write_pages
+from streamhash.index.cells.sort import Centres, learn_centres, min_summed, sample_size, write_pages
 from streamhash.index.rows import n_votes, n_words
 from streamhash.index.shards import COLLAPSE, n_codes
 from streamhash.kernels.hits import N_ROWS

@@ -36,7 +36,7 @@ from streamhash.storage.change import Change
 from streamhash.storage.groups import GroupWriter
 from streamhash.storage.manifest import Cells, Manifest
 from streamhash.storage.segments import Segmenting
-from streamhash.storage.snapshot import Snapshot
+from streamhash.storage.snapshot import Snapshot, Wanted
 
 logger = logging.getLogger(__name__)
 
@@ -301,7 +301,11 @@ def _sample(executor: Executor, snapshot: Snapshot, size: int) -> np.ndarray:
     edges, offsets = np.arange(size + 1) * snapshot.size // size, offsets_of([one.size for one in segments])
     picks = random.integers(edges[:-1], edges[1:])
     wanted = [(segments[number].group, positions) for number, positions in split_among(picks, offsets)]
-    read = snapshot.with_segments(()).read_rows
+    read = partial(_read_codes, snapshot.with_segments(()))
     with progress.hidden():
-        codes = executor.map("sample", lambda one: read(one[0], "codes", one[1]), wanted, 2 * current_budget().block)
+        codes = executor.map("sample", read, wanted, 2 * current_budget().block)
     return np.concatenate(codes).take(random.permutation(size), axis=0)
+
+
+def _read_codes(snapshot: Snapshot, wanted: Wanted) -> np.ndarray:
+    return snapshot.read_rows(wanted[0], "codes", wanted[1])

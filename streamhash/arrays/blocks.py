@@ -157,7 +157,6 @@ def as_dense(block: Block) -> np.ndarray:
 
 
 def as_sparse(block: Block) -> "sparse.csr_array":
-    """Return a block as sparse rows."""
     if is_sparse(block):
         return block
     from scipy import sparse
@@ -258,7 +257,6 @@ class BagBlock:
 
     @staticmethod
     def stacked(blocks: Sequence["BagBlock"]) -> "BagBlock":
-        """Join blocks of bags."""
         sizes = np.concatenate([np.diff(block.offsets) for block in blocks])
         return BagBlock(stack([block.instances for block in blocks]), offsets_of(sizes))
 

@@ -34,7 +34,6 @@ def filled(shape: int | tuple[int, ...], value: int) -> np.ndarray:
 
 
 def ceil_div(size: int, unit: int) -> int:
-    """Return how many units it takes to hold `size`."""
     return (size + unit - 1) // unit
 
 

@@ -67,7 +67,6 @@ class Reader:
         return None
 
     def even_boundaries(self, step: int) -> list[int]:
-        """Return the boundaries of blocks of `step` rows."""
         return [*range(0, max(1, self.shape[0]), step), self.shape[0]]
 
     def with_sizes(self) -> "Reader":

@@ -10,17 +10,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import streamhash as sh
+from streamhash.cli import text
 from streamhash.cli.options import Learning, Reading, Recall, new_estimator
-from streamhash.cli.text import (
-    check_in_words,
-    described,
-    join_names,
-    kinds_in_words,
-    print_report,
-    printable,
-    summarise,
-    tell,
-)
+from streamhash.cli.text import join_names, print_report, printable, summarise, tell
 
 _MAX_COLUMNS = 10_000  # sets of more labels are written as tags
 _OVER_LIMIT = 3  # the exit status, which a script can tell from that of an error
@@ -66,7 +58,7 @@ def ingest(data: Data, to: Target, reading: Reading, overwrite: Overwrite = Fals
     unit = "bags" if isinstance(dataset.features, sh.Bags) else "rows"
     if not dataset.added.skipped:  # else an earlier run has shown them
         _report_kinds(to)
-    _report_added(dataset.added, unit, f"{to} holds {described(dataset)}")
+    _report_added(dataset.added, unit, f"{to} holds {text.described(dataset)}")
 
 
 def _report_added(added: "sh.Added", unit: str, holding: str) -> None:
@@ -83,7 +75,7 @@ def _erased_in_words(n_rows: int) -> str:
 
 
 def _report_kinds(store: str) -> None:
-    for line in kinds_in_words(sh.StoreHandle(store).info().get("columns", {})):
+    for line in text.kinds_in_words(sh.StoreHandle(store).info().get("columns", {})):
         summarise(line)
 
 
@@ -93,7 +85,7 @@ def fit(data: Data, to: NewModel, learning: Learning, reading: Reading, overwrit
 
     def choose(dataset: "sh.Dataset") -> Any:
         nonlocal description, n_rows
-        description, n_rows = described(dataset), 0 if dataset.ids is None else dataset.ids.shape[0]
+        description, n_rows = text.described(dataset), 0 if dataset.ids is None else dataset.ids.shape[0]
         return new_estimator(learning, reading, dataset)
 
     model: Any = sh.fit_files(choose, data, store=to, overwrite=overwrite, **reading.arguments(learning.method))
@@ -115,7 +107,7 @@ def _report_news(model: Any, commit: int, labels: list[str] | None) -> None:
     """Say how a model did on the rows that it has been given since a commit, and which labels it lacked then."""
     if model.commit_ > commit:
         for check in model.checks_.query(f"commit > {commit}").to_dict("records"):
-            summarise(f"Before {check_in_words(check)}.")
+            summarise(f"Before {text.check_in_words(check)}.")
     if labels and (new := model.label_names_[len(labels) :]):
         summarise(f"New labels: {join_names(new)}.")
 

@@ -101,7 +101,6 @@ def as_stream(opened: Examples | Stream, reading: ReadState, where: str) -> Stre
 
 
 def require_ids(examples: Examples, where: str) -> None:
-    """Refuse data that has no ids."""
     if examples.ids is None:
         raise ValueError(f"Found no ids in {where}. Name them with {option('ids')}.")
 

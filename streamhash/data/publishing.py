@@ -136,7 +136,7 @@ class Publisher:
                 raise OvertakenError
 
         columns = self.columns | start.manifest.columns | self.more_columns
-        change.require(require_as_planned)
+        change.apply(require_as_planned)
         change.update(kind=DATASET, schema=schema, columns=columns, salt=start.manifest.salt or self.salt)
         if schema.labels and schema.labels.count > (columns["labels"].width or 0):
             change.widen(schema.labels)

@@ -212,7 +212,6 @@ def open_units(
 
 
 def require_labels(examples: Examples, source: Source) -> None:
-    """Refuse data that has no labels."""
     if examples.labels is not None:
         return
     if source.format == "store":

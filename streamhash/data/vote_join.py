@@ -161,7 +161,6 @@ class VoteJoin:
             SELECT id, min(place) AS place, min(print) AS print FROM items GROUP BY id""")
 
     def add_files(self, files: Iterable[Iterator[VoteBlock]], first_new: int) -> None:
-        """Add the votes of each file."""
         self._first_new = first_new
         for file, blocks in enumerate(files):
             for votes in blocks:

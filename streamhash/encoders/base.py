@@ -37,7 +37,6 @@ class Encoded:
 
     @staticmethod
     def stacked(blocks: Sequence["Encoded"]) -> "Encoded":
-        """Join blocks."""
         columns: Any = zip(*((block.prediction, block.margins) for block in blocks), strict=True)
         others = (None if column[0] is None else np.concatenate(column) for column in columns)
         return Encoded(np.concatenate([block.codes for block in blocks]), *others)

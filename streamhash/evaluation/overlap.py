@@ -76,7 +76,6 @@ class Prints(NamedTuple):
             yield equal.where(equal.sizes <= max(most, MAX_COPIES))
 
     def with_one_id(self, seed: int = 0) -> Iterator[EqualRows]:
-        """Yield the sets of rows that share an id."""
         return self._equal_in(_IDS, _IDS, seed) if self.has_ids else iter(())
 
     def learned(self, train: np.ndarray) -> np.ndarray:

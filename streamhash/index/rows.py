@@ -15,7 +15,6 @@ Read = Callable[[str], np.ndarray]  # gives one array of some rows by its name
 
 
 def n_words(n_bits: int) -> int:
-    """Return the number of uint64 in a code."""
     return ceil_div(n_bits, 64)
 
 

@@ -5,7 +5,8 @@ Centres always come in whole tiles, so no lane is padding.
 
 import numpy as np
 
-from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit
+from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel
+from streamhash.kernels.llvm import lowest_bit
 from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, any_within, at_most, transpose, within
 
 

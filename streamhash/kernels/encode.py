@@ -10,7 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from streamhash.kernels.jit import address, call_llvm, intrinsic, kernel, load_vector, splat, unpack_arrays
+from streamhash.kernels.jit import kernel
+from streamhash.kernels.llvm import address, call_llvm, intrinsic, load_vector, splat, unpack_arrays
 
 _ROWS = 4  # rows × 8 projections fill half of AVX2's registers
 _I64 = ir.IntType(64)

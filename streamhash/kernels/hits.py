@@ -8,23 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit, prefetch
-from streamhash.kernels.pages import (
-    DISTANCE,
-    HEADER,
-    HIGH,
-    LOW,
-    MAX_GROUP_ROWS,
-    MAX_PAGE_GROUPS,
-    N_GROUPS,
-    N_SUMS,
-    PAGE,
-    QUERY,
-    Pages,
-    find_group,
-    prefetch_group,
-    sections,
-)
+from streamhash.kernels import pages as layout
+from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel
+from streamhash.kernels.llvm import lowest_bit, prefetch
+from streamhash.kernels.pages import DISTANCE, N_GROUPS, PAGE, QUERY, Pages, find_group, prefetch_group, sections
 from streamhash.kernels.search import LAST_RANK, SERIAL_BITS, replace_largest
 from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, listed_within, within
 
@@ -32,7 +19,7 @@ from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, listed_within, 
 GROUP, N_ROWS = 3, 4
 HIT_COLUMNS = 5
 ROW = 0  # in a list of rows, the row takes the place of the page
-MIN_HITS = 4 * MAX_PAGE_GROUPS  # the least room that a list of hits must have
+MIN_HITS = 4 * layout.MAX_PAGE_GROUPS  # the least room that a list of hits must have
 
 _MAX_AT_ONCE = 128  # visits to one page
 _AHEAD = 4  # a page is fetched into the processor's cache this many visits before it is needed
@@ -66,7 +53,7 @@ def visit_pages(
         np.empty(LANES, np.uint16), np.empty((_MAX_AT_ONCE, 2), np.int64), np.empty(_MAX_AT_ONCE + 1, np.int64)
     )
     first, n_near = 0, n_hits
-    while first < len(visits) and 2 * n_near + MAX_PAGE_GROUPS <= len(hits):
+    while first < len(visits) and 2 * n_near + layout.MAX_PAGE_GROUPS <= len(hits):
         page, stop = np.int64(visits[first, PAGE]), first
         n_groups = np.int64(table[page, N_GROUPS])
         last = min(len(visits), first + min(_MAX_AT_ONCE, int((len(hits) - n_hits) // n_groups)))
@@ -78,7 +65,7 @@ def visit_pages(
             _prefetch_page(pages, table, np.int64(visits[stop + _AHEAD, PAGE]))
         n_hits = _visit(pages, page, n_groups, stop - first, state, hits, n_hits, scratch)
         first = stop
-        if 4 * (n_hits + MAX_PAGE_GROUPS) > 3 * len(hits):
+        if 4 * (n_hits + layout.MAX_PAGE_GROUPS) > 3 * len(hits):
             n_hits = n_near = _drop_far(hits, n_hits, state.limits)
     return first, _drop_far(hits, n_hits, state.limits)
 
@@ -107,7 +94,8 @@ def _visit(
     n_tiles, headers, _, _ = sections(pages, page, n_groups)
     staying, active, limits = scratch.staying, scratch.active, state.limits
     for tile in range(n_tiles):
-        low, high = pages.uint32[headers + HEADER * tile + LOW], pages.uint32[headers + HEADER * tile + HIGH]
+        header = headers + layout.HEADER * tile
+        low, high = pages.uint32[header + layout.LOW], pages.uint32[header + layout.HIGH]
         n_before, n_staying, n_active, farthest = n_staying, 0, 0, 0
         for visit in range(n_before):
             query, to_centre = staying[visit, 0], staying[visit, 1]
@@ -217,7 +205,7 @@ def _find_groups(pages: Pages, table: np.ndarray, hits: np.ndarray) -> np.ndarra
         page = np.int64(hits[hit, PAGE])
         start, stop, place = find_group(pages, page, np.int64(table[page, N_GROUPS]), np.int64(hits[hit, GROUP]))
         prefetch(pages.uint32, start)
-        if table[page, N_SUMS] == table[page, N_GROUPS]:
+        if table[page, layout.N_SUMS] == table[page, N_GROUPS]:
             place = hits[hit, GROUP]
         elif stop - start == 1:
             place = -1
@@ -278,7 +266,7 @@ def list_rows(
     Returns the list and the number of hits that it covers. If `first_sums` numbers each page's label sums, a
     group that has such sums and no hidden row is listed once, with their number in the place of a row.
     """
-    listed, count, hit = np.empty((room + MAX_GROUP_ROWS, 3), np.int64), 0, 0
+    listed, count, hit = np.empty((room + layout.MAX_GROUP_ROWS, 3), np.int64), 0, 0
     found = _find_groups(pages, table, hits[: room + 1])  # each hit lists at least one row
     while hit < len(found) and count <= room:
         start, stop, place, before = found[hit, 0], found[hit, 1], found[hit, 2], count

@@ -10,18 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from streamhash.kernels.jit import (
-    address,
-    call_llvm,
-    frozen,
-    inline_kernel,
-    intrinsic,
-    kernel,
-    load_vector,
-    prefetch,
-    splat,
-    unpack_arrays,
-)
+from streamhash.kernels.jit import frozen, inline_kernel, kernel
+from streamhash.kernels.llvm import address, call_llvm, intrinsic, load_vector, prefetch, splat, unpack_arrays
 
 PANEL = 16  # the outputs that are summed together
 _STEP = 4  # the rows, or for a single row the panels, whose sums fill half of AVX2's registers

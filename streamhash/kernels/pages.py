@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.kernels.jit import inline_kernel, kernel, prefetch
+from streamhash.kernels.jit import inline_kernel, kernel
+from streamhash.kernels.llvm import prefetch
 from streamhash.kernels.tiles import LANES, transpose
 
 MAX_GROUP_ROWS = 255

@@ -14,7 +14,8 @@ import numpy as np
 
 from streamhash.kernels.centres import rank_centres
 from streamhash.kernels.hits import N_ROWS, Progress, visit_pages
-from streamhash.kernels.jit import inline_kernel, kernel, lowest_bit
+from streamhash.kernels.jit import inline_kernel, kernel
+from streamhash.kernels.llvm import lowest_bit
 from streamhash.kernels.pages import CELL, DISTANCE, HIGH, LOW, PAGE, QUERY, Pages
 from streamhash.kernels.tiles import LANES, within, within_margins
 

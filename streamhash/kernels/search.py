@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel, lowest_bit, popcount
+from streamhash.kernels.jit import inline_kernel, kernel, lean_kernel
+from streamhash.kernels.llvm import lowest_bit, popcount
 from streamhash.kernels.tiles import LANES, SATURATED, TOGETHER, any_within, within
 from streamhash.kernels.tree import LEFT, MAX_DEPTH, START, STOP
 

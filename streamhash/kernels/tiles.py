@@ -11,17 +11,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from streamhash.kernels.jit import (
-    address,
-    call_llvm,
-    frozen,
-    intrinsic,
-    kernel,
-    load_vector,
-    shuffle,
-    splat,
-    unpack_arrays,
-)
+from streamhash.kernels.jit import frozen, kernel
+from streamhash.kernels.llvm import address, call_llvm, intrinsic, load_vector, shuffle, splat, unpack_arrays
 
 LANES = 64  # codes in a tile
 TOGETHER = 4  # queries that `any_within` takes; more would not fit AVX2's registers

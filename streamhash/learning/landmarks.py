@@ -121,7 +121,6 @@ class Landmarks:
         return Landmarks(_cluster_means(rows, np.unique(found, return_inverse=True)[1]), self.origin, self.scale)
 
     def arrays(self) -> Arrays:
-        """Return the arrays that are stored."""
         if is_sparse(self.points):
             points = {f"landmark_{part}": getattr(self.points, part) for part in CSR_PARTS}
         else:
@@ -130,7 +129,6 @@ class Landmarks:
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "Landmarks":
-        """Make the landmarks again from what was stored."""
         points = arrays.get("landmarks")
         if points is None:
             data, indices, indptr = (arrays[f"landmark_{part}"].copy() for part in CSR_PARTS)

@@ -42,7 +42,6 @@ def joined(shares: list[list[Block]]) -> list[Block]:
 
 
 def rows_at(rows: Reader, numbers: np.ndarray) -> Reader:
-    """Return a view of the rows with these numbers."""
     return Reordered(rows, ArrayReader(numbers))
 
 

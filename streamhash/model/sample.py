@@ -41,7 +41,6 @@ _ROUNDING = 1e-6  # of labels that have been float32
 
 
 def stored_sample(snapshot: Snapshot) -> HeldOutSample:
-    """Read the sample of a model that has a blend."""
     assert snapshot.manifest.sample
     arrays = read_group(snapshot.files, snapshot.manifest.sample)
     none = np.empty((len(arrays["serials"]), 0), np.int32)

@@ -127,7 +127,7 @@ def _sync(model: Model, data: Snapshot, voters: Voters, force: bool) -> Synced:
         return replace(draft.manifest, cursor=Cursor(position_of(data), spans, agreed), n_deleted=n_deleted)
 
     with model.change("sync") as change:
-        change.require(partial(_require_as_planned, start, plan))
+        change.apply(partial(_require_as_planned, start, plan))
         change.remove(plan.dropped)
         if plan.drop_from is not None:
             change.remove_from(plan.drop_from)

@@ -106,7 +106,6 @@ class Budget(NamedTuple):
 
 
 def current_budget() -> Budget:
-    """Return the budget that applies here and now."""
     return Budget(configured_total() or default_total(_worker_limit()), held_bytes.get())
 
 

@@ -89,5 +89,4 @@ def advance(steps: float, note: str = "") -> None:
 
 
 def is_shown() -> bool:
-    """Say whether a bar is following this work."""
     return _current.get(None) is not None

@@ -209,7 +209,6 @@ class ScratchBlocks:
             self.append(block)
 
     def append(self, block: Block) -> None:
-        """Add a block at the end."""
         self._room -= size_of(block)
         if self._room > 0:
             self._kept.append(block)
@@ -252,7 +251,6 @@ class ScratchReader(Reader):
         self.append(first)
 
     def append(self, block: Block) -> None:
-        """Add rows at the end."""
         if block.shape[0] or not self._blocks:
             # Only a contiguous array is mapped back with no copy.
             contiguous = np.ascontiguousarray(block) if isinstance(block, np.ndarray) else block
@@ -300,7 +298,6 @@ class Spill:
         self._pending_bytes = 0
 
     def append(self, rows: Matrix) -> None:
-        """Add rows at the end."""
         if self._pending_bytes >= current_budget().batch:
             self._flush()
         self._pending.append(rows)

@@ -85,7 +85,7 @@ class Change:
             log.discard(self.writer.files, [self.writer])
 
     def apply(self, step: Step) -> None:
-        """Take a step that depends on the state of the store."""
+        """Take a step that depends on the state of the store, or may refuse it. It is taken again after a lost race."""
         self._steps.append(step)
         self.draft = self._after(self.draft, step(self.draft))
 
@@ -93,12 +93,7 @@ class Change:
         return draft if not manifest or manifest is draft.manifest else draft.followed_by(self.writer.files, manifest)
 
     def update(self, **fields: Any) -> None:
-        """Set fields of the manifest."""
         self.apply(lambda draft: replace(draft.manifest, **fields))
-
-    def require(self, check: Callable[[Snapshot], None]) -> None:
-        """Let a function refuse the state of the store, now and after each lost race."""
-        self.apply(check)
 
     def note(self, notes: Mapping[str, Note]) -> None:
         """Record the keys that the store does not have yet."""

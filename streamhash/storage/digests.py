@@ -40,12 +40,10 @@ def entries_of(ids: np.ndarray, numbers: np.ndarray | int, salt: str) -> Entries
 
 
 def with_numbers(entries: Entries, numbers: np.ndarray | int) -> Entries:
-    """Return the same digests with other numbers."""
     return np.column_stack([entries[:, 0], entries[:, 1] & ~_NUMBER_MASK | np.asarray(numbers).astype(np.uint64)])
 
 
 def numbers_of(entries: Entries) -> np.ndarray:
-    """Return the number in each entry."""
     return (entries[:, 1] & _NUMBER_MASK).astype(np.int64)
 
 

@@ -78,7 +78,6 @@ class Group(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of all arrays in memory."""
         return sum(array.nbytes for array in self.arrays.values())
 
     @property
@@ -297,7 +296,6 @@ def read_array(files: Files, group: Group, name: str) -> np.ndarray:
 
 
 def read_group(files: Files, group: Group) -> dict[str, np.ndarray]:
-    """Return all arrays of a group."""
     names, at_once = list(group.arrays), len(group.arrays) if files.remote and not group.is_packed else 1
     return dict(zip(names, in_flight(partial(read_array, files, group), names, at_once), strict=True))
 

@@ -115,7 +115,6 @@ def max_ids() -> int:
 
 
 def join_id_blocks(blocks: Sequence[IdBlock]) -> IdBlock:
-    """Join one or more blocks."""
     return IdBlock(*map(np.concatenate, zip(*blocks, strict=True)))
 
 

@@ -37,7 +37,6 @@ _AMBIGUOUS_MONTHS = re.compile(r"[\d.\s]*M")
 
 
 def commit_path(number: int) -> str:
-    """Return the file of a commit."""
     return f"commits/{number:012d}.json"
 
 

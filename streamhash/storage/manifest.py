@@ -83,7 +83,6 @@ class DigestRun(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of entries."""
         return sum(part.n_rows for part in self.parts)
 
 

@@ -69,7 +69,6 @@ _first_user: int | None = None  # the process that started obstore's threads
 
 
 def is_url(location: str) -> bool:
-    """Say whether a location is a URL, and not a path."""
     return "://" in location
 
 
@@ -81,7 +80,6 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 def unescape(path: str) -> str:
-    """Decode the escapes in a path."""
     return "/".join(map(_unescape_name, path.split("/")))
 
 
@@ -108,7 +106,6 @@ def folder_key(url: str) -> str:
 
 
 def file_key(url: str) -> str:
-    """Return the key of the file at a URL."""
     folder, _, name = url.rpartition("/")
     return posixpath.join(folder_key(folder), name)
 
@@ -170,7 +167,6 @@ os.register_at_fork(after_in_child=_never_free_clients)
 
 
 def upload_part_size(size: int) -> int:
-    """Return the size of the parts in which a file of this size is uploaded."""
     return max(MIN_UPLOAD_PART, math.ceil(size / MAX_UPLOAD_PARTS))
 
 

@@ -46,7 +46,6 @@ class Segmenting(NamedTuple):
 
     @classmethod
     def of_data(cls, schema: Schema) -> "Segmenting":
-        """Return the segmenting of a data set."""
         return cls(_MAX_TEXT_IDS if schema.id_kind == STRING else np.iinfo(np.int32).max, current_budget().block)
 
     def fill(self, segment: Segment) -> int:
@@ -213,7 +212,6 @@ def _as_sparse(column: StoredColumn, rows: np.ndarray) -> Block:
 
 
 def no_rows(column: StoredColumn) -> Reader:
-    """Return a reader of a column that has no rows."""
     empty = default_rows(column, 0)
     reader = ArrayReader(_as_sparse(column, empty) if column.sparse else empty)
     reader.in_memory = False  # like any other reader of a store, so that results are lazy

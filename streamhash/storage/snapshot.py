@@ -87,7 +87,6 @@ class Snapshot:
         return keys | self.manifest.keys
 
     def key_page(self, page: Group) -> dict[str, Note]:
-        """Return the keys in one page."""
         if (keys := self._of_generation.get(page.path)) is None:
             notes = json.loads(self.read_whole(page, "notes").tobytes())
             keys = self._of_generation[page.path] = dict(zip(notes, map(Note._make, notes.values()), strict=True))
@@ -312,7 +311,6 @@ class Snapshot:
         return self.for_commit((group.path, name), PieceReader, self.files, group, name)
 
     def read_range(self, group: Group, name: str, start: int, stop: int) -> np.ndarray:
-        """Read an array's rows from `start` to `stop`."""
         if name not in group.arrays:
             return default_rows(self.manifest.columns[name], stop - start)
         if not group.arrays[name].n_pieces:  # it is small, so all ranges can share one read

@@ -213,7 +213,6 @@ class Examples:
         return replace(self, schema=replace(self.schema, features=features), features=reader)
 
     def with_gaps(self, allowed: bool) -> "Examples":
-        """Settle whether features may be NaN."""
         return self.with_schema(features=self.schema.features and replace(self.schema.features, allows_gaps=allowed))
 
     def with_kind(self, kind: str | None, classes: tuple[Class, ...] | None = None) -> "Examples":

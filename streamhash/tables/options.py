@@ -200,7 +200,6 @@ class ReadState:
 
     @property
     def allows_gaps(self) -> bool:
-        """Whether a feature may be missing."""
         features = self.schema.features if self.schema else None
         return self.fills or (self.options.missing == "auto" and (features is None or features.allows_gaps))
 

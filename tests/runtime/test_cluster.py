@@ -1,9 +1,9 @@
 import os
-import pickle
 import signal
 import time
 from contextlib import suppress
 
+import cloudpickle
 import dask
 import dask.array as da
 import h5py
@@ -89,7 +89,7 @@ def test_rows_pass_through_neither_the_graph_nor_the_client(client, inputs, tmp_
     sizes, get, gather = [], client.get, client.gather
 
     def measured(value):
-        sizes.append(len(pickle.dumps(value)))
+        sizes.append(len(cloudpickle.dumps(value)))
         return value
 
     monkeypatch.setattr(type(client), "get", lambda _, graph, *args, **kw: get(measured(graph), *args, **kw))

@@ -189,7 +189,6 @@ def lasting_base(snapshot: Snapshot) -> Base | None:
 
 
 def may_have_cells(n_bits: int, n_rows: int) -> bool:
-    """Say whether a store is large enough for cells."""
     return n_rows >= MIN_ROWS and n_bits > _MAX_TABLE_BITS
 
 

@@ -54,7 +54,6 @@ class Effort(NamedTuple):
 
     @classmethod
     def exact(cls, k: int, n_bits: int) -> "Effort":
-        """Return the effort of an exact search for k rows."""
         return cls(k, n_bits, _EXACT_PROBES + k // 8)
 
     @property

@@ -84,7 +84,6 @@ class Centres(NamedTuple):
         return cls(codes, hubs, ranked[:, :, 0].copy())
 
     def cells_of(self, codes: np.ndarray) -> np.ndarray:
-        """Return the cell of each code."""
         order, starts = sorted_by(_nearest(self.hubs, codes), len(self.hubs))
         cells = np.empty(len(codes), np.int64)
         in_order = frozen(codes.take(order, axis=0))
@@ -154,7 +153,6 @@ class _Groups(NamedTuple):
         return self.sizes > (len(self.sums) < len(self.sizes))
 
     def reordered(self, order: np.ndarray) -> "_Groups":
-        """Return the same groups in another order."""
         codes, cells, radii, sizes = (array.take(order, axis=0) for array in (self.codes, *self[3:]))
         rows = order if len(self.rows) == len(codes) else rows_in(offsets_of(self.sizes)[order], sizes)
         summed = self.summed

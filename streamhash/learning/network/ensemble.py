@@ -65,14 +65,12 @@ class Ensemble:
         return (np.sqrt(predictions) - self._mean_roots).astype(np.float32)
 
     def predict(self, rows: Prepared) -> np.ndarray:
-        """Return the prediction for each prepared row."""
         scores = np.zeros((rows.size, len(self.mean_labels)))
         for network in self.networks:
             network.add_scores(scores, rows)
         return self._predictor(scores)
 
     def arrays(self) -> Arrays:
-        """Return the weights."""
         arrays = {"mean_labels": self.mean_labels}
         for number, network in enumerate(self.networks):
             arrays |= {f"parameters_{number}": network.parameters, f"table_{number}": network.table}

@@ -69,7 +69,6 @@ class Selected(NamedTuple):
     loss: float
 
     def ensemble(self) -> Ensemble:
-        """Return the networks as they predict."""
         return Ensemble(self.networks, self.problem.loss, self.calibration, self.problem.mean_labels)
 
     def predictions(self) -> list[np.ndarray]:

@@ -183,7 +183,7 @@ def _in_full(features: Features) -> str:
 
 
 def _without_order(features: Features) -> Features:
-    kinds: Any = {kind: sorted(map(folded, getattr(features, kind) or ())) for kind in ("numbers", *CELL_KINDS)}
+    kinds: Any = {kind: tuple(sorted(map(folded, getattr(features, kind) or ()))) for kind in ("numbers", *CELL_KINDS)}
     return replace(features, **kinds)
 
 

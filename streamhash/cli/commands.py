@@ -27,7 +27,7 @@ Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 WithIds = Annotated[str, Argument(metavar="STORE", help="Path or URL of a model or an ingested data set.")]
 Target = Annotated[str, Option(metavar="DATA.zarr", help="The data set to add to.")]
 NewModel = Annotated[str, Option(metavar="MODEL", help="Where to store the model.")]
-Replace = Annotated[bool, Option("--replace", help="Update rows by their ids, or in a data set only their labels.")]
+Replace = Annotated[bool, Option("--replace", help="Let rows take the place of those with their ids.")]
 Ingested = Annotated[str, Argument(metavar="DATA", help="Path or URL of an ingested data set.")]
 OutputPath = Annotated[str | None, Option(metavar="FILE", help="A .csv, .parquet, .zarr or .npy file, or else stdout.")]
 StorePath = Annotated[str, Argument(metavar="STORE", help="Path or URL of a model, an index or an ingested data set.")]
@@ -56,8 +56,7 @@ def ingest(data: Data, to: Target, reading: Reading, overwrite: Overwrite = Fals
     dataset = sh.ingest(data, to, overwrite=overwrite, replace=replace, **reading.arguments())
     assert dataset.added
     unit = "bags" if isinstance(dataset.features, sh.Bags) else "rows"
-    if not dataset.added.skipped:  # else an earlier run has shown them
-        _report_kinds(to)
+    _report_kinds(to)
     _report_added(dataset.added, unit, f"{to} holds {text.described(dataset)}")
 
 

@@ -60,6 +60,8 @@ class _Ingestion:
         )
         if vote_units:  # they may be for items that only the changed file has
             files.require_unchanged(advice)
+        if not self._replaces:
+            ledger.require_newest(votes.new_files)
         for version in files.moved + votes.moved:
             publisher.add(Delivery([version]))
         publisher.added["skipped"] = files.n_skipped + votes.n_skipped
@@ -213,9 +215,9 @@ def ingest(
     """Stream data files into one Zarr data set.
 
     Each file is added whole or not at all. A rerun skips the files that are in, under whatever name, and adds the new
-    ones. A file that has changed since is a `ValueError`, raised after the others are in. So is a file that repeats an
-    id, before any of its rows go in. Rows whose ids were deleted are left out. Many files are parsed at once, on
-    threads or on the current Dask cluster.
+    ones. A file that has changed since is a `ValueError`, raised after the others are in, or at once with votes. So is
+    a file that repeats an id, before any of its rows go in. Rows whose ids were deleted are left out. Many files are
+    parsed at once, on threads or on the current Dask cluster.
 
     Parameters
     ----------

@@ -316,37 +316,28 @@ class Ledger:
             if all(self._places.get(one.content, one.location) != one.location for one in own):  # names were traded
                 plan.new.remove((unit, own))
                 plan.moved, plan.n_skipped = plan.moved + own, plan.n_skipped + len(own)
-        if has_raters and (changed := {one.location for one in plan.new_files} & {place for _, place in self._votes}):
-            # The old votes in a changed file would overrule those of later files, so these count again too.
-            turns = {place: turn for turn, (_, place) in enumerate(self._votes)}
-            later = self._votes[min(turns[place] for place in changed) + 1 :]
-            if missing := _left_out(later, versions):
-                raise ValueError(
-                    f"{min(changed)} has changed since {self._location} took it in, and its old votes would overrule "
-                    f"the later ones in {missing}. Pass that file too, or put the new votes in a file of their own."
-                )
-            new, again = set(plan.new_files), {content for content, _ in later}
-            plan.new = [
-                (unit, own if own[0] in new else [])
-                for unit, own in zip(units, versions, strict=True)
-                if own[0] in new or own[0].content in again
-            ]
         return plan
+
+    def require_newest(self, files: Sequence[FileVersion]) -> None:
+        """Refuse a file of votes that has changed, if its old votes would overrule those of a file that came later."""
+        noted = list(dict.fromkeys(place for _, place in reversed(self._votes)))  # the newest first
+        changed = [one.location for one in reversed(files) if one.location in noted]
+        for place, later in zip(changed, noted, strict=False):
+            if place != later:
+                raise ValueError(
+                    f"{place} has changed, and its old votes would overrule the later ones in {later}. Put the new "
+                    f"votes in a file of their own, or pass {option('replace', True)} to count all its votes as new."
+                )
 
     def require_all_votes(self, units: Sequence[Unit]) -> None:
         """Refuse to count votes afresh without one of the files that they have come from."""
-        if place := _left_out(self._votes, self.versions_of(units)):
-            raise ValueError(
-                f"{self._location} keeps no counts, so replacing its rows would lose their votes in {place}. "
-                "Pass that file too, or ingest the votes into a data set and sync the model with that."
-            )
-
-
-def _left_out(noted: list[list[str]], versions: list[list[FileVersion]]) -> str | None:
-    """Return the location of a noted file that is not among the versions, by either its content or its location."""
-    given = {part for own in versions for one in own for part in (one.content, one.location)}
-    latest = {location: content for content, location in noted}
-    return next((location for location, content in latest.items() if given.isdisjoint([location, content])), None)
+        given = {part for own in self.versions_of(units) for one in own for part in (one.content, one.location)}
+        for location, content in {location: content for content, location in self._votes}.items():
+            if given.isdisjoint([location, content]):
+                raise ValueError(
+                    f"{self._location} keeps no counts, so replacing its rows would lose their votes in {location}. "
+                    "Pass that file too, or ingest the votes into a data set and sync the model with that."
+                )
 
 
 def named_files(paths: Paths) -> set[str]:

@@ -140,7 +140,9 @@ def _choose_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> dict
     if "features" not in chosen and "features" in reading.roles:
         if reading.corrects and not any(array.is_matrix for array in free().values()):
             if others := [name for name in free() if not folded(name).endswith("names")]:
-                raise ValueError(f"{where} corrects only labels, and has no use for {join_names(others)}.")
+                raise ValueError(
+                    f"{where} corrects only labels, and has no use for {join_names(others)}. Remove those."
+                )
             return _choose_arrays(arrays, reading.for_corrections(), where)
         settle("features", [name for name, array in free().items() if array.is_matrix or len(arrays) == 1])
         if caveat := arrays[chosen["features"]].caveat:
@@ -177,9 +179,10 @@ def open_arrays(arrays: StoredArrays, reading: ReadState, where: str) -> Example
 
     for role, name in chosen.items():
         is_transposed = len(arrays[name].shape) == 2 and readers[role].shape[0] != arrays[name].shape[0]
+        absent = arrays[name].absent(int(is_transposed))  # which raises if a file that should hold the rows is missing
         if reading.options.missing != "fill":  # that a model fills gaps says nothing of a lost chunk
             advice = f", or pass {option('missing', 'fill')}" if reading.fills or not reading.schema else ""
-            refuse_absent(arrays[name].absent(int(is_transposed)), advice)
+            refuse_absent(absent, advice)
 
     if labels := readers.get("labels"):
         names = labels.names or _column_names(arrays, "labels", labels, where)

@@ -77,8 +77,8 @@ class Hierarchy(ABC):
         """List one array of the library's own."""
         where = f"{name} in {self.source}"
         packing, absent = partial(packing_of, array, where), partial(self.absent, array, where)
-        stored = array.shape, np.dtype(array.dtype), lambda: Guarded(self.reader(array, where), self.source)
-        return StoredArray(*stored, packing, absent=absent)
+        shape, kind = array.shape, np.dtype(array.dtype)
+        return StoredArray(shape, kind, lambda: Guarded(self.reader(array, where), self.source), packing, absent=absent)
 
     def _absent_parts(self, group: Node, name: str, axis: int) -> str | None:
         found = (self.absent(group[part], f"{name}/{part} in {self.source}", 0) for part in CSR_PARTS)

@@ -155,6 +155,7 @@ def listed_vote(
     else:
         labels, codes, weights = in_threads(partial(snapshot.take, serials=serials), ["labels", "codes", "weights"])
         distances = distances_by_margins(rows.codes, rows.margins, codes)
-        blend = Blend._make(blend.by_margins + blend[len(blend.by_margins) :])
+        log_weight, decay, equal_log_weight = blend.by_margins
+        blend = blend._replace(log_weight=log_weight, decay=decay, equal_log_weight=equal_log_weight)
         listing = ListedRows(distances, weights, labels.reshape(serials.size, snapshot.schema.n_labels))
     return listing, listing.shares(blend, head.n_learned)

@@ -26,12 +26,16 @@ _MAX_QUIET_READS = 3  # chunks that do not line up with blocks are read up to tw
 T = TypeVar("T")
 
 
+def unchanged(block: Block) -> Block:
+    return block
+
+
 @dataclass(frozen=True)
 class Column:
     """An array of a job, and how each of its blocks is made ready for use."""
 
     reader: Reader  # the rows
-    prepare: Convert = lambda block: block  # converts and checks a block, and may raise `BadRow`
+    prepare: Convert = unchanged  # converts and checks a block, and may raise `BadRow`
     extra_row_bytes: float = 0  # the memory that `prepare` takes for each row, beyond the row itself
 
     @classmethod

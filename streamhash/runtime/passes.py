@@ -22,7 +22,7 @@ from streamhash.runtime import cache, progress
 from streamhash.runtime.blocks import Blocks, Column, Preparer, cut, read_bytes
 from streamhash.runtime.budget import COPIES_OF_BLOCK, current_budget
 from streamhash.runtime.executors import Executor, current_executor
-from streamhash.runtime.planner import Graph, results_of
+from streamhash.runtime.planner import Box, Graph, JobBox, results_of
 from streamhash.runtime.scratch import ScratchBlocks, ScratchError, ScratchFile, spill_room
 from streamhash.runtime.threads import single_blas
 
@@ -68,8 +68,9 @@ class _Pass(NamedTuple):
     combine: _Combine[Any] = add
 
 
-def _apply(job: _Pass, boundaries: list[int], numbers: range, *inputs: Reader | Sequence[Block]) -> Any:
+def _apply(boxed: Box, boundaries: list[int], numbers: range, *inputs: Reader | Sequence[Block]) -> Any:
     """Apply the job to some blocks of a part. Each column comes as a reader, or as blocks that have been kept."""
+    job: _Pass = boxed.value
     columns = [
         Blocks(rows, boundaries, preparer) if isinstance(rows, Reader) else rows
         for rows, preparer in zip(inputs, job.preparers.values(), strict=True)
@@ -171,7 +172,7 @@ class Rows(ExitStack[None]):
             return total
         graph, job = self._inputs.branch(), _Pass(function, self._preparers(names), numbered, combine)
         if len(names) == 1 and 0 < result_bytes * len(self.parts) <= _SMALL_RESULTS:
-            of_parts = [partial(_apply, job, part, range(len(part) - 1)) for part in self.parts]
+            of_parts = [partial(_apply, Box(job), part, range(len(part) - 1)) for part in self.parts]
             if small := self.executor.call_on_kept(of_parts, self._nodes[names[0]]):
                 progress.advance(1)
                 return _combine_all(small, combine)
@@ -214,7 +215,7 @@ class Rows(ExitStack[None]):
 
     def _add_tasks(self, graph: Graph, job: _Pass, for_each_block: bool = False) -> list[Key]:
         """Add a task for each part, or for each of its blocks."""
-        shared, calls = graph.shared(job), []
+        shared, calls = graph.shared(JobBox(job)), []
         for part, *inputs in zip(self.parts, *(self._nodes[name] for name in job.preparers), strict=True):
             size = 1 if for_each_block else len(part) - 1
             calls += [(shared, part, range(first, first + size), *inputs) for first in range(0, len(part) - 1, size)]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
@@ -147,6 +148,16 @@ class Box:
 
     def __init__(self, value: Any) -> None:
         self.value, self._token = value, uuid.uuid4().hex
+
+
+class JobBox(Box):
+    """A box whose value may hold closures. Pools of processes, and graphs over h5py, are sent by plain `pickle`."""
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
 
 def object_array(values: Sequence[Any]) -> np.ndarray:

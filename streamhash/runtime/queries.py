@@ -16,7 +16,7 @@ from streamhash.runtime.blocks import Blocks, Column, Preparer, cut, read_bytes
 from streamhash.runtime.budget import COPIES_OF_BLOCK, Budget, current_budget
 from streamhash.runtime.executors import Executor, current_executor
 from streamhash.runtime.passes import Rows
-from streamhash.runtime.planner import AS_THEY_ARE, Box, Output, one_per_chunk
+from streamhash.runtime.planner import AS_THEY_ARE, JobBox, Output, one_per_chunk
 from streamhash.runtime.threads import TaskContext, in_threads, single_blas, thread_count
 
 logger = logging.getLogger(__name__)
@@ -242,7 +242,7 @@ def _answer_lazily(column: Column, query: Query, names: list[str] | None) -> lis
 
     reader, plan = column.reader, _plan_lazily(column, query)
     job = _LazyJob(query, plan, column.preparer(), column.extra_row_bytes, TaskContext.here(plan.threads))
-    boxed_job = one_per_chunk([Box(job)], "job")
+    boxed_job = one_per_chunk([JobBox(job)], "job")
 
     def step(name: str, axes: str, *inputs: Any) -> da.Array:
         """Add a step whose chunks hold any objects. The `inputs` are arrays, each followed by its axes."""

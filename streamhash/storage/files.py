@@ -49,7 +49,7 @@ class Files:
         raise NotImplementedError
 
     def create(self, path: str, content: bytes) -> bool:
-        """Make a file appear whole, unless it exists. Return whether this call made it. Memory has no need of it."""
+        """Make a file appear whole, unless it exists. Return whether this call made it. `MemoryFiles` lacks this."""
         raise NotImplementedError
 
     def require_writable(self) -> None:

@@ -101,7 +101,7 @@ class Bucket(NamedTuple):
         file, sizes = ScratchFile(), np.zeros(count, np.int64)
         places: list[list[Place]] = [[] for _ in range(count)]
         for ids, rows in self.joined_blocks():
-            numbers = np.fromiter(map(hash, ids), np.int64, len(ids)) if ids.dtype == object else ids
+            numbers = np.fromiter(map(hash, ids), np.int64, len(ids)) if ids.dtype == object else ids  # per process
             buckets = (hash_array(hash_array(numbers) + np.uint64(level)) >> np.uint64(1)).astype(np.int64) % count
             sizes += np.bincount(buckets, minlength=count)
             for bucket in np.unique(buckets):

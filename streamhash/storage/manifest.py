@@ -354,5 +354,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         return lambda value: value
     readers = {name: _reader(part) for name, part in kind.__annotations__.items()}
     if hasattr(kind, "_fields"):
-        return lambda values: kind(*map(call, readers.values(), values))
+        return lambda values: kind(
+            *map(call, readers.values(), values), *values[len(readers) :]
+        )  # refuses unknown ones
     return lambda entries: kind(**{name: readers[name](value) for name, value in entries.items()})

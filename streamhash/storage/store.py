@@ -54,7 +54,7 @@ class Store:
             whole_number("commit", number, 1, log.require_latest(files).number)
         manifest = log.read_commit(files, number)
         if manifest is None or uuid not in ("", manifest.uuid):
-            raise StoreError(f"Commit {number} of {files.location} has been vacuumed or replaced. Load it afresh.")
+            raise StoreError(f"Commit {number} of {files.location} was vacuumed or replaced. Load the store afresh.")
         return cls(files, manifest)
 
     @classmethod
@@ -293,7 +293,9 @@ class Store:
         is_here = target.files.location == self.files.location
         is_own = replaced and (is_here or replaced.generation == manifest.generation)
         if is_own and _rows_version(replaced) != _rows_version(manifest):
-            raise ConflictError(f"{target.files.location} has changed since it was opened. Refresh before saving.")
+            raise ConflictError(
+                f"{target.files.location} has changed since it was opened. Refresh before saving over it."
+            )
         if target.snapshot.manifest.erased and not is_own:
             _require_erasures_kept(snapshot, target.snapshot)
         with target.change("save") as change, progress.progress("Saving", len(manifest.groups())):

@@ -6,14 +6,14 @@ only where the file has none of the others, and no known tag has one.
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamhash.arrays.blocks import Matrix
+from streamhash.arrays.blocks import Matrix, chained
 from streamhash.arrays.labels import as_labels, dense_if_few, require_within_limit, sets_of
 from streamhash.arrays.offsets import offsets_of, rows_in
 from streamhash.arrays.readers import Reader
@@ -134,7 +134,7 @@ def with_labels(raw: Stream) -> Stream:
 def label_reader(reader: Reader, labels: Labels, where: str) -> Reader:
     """Show an array with a cell for each row as labels. A row with no class has no 1, which makes it a bad row."""
     known = KnownClasses(labels.names or (), where)
-    return as_labels(reader, lambda values: known.labels_of(labels.are_tags, _cells_of_array(values)), labels.count)
+    return as_labels(reader, partial(chained, _cells_of_array, partial(known.labels_of, labels.are_tags)), labels.count)
 
 
 def _cells_of_array(values: np.ndarray) -> pa.Array:

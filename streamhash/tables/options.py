@@ -33,8 +33,8 @@ def _literal_names(wanted: Names) -> set[str]:
 
 def with_companions(roles: Collection[str]) -> Roles:
     """Complete some of "features", "labels" and "ids". Bags go with the features, and weights with the labels."""
-    companions = {"groups": "groups", "bag": "features", "weights": "labels"}
-    return tuple(role for role in ALL_ROLES if role in roles or companions.get(role) in (*roles, "groups"))
+    companions = {"bag": "features", "weights": "labels"}
+    return tuple(role for role in ALL_ROLES if role in (*roles, "groups") or companions.get(role) in roles)
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,8 @@ def test_the_sources_of_a_virtual_dataset(tmp_path):
     with pytest.raises(ValueError, match=r"bottom\.h5, but that file has no such dataset"):
         sh.read(path)
     (tmp_path / "bottom.h5").unlink()
+    with pytest.raises(ValueError, match=r"bottom\.h5, which is absent"):
+        sh.read(path, missing="fill")
     for outer in (path, write_virtual(tmp_path / "outer.h5", "set.h5", "set.h5")):
         with pytest.raises(ValueError, match=r"set\.h5 takes its values from bottom\.h5, which is absent"):
             sh.read(outer)

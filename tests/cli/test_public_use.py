@@ -33,7 +33,7 @@ def trespasses(source):
 
 
 def test_the_command_touches_nothing_private():
-    assert len(MODULES) > 5
+    assert "commands.py" in [path.name for path in MODULES]
     assert {path.name: found for path in MODULES if (found := trespasses(path.read_text(encoding="utf-8")))} == {}
 
 

@@ -100,7 +100,7 @@ def test_a_file_with_a_known_id_stays_out_and_those_before_it_go_in(take):
 
 @pytest.mark.parametrize("ids", [[*range(59), 7], [*map(str, range(59)), "7"]])
 def test_a_repeated_id_is_refused_before_a_fit_learns(ids, monkeypatch):
-    monkeypatch.setattr("streamhash.estimators.distributions.learn_bcldl", None)
+    monkeypatch.setattr("streamhash.encoders.bcldl.learn_bcldl", None)
     with pytest.raises(ValueError, match=r"1 row\(s\) with an id that comes again, such as '?7"):
         sh.BCLDL().fit(ROWS[FEATURES], ROWS[LABELS], ids=ids, store="store")
     assert not os.path.exists("store")

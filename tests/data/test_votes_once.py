@@ -228,11 +228,16 @@ def test_an_earlier_export_that_grows_does_not_overrule_a_later_one(tmp_path):
     paths = [saved(votes, "csv", tmp_path, f"week-{week}") for week, votes in enumerate([first, second])]
     sh.ingest(paths, tmp_path / "data", raters="who", **JOIN)
     saved(pd.concat([first, more]), "csv", tmp_path, "week-0")
-    with pytest.raises(ValueError, match=r"week-0.csv has changed .* overrule the later ones in .*week-1.csv"):
-        sh.ingest(paths[0], tmp_path / "data")
-    assert newest(first, more, second) != newest(second, first, more)
-    assert counts(sh.ingest(paths, tmp_path / "data")) == newest(first, more, second)
-    assert sh.ingest(paths, tmp_path / "data").added.files == 0
+    for given in (paths[0], paths):
+        with pytest.raises(ValueError, match=r"week-0.csv has changed, .* overrule the later ones in .*week-1.csv"):
+            sh.ingest(given, tmp_path / "data")
+    assert counts(sh.read(tmp_path / "data")) == newest(first, second) != newest(second, first)
+    saved(pd.concat([second, more[:5]]), "csv", tmp_path, "week-1")  # with both changed, they keep their order
+    assert counts(sh.ingest(paths, tmp_path / "data")) == newest(first, more, second, more[:5])
+    saved(pd.concat([first, more, more[:1]]), "csv", tmp_path, "week-0")
+    with pytest.raises(ValueError, match="overrule"):
+        sh.ingest(paths, tmp_path / "data")
+    assert counts(sh.ingest(paths, tmp_path / "data", replace=True)) == newest(second, more[:5], first, more, more[:1])
 
 
 def test_a_changed_file_of_items_is_named_before_the_votes_that_need_it(tmp_path):

@@ -99,3 +99,9 @@ def test_other_content_is_refused_by_name(tmp_path, name, content):
 def test_a_vector_named_label_is_left_alone(tmp_path):
     np.savez(tmp_path / "set.npz", features=X, label=y.argmax(axis=1))
     assert sh.read(tmp_path / "set.npz").labels is None
+
+
+def test_labels_from_an_array_of_classes_pickle(tmp_path):
+    np.savez(tmp_path / "set.npz", X=X, kind=np.arange(200) % 3)
+    labels = pickle.loads(pickle.dumps(sh.read(tmp_path / "set.npz", classes="kind").labels))
+    np.testing.assert_array_equal(labels, np.eye(3)[np.arange(200) % 3])

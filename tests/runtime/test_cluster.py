@@ -100,7 +100,8 @@ def test_rows_pass_through_neither_the_graph_nor_the_client(client, inputs, tmp_
                 features, file["labels"]
             )
     assert len(sizes) > 20
-    assert max(sizes) < X[:512].nbytes  # the samples on which `add` judges the model have at most so many rows
+    # The samples on which `add` judges the model have at most so many rows, and come with a little code.
+    assert max(sizes) < X[:512].nbytes + 8000
 
 
 def test_numpy_queries_stay_in_this_process(client, monkeypatch):

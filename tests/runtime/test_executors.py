@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -51,11 +52,14 @@ class AtOnce(Executor):
         pytest.param(lambda: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")), marks=pytest.mark.slow),
     ],
 )
-def test_an_executor_as_the_scheduler(pool, expected):
+def test_an_executor_as_the_scheduler(pool, expected, tmp_path):
     with pool() as executor, dask.config.set(scheduler=executor):
         submitted, submit = [], executor.submit
         executor.submit = lambda *args: submitted.append(1) or submit(*args)
         assert_same([codes_of_a_lazy_fit()], [expected])
+        model = sh.NeuralHashLDL(hidden=[], epochs=1).fit(X[:500], y[:500], store=tmp_path)
+        lazy = model.predict(da.from_array(X[:9]))
+        np.testing.assert_allclose(pickle.loads(pickle.dumps(lazy)).compute(), model.predict(X[:9]))
     assert submitted
 
 
@@ -104,6 +108,8 @@ def test_a_dask_array_over_an_h5py_dataset(client, tmp_path, expected):
     with h5py.File(tmp_path / "rows.h5") as file:
         features = da.from_array(file["X"], 700)
         assert_same([sh.BCLDL(n_bits=4).fit(features, y).transform(features)], [expected])
+        model = sh.NeuralHashClassifier(hidden=[], epochs=1).fit(features, y.argmax(axis=1))
+        assert model.add(features, y.argmax(axis=1)) == len(X)
 
 
 @pytest.mark.slow

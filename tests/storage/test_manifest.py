@@ -102,7 +102,7 @@ def test_a_feature_that_is_not_known_is_refused_by_name():
 
 def test_every_released_commit_is_the_same_once_written_in_the_newest_format():
     manifests = [manifest for path in RELEASED if (manifest := unseal(path.read_bytes(), str(path)))]
-    assert {manifest.format for manifest in manifests} == {1, 2}
+    assert {manifest.format for manifest in manifests} == {1, 2, 3}
     for manifest in manifests:
         newest = manifest.in_newest_format()
         assert seal(unseal(seal(newest), "commit")) == seal(newest)

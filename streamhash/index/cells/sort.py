@@ -153,7 +153,7 @@ class _Groups(NamedTuple):
         return self.sizes > (len(self.sums) < len(self.sizes))
 
     def reordered(self, order: np.ndarray) -> "_Groups":
-        codes, cells, radii, sizes = (array.take(order, axis=0) for array in (self.codes, *self[3:]))
+        codes, cells, radii, sizes = (one.take(order, 0) for one in (self.codes, self.cells, self.radii, self.sizes))
         rows = order if len(self.rows) == len(codes) else rows_in(offsets_of(self.sizes)[order], sizes)
         summed = self.summed
         sums = self.sums.take(offsets_of(summed)[order[summed[order]]], axis=0) if len(self.sums) else self.sums

@@ -19,7 +19,7 @@ from streamhash.arrays.blocks import BagBlock, Block, as_dense, canonical, finge
 from streamhash.arrays.labels import trust_in
 from streamhash.arrays.offsets import ceil_div, offsets_of, rows_in
 from streamhash.arrays.readers import ArrayReader, Reader
-from streamhash.kernels.chance import shuffled_positions
+from streamhash.kernels import chance  # a closure that named the kernel itself would take a copy to the workers
 from streamhash.kernels.digests import mixed_words
 from streamhash.learning.copies import are_categories
 from streamhash.learning.network.inputs import MANY_LABELS, Inputs, Prepare, TrainingRows
@@ -157,7 +157,7 @@ def shuffle(rows: Rows, size: int, seed: int, allows_gaps: bool = False) -> Shuf
     def pick(features: Block, labels: Block, weights: np.ndarray, totals: np.ndarray, first_row: int) -> tuple:
         """Return a block's share of the sample, and the least and the greatest sum of labels among all its rows."""
         blocks.require_finite(features, allows_gaps=allows_gaps)
-        positions = shuffled_positions(first_row, first_row + len(weights), n_rows, seed)
+        positions = chance.shuffled_positions(first_row, first_row + len(weights), n_rows, seed)
         own, sums = np.flatnonzero((positions < size) & (weights > 0)), labels.sum(axis=1)
         features, labels = _tidied(features[own]), labels[own].astype(np.float32)
         given = features, labels if labels.shape[1] > _MAX_OUTPUTS else as_dense(labels), weights[own], totals[own]

@@ -12,6 +12,8 @@ import streamhash as sh
 from streamhash.cli.text import join_names
 
 Several = list[str] | None  # of an option that can be repeated
+_METHODS = f"<{'|'.join(sh.methods())}>"
+_METHOD_HELP = "Estimator. By default the network that suits the labels: neural, classifier or neural-bags."
 Recall = Annotated[float | None, Option(help="Least mean share of the true neighbours to find. 1 is exact.")]
 
 
@@ -45,9 +47,7 @@ class Reading:
     classes: Annotated[str | None, _name("Column with one class, or one vote, in each row.")] = None
     tags: Annotated[str | None, _name("Column with any number of labels in each row, as a list or as text.")] = None
     labels_from: Annotated[Several, Option(metavar="PATH", help="Table of labels or votes, joined by the ids.")] = None
-    raters: Annotated[
-        str | None, _name("Column that says who cast each vote. A rater's last vote in the files counts.")
-    ] = None
+    raters: Annotated[str | None, _name("Column that names the rater, whose last vote in the files counts.")] = None
     weights: Annotated[str | None, _name("Column that says how much each row counts.")] = None
     separator: Annotated[str | None, Option(help="Character between cells, or 'tab'. Found unaided by default.")] = None
     decimal: Annotated[str | None, Option(help="Decimal mark: '.' or ','.")] = None
@@ -74,14 +74,7 @@ class Reading:
 class Learning:
     """Which estimator to fit, and its parameters."""
 
-    method: Annotated[
-        str | None,
-        Option(
-            metavar=f"<{'|'.join(sh.methods())}>",
-            callback=_known_method,
-            help="Estimator. By default the network that suits the labels: neural, classifier or neural-bags.",
-        ),
-    ] = None
+    method: Annotated[str | None, Option(metavar=_METHODS, callback=_known_method, help=_METHOD_HELP)] = None
     bits: Annotated[int | None, Option(help="Length of the codes.")] = None
     neighbors: Annotated[int | None, Option(help="Neighbours that a prediction averages.")] = None
     recall: Recall = None

@@ -176,8 +176,9 @@ def sweep(
                 try:
                     with progress.hidden():
                         results.append(_try_settings(estimator, settings, train, held_out, scratch))
-                except ExtremeRowError as error:
-                    raise error.at(int(division.train.rows(error.row, error.row + 1)[0])) from None
+                except ExtremeRowError as error:  # it counts the rows of the fold, and the user those of all data
+                    kind, row, problem = error.args
+                    raise ExtremeRowError(kind, int(division.train.rows(row, row + 1)[0]), problem) from None
             logger.info("Fold %d of %d is done", number + 1, n_folds)
             progress.advance(1)
     report_learned(n_learned, n_learned + n_kept, _NEW_ROWS)

@@ -118,15 +118,6 @@ class Extremes:
 class ExtremeRowError(ValueError):
     """A row would spoil a fit. The arguments are what rows are called, this one's number, and what it has."""
 
-    @property
-    def row(self) -> int:
-        """The number of the row or the bag, among those of the fit."""
-        return self.args[1]
-
-    def at(self, row: int) -> "ExtremeRowError":
-        """Return the same error for the row's place in other data."""
-        return ExtremeRowError(self.args[0], row, self.args[2])
-
     def __str__(self) -> str:
         return " ".join(map(str, self.args))
 

@@ -4,7 +4,6 @@ import gc
 import os
 import pickle
 import tempfile
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from distributed import Client, LocalCluster
 import streamhash as sh
 from benchmarks.common import duration, heading, row, timed, times, write_learnable
 from streamhash.arrays.blocks import as_features
-from streamhash.arrays.inputs import as_matrix
+from streamhash.arrays.disk import ChunkedReader
 from streamhash.encoders.bcldl import _signed_sum
 from streamhash.runtime.blocks import Column
 from streamhash.runtime.passes import Rows
@@ -76,11 +75,10 @@ def terabyte(folder):
         "One pass over 1 TB (2 billion × 128 float32)", "Tasks", "Pickled graph", "Time to build", "Result of a task"
     )
     array = zarr.create_array(folder / "huge.zarr", shape=(2 * 10**9, 128), chunks=(16_384, 128), dtype="f4")
-    warnings.filterwarnings("ignore", "The Zarr array of the features lacks")
     with (
         local_cluster(2) as cluster,
         Client(cluster),
-        Rows({"features": Column(as_matrix(array, "features"), as_features)}, 2**21) as rows,
+        Rows({"features": Column(ChunkedReader(array), as_features)}, 2**21) as rows,
     ):
         rows.executor.run = lambda graph, keys, *_, **__: [graph.needed_for(keys)]
         work = partial(_signed_sum, np.zeros(128), np.ones(129))

@@ -1,7 +1,8 @@
-"""Peak memory and time on data several times the budget."""
+"""Peak memory and time on data several times the budget: `python -m benchmarks.memory [PART...]`."""
 
 import shutil
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -51,7 +52,22 @@ def scaling(folder):
         row(f"{millions}M", duration(median), spread, times(median / first), f"{max(peaks):.2f} GB")
 
 
+def fit_in_little_memory(path, store):
+    with dask.config.set({"streamhash.memory": "256MB"}):
+        data = sh.read(path)
+        return timed(sh.NeuralHashLDL().fit, data.features, data.labels, store=store)[0]
+
+
+def network(folder):
+    heading("`NeuralHashLDL().fit` from Zarr, budget 256MB", "Rows", "Time", "Peak resident")
+    path = write_learnable(folder / "data.zarr", 2_000_000)
+    taken, peak = in_new_process(fit_in_little_memory, path, folder / "model")
+    row("2M × 128", duration(taken), f"{peak:.2f} GB")
+
+
+PARTS = {part.__name__: part for part in (formats, scaling, network)}
+
 if __name__ == "__main__":
-    for part in (formats, scaling):
+    for name in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory() as temporary:
-            part(Path(temporary))
+            PARTS[name](Path(temporary))

@@ -32,7 +32,6 @@ from benchmarks.common import (
     row,
     timed,
     times,
-    write_learnable,
 )
 
 kl = sh.metrics.kl_divergence
@@ -222,21 +221,7 @@ def predictions():
         time_predictions(f"{words.N_TEST:,} words", model, lambda one: one.predict(queries), y[TEST], others)
 
 
-def fit_in_little_memory(path, store):
-    with dask.config.set({"streamhash.memory": "256MB"}):
-        data = sh.read(path)
-        return timed(sh.NeuralHashLDL().fit, data.features, data.labels, store=store)[0]
-
-
-def memory():
-    heading("`NeuralHashLDL().fit` from Zarr, budget 256MB", "Rows", "Time", "Peak resident")
-    with tempfile.TemporaryDirectory() as folder:
-        path = write_learnable(Path(folder, "data.zarr"), 2_000_000)
-        taken, peak = in_new_process(fit_in_little_memory, path, Path(folder, "model"))
-        row("2M × 128", duration(taken), f"{peak:.2f} GB")
-
-
-PARTS = {part.__name__: part for part in (growth, kernel, dense, neighbours, label_sets, one_row, predictions, memory)}
+PARTS = {part.__name__: part for part in (growth, kernel, dense, neighbours, label_sets, one_row, predictions)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -5,11 +5,14 @@ On the site, those links lead to a page that is drawn from the name's docstrings
 The changelog and the benchmarks' full tables are copied in.
 """
 
+import inspect
 import re
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+
+from streamhash import metrics
 
 DOCS = Path(__file__).parent
 NAME_LINK = re.compile(r"\[`sh\.(\w+)`\]\(\.\./streamhash/[\w/]+\.py\)")
@@ -20,6 +23,12 @@ LANGUAGES = {".py": "python", ".sh": "bash"}
 def listed_names() -> list[str]:
     """Return the public names in the order of reference.md."""
     return NAME_LINK.findall((DOCS / "reference.md").read_text(encoding="utf-8"))
+
+
+def page_of_measures() -> str:
+    """Show the help of each measure. A decorator completes it, which mkdocstrings cannot see in the source."""
+    helps = (f"## {name}\n\n```text\n{inspect.getdoc(getattr(metrics, name))}\n```\n" for name in metrics.__all__)
+    return "\n".join([f"# metrics\n\n{inspect.getdoc(metrics).splitlines()[0]}\n", *helps])
 
 
 def on_config(config: MkDocsConfig) -> None:
@@ -35,9 +44,8 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     tables = (DOCS.parent / "benchmarks" / "README.md").read_text(encoding="utf-8")
     files.append(File.generated(config, "benchmarks/tables.md", content=tables.replace("](../docs/", "](../")))
     for name in listed_names():
-        # The measures get parts of their help from a decorator, which shows only once they have been imported.
-        options = "    options: { force_inspection: true }\n" if name == "metrics" else ""
-        files.append(File.generated(config, f"api/{name}.md", content=f"::: streamhash.{name}\n{options}"))
+        page = page_of_measures() if name == "metrics" else f"::: streamhash.{name}\n"
+        files.append(File.generated(config, f"api/{name}.md", content=page))
     for script in sorted((DOCS.parent / "examples").glob("*")):
         if script.suffix in LANGUAGES:
             code = script.read_text(encoding="utf-8")

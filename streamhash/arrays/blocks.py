@@ -117,6 +117,16 @@ def _empty_csr(n_rows: int, width: int) -> "sparse.csr_array":
     return empty
 
 
+def rows_of(block: Block, rows: np.ndarray | slice) -> Block:
+    """Index a block by rows. A slice of a sparse one shares its values, where SciPy would copy them one by one."""
+    if not (is_sparse(block) and isinstance(rows, slice)):
+        return block[rows]
+    first, last, _ = rows.indices(block.shape[0])
+    starts = block.indptr[first : last + 1]
+    entries = slice(starts[0], starts[-1])
+    return csr_of(block.data[entries], block.indices[entries], starts - starts[0], block.shape[1])
+
+
 def checked_csr(matrix: "sparse.sparray") -> "sparse.csr_array":
     """Check a matrix in any of SciPy's layouts, and convert it. Wrong indices crash SciPy's loops and the kernels."""
     if hasattr(matrix, "indptr"):  # the other layouts are checked as they are made

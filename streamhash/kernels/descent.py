@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from streamhash.kernels.jit import kernel, summing_kernel
+from streamhash.kernels.jit import kernel, lean_kernel, summing_kernel
+from streamhash.kernels.layers import prefetch_row
+from streamhash.kernels.llvm import add_scaled
 
 MOMENTUM, SQUARES_MOMENTUM = 0.9, 0.999  # Adam's usual β₁ and β₂
 _TINY = 1e-24  # keeps the averages of an idle unit from becoming denormal numbers, which are very slow
@@ -59,7 +61,7 @@ def _mean_square(values: np.ndarray) -> np.float32:
     return total / np.float32(max(1, len(values)))
 
 
-@kernel
+@lean_kernel
 def adagrad(
     values: np.ndarray,
     slots: np.ndarray,
@@ -80,15 +82,11 @@ def adagrad(
         hidden, linear = gradients[row, :n_hidden], gradients[row, n_hidden:]
         hidden_square, linear_square = _mean_square(hidden), _mean_square(linear)
         for entry in range(starts[row], starts[row + 1]):
+            prefetch_row(table, slots, entry)
             slot, value = slots[entry], values[entry]
             if slot < 0:
                 continue
             squares[slot, 0] += value * value * hidden_square
             squares[slot, 1] += value * value * linear_square
-            size = hidden_rate * value / np.sqrt(squares[slot, 0])
-            for column in range(len(hidden)):
-                table[slot, column] -= size * hidden[column]
-            size = linear_rate * value / np.sqrt(squares[slot, 1])
-            weights = table[slot, n_hidden:]
-            for column in range(len(linear)):
-                weights[column] -= size * linear[column]
+            add_scaled(table[slot], hidden, -hidden_rate * value / np.sqrt(squares[slot, 0]))
+            add_scaled(table[slot, n_hidden:], linear, -linear_rate * value / np.sqrt(squares[slot, 1]))

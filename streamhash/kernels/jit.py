@@ -1,5 +1,6 @@
 """Numba's options, and the cache of the kernels' machine code."""
 
+import gc
 import hashlib
 import os
 import sys
@@ -14,9 +15,11 @@ import numba.extending
 import numpy as np
 from numba.core import config, types
 from numba.core.caching import IndexDataCacheFile, NullCache
+from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
+from numba.core.targetconfig import ConfigStack
 from numba.misc.appdirs import user_cache_dir
 
 # Read at import, so that it describes the code that this process runs even if the package is upgraded meanwhile.
@@ -67,6 +70,38 @@ class _KernelCache(NullCache):
                 return files.save(None, code)
 
 
+class _Library(JITCodeLibrary):
+    """Optimises the code of a kernel once, with all of its steps in it. Numba would also do so for each step alone."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        """This early pass pays only where it takes the counting of references out of loops."""
+        module.data_layout = self._codegen._data_layout
+        if "wrapper" not in module.name and "NRT_incref" in (function.name for function in module.functions):
+            super()._optimize_functions(module)
+
+    def _optimize_final_module(self) -> None:
+        if not ConfigStack().top().no_cpython_wrapper:  # Python calls this one
+            return super()._optimize_final_module()
+        self._finalized = True
+        self._get_module_for_linking()  # this keeps a copy for the step's callers
+        for function in self.get_defined_functions():
+            function.linkage = "available_externally"  # so it gets no machine code of its own
+
+
+def _compile_quickly(step_compile: Any, codegen: Any, *args: Any) -> Any:
+    """Compile with that library, and with no collection of garbage, which would take a tenth of the time."""
+    with global_compiler_lock:
+        usual, was_collecting = codegen._library_class, gc.isenabled()
+        codegen._library_class = _Library
+        gc.disable()
+        try:
+            return step_compile(*args)
+        finally:
+            codegen._library_class = usual
+            if was_collecting:
+                gc.enable()
+
+
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Return a decorator that compiles a function at its first call, or loads it from the cache."""
     jit: Any = partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
@@ -74,6 +109,7 @@ def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def compile_lazily(function: Callable[..., Any]) -> Any:
         compiled, step = jit(function), jit(function, no_cpython_wrapper=True)
         compiled._cache = _KernelCache(function)
+        compiled._compiler.compile = partial(_compile_quickly, compiled._compiler.compile, compiled.targetctx.codegen())
         # Other kernels call the step, which need not unpack Python objects, nor be compiled for each constant argument.
         compiled.get_call_template = lambda args, names: step.get_call_template([*map(types.unliteral, args)], names)
         compiled.get_overload = step.get_overload

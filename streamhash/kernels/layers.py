@@ -10,13 +10,22 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from streamhash.kernels.jit import frozen, inline_kernel, kernel
-from streamhash.kernels.llvm import address, call_llvm, intrinsic, load_vector, prefetch, splat, unpack_arrays
+from streamhash.kernels.jit import frozen, inline_kernel, kernel, lean_kernel
+from streamhash.kernels.llvm import (
+    add_scaled,
+    address,
+    call_llvm,
+    intrinsic,
+    load_vector,
+    prefetch,
+    splat,
+    unpack_arrays,
+)
 
 PANEL = 16  # the outputs that are summed together
 _STEP = 4  # the rows, or for a single row the panels, whose sums fill half of AVX2's registers
 _TILE = 32  # rows whose activations stay in the cache from one layer to the next
-_AHEAD, _LINE = 12, 16  # a table's row is fetched this many entries early, and a line of the cache has so many floats
+_AHEAD, _LINE = 16, 16  # a table's row is fetched this many entries early, and a line of the cache has so many floats
 _I64 = ir.IntType(64)
 _SUMS = ir.VectorType(ir.FloatType(), PANEL)
 
@@ -116,22 +125,25 @@ def multiply(rows: np.ndarray, n_inputs: int, panels: np.ndarray, n_outputs: int
     return products
 
 
-@kernel
+@inline_kernel
+def prefetch_row(table: np.ndarray, slots: np.ndarray, entry: int) -> None:
+    """Start to fetch the row of a table that an entry soon after this one has."""
+    if entry + _AHEAD < len(slots) and slots[entry + _AHEAD] >= 0:
+        coming = table[slots[entry + _AHEAD]]
+        for column in range(0, len(coming) + _LINE - 1, _LINE):
+            prefetch(coming, column)
+
+
+@lean_kernel
 def add_table_rows(
     values: np.ndarray, slots: np.ndarray, starts: np.ndarray, table: np.ndarray, out: np.ndarray
 ) -> None:
     """Add the products of CSR rows with a table. An entry whose slot is negative has no row in the table."""
     for row in range(len(starts) - 1):
-        sums = out[row]
         for entry in range(starts[row], starts[row + 1]):
-            if entry + _AHEAD < starts[-1] and slots[entry + _AHEAD] >= 0:
-                coming = table[slots[entry + _AHEAD]]
-                for column in range(0, len(coming), _LINE):
-                    prefetch(coming, np.int64(column))
+            prefetch_row(table, slots, entry)
             if slots[entry] >= 0:
-                value, weights = values[entry], table[slots[entry]]
-                for column in range(len(weights)):
-                    sums[column] += value * weights[column]
+                add_scaled(out[row], table[slots[entry]], values[entry])
 
 
 @kernel

@@ -47,6 +47,26 @@ def prefetch(typing_context: object, array: types.Type, index: types.Type) -> tu
     return types.void(array, types.int64), emit
 
 
+@intrinsic
+def add_scaled(typing_context: object, out: Any, values: Any, factor: Any) -> tuple[Signature, Callable[..., None]]:
+    """Add `factor * values` to the first entries of `out`. On short arrays, LLVM's own loop takes twice as long."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
+        (out, values, factor), start = unpack_arrays(context, builder, signature, args), cgutils.intp_t(0)
+        for lanes in (16, 4, 1):
+            kind, stop = ir.VectorType(factor.type, lanes), builder.and_(values.nitems, cgutils.intp_t(-lanes))
+            with cgutils.for_range_slice(builder, start, stop, cgutils.intp_t(lanes)) as (first, _):
+                sums, terms = (
+                    builder.bitcast(address(builder, one.data, first), kind.as_pointer()) for one in (out, values)
+                )
+                products = builder.fmul(splat(builder, factor, lanes), load_vector(builder, terms, kind))
+                builder.store(builder.fadd(load_vector(builder, sums, kind), products), sums, align=1)
+            start = stop
+
+    is_possible = out.dtype == values.dtype and out.layout == values.layout == "C"
+    return (types.void(out, values, out.dtype), emit) if is_possible else None
+
+
 def call_llvm(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
     """Call an LLVM intrinsic whose result has the type of its first argument."""
     signature = ir.FunctionType(args[0].type, [arg.type for arg in args])

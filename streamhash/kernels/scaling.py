@@ -15,7 +15,7 @@ def scale_columns(numbers: np.ndarray, centres: np.ndarray, factors: np.ndarray,
 
     Returns whether all were finite.
     """
-    finite, one, bend, factor = True, np.float32(1), np.float32(BOUND**-2), np.float32(gain)
+    finite, one, bend, factor = True, np.float32(1), np.float32(1 / (BOUND * BOUND)), np.float32(gain)
     for row in range(len(numbers)):
         for column in range(numbers.shape[1]):
             value = numbers[row, column]

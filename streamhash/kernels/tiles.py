@@ -42,7 +42,7 @@ def empty_tiles(n_tiles: int, n_words: int) -> np.ndarray:
 @kernel
 def transpose(codes: np.ndarray, tiles: np.ndarray) -> None:
     """Write codes into tiles."""
-    words = np.zeros(LANES, np.uint64)
+    words = np.empty(LANES, np.uint64)
     for tile in range(len(tiles)):
         rows = codes[tile * LANES : (tile + 1) * LANES]
         words[len(rows) :] = 0

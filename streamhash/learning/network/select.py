@@ -52,7 +52,8 @@ _MAX_BYTES = 40 << 20  # of all networks together, unless one alone is larger
 
 _MAX_TABLE_VALUES = 1 << 25  # beyond this, the rarest sparse columns get no weights
 _MAX_FIRST_LAYER = 1 << 22  # the weights that very many numeric columns get by default
-_SOME_ROWS, _ROWS_FOR_WIDE = 20_000, 200_000  # from each on, larger batches pay, and from the second on larger layers
+_ROWS_FOR_WIDE = 200_000  # from here on, larger layers pay
+_STEP_ROWS = (2_000_000, 1024), (_ROWS_FOR_WIDE, 256), (20_000, 128), (0, 64)  # from so many rows on, so many in a step
 _SPARSE_HIDDEN, _DENSE_HIDDEN = (128,), (256, 128)
 _LARGE_SPARSE_HIDDEN, _LARGE_DENSE_HIDDEN = (64, 256), (256, 256)
 
@@ -122,7 +123,7 @@ def default_hidden(n_dense: int, n_slots: int, n_rows: int) -> tuple[int, ...]:
 
 
 def rows_per_step(n_rows: int) -> int:
-    return 64 if n_rows < _SOME_ROWS else 128 if n_rows < _ROWS_FOR_WIDE else 256
+    return next(rows for n_from, rows in _STEP_ROWS if n_rows >= n_from)
 
 
 def solve(

@@ -67,7 +67,8 @@ class Page(NamedTuple):
         return len(self.weights)
 
     def take(self, rows: np.ndarray | slice) -> "Page":
-        return Page(*(array[rows] for array in self))
+        """Return copies of some rows, or for a slice mostly views."""
+        return Page(*(blocks.rows_of(array, rows) for array in self))
 
     def readers(self) -> tuple[Reader, Reader]:
         """Return readers of the features and the labels. Bags are summed, and sparse rows lose their empty columns."""
@@ -91,7 +92,7 @@ def cut_into_pages(pages: Iterable[Page], page_rows: int) -> Iterator[Page]:
         start = 0
         while start < page.size:
             missing = page_rows - sum(part.size for part in waiting)
-            waiting.append(page.take(np.arange(start, min(start + missing, page.size))))
+            waiting.append(page.take(slice(start, start + missing)))
             start += missing
             if waiting[-1].size == missing:
                 yield join_pages(waiting)
@@ -295,19 +296,23 @@ class Folds:
         size = 0
 
         def portions() -> Iterator[Page]:
-            """Yield the rows up to a limit, and count them all. An extreme row's loss would decide every choice."""
+            """Yield the rows up to a limit, and count them all."""
             nonlocal size
             for page in self.pages:
                 rows = np.flatnonzero(self._is_in(page, fold))
-                if size < 2 * self._max_rows:
-                    some = page.take(rows)
-                    dense = self.prepare(some.features).dense
-                    yield some.take(np.flatnonzero(np.square(dense).sum(axis=1) <= _EXTREME_SQUARE * dense.shape[1]))
+                if size < 2 * self._max_rows and len(rows):
+                    yield page.take(rows)
                 size += len(rows)
+
+        def usual(page: Page) -> Page:
+            """An extreme row's loss would decide every choice."""
+            dense = self.prepare(page.features).dense
+            return page.take(np.flatnonzero(np.square(dense).sum(axis=1) <= _EXTREME_SQUARE * dense.shape[1]))
 
         if fold not in self._held_out:
             first = self.pages[0]
-            pages = Shelf(blocks=cut_into_pages(portions(), first.size), room=current_budget().batch)
+            kept = (some for page in cut_into_pages(portions(), first.size) if (some := usual(page)).size)
+            pages = Shelf(blocks=kept, room=current_budget().batch)
             labels = stack([first.labels[:0], *(page.labels for page in pages)]).astype(np.float64)
             weights = np.concatenate([first.weights[:0], *(page.weights for page in pages)])
             self._held_out[fold] = HeldOut(pages, labels, weights, self.pages.n_rows - (size if self.holds_out else 0))

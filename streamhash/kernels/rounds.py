@@ -104,25 +104,29 @@ def count_found(
     hits: np.ndarray,
     steps: np.ndarray,
     cuts: np.ndarray,
+    n_own: int,
     ks: np.ndarray,
     sums: np.ndarray,
 ) -> np.ndarray:
     """Add one query's counts to `sums[0]` and their squares to `sums[1]`, and return its limit for each cut and k.
 
-    The hits are those of an exact search, and a cut leaves out those within that share of the farthest one's distance.
-    A search that stops at step s has visited the cells whose rank has `steps[rank] <= s`. Its count is the number of
-    rows that it has found within the true limit, up to k. If fewer than k rows are left, the limit is −1.
+    The hits are those of an exact search. Each cut but the first leaves out those within that share of the farthest
+    one's distance, and the `n_own` nearest cells. A search that stops at step s has visited the cells whose rank has
+    `steps[rank] <= s`. Its count is the number of rows that it has found within the true limit, up to k. If fewer
+    than k rows are left, the limit is −1.
     """
-    ranked, step_of = rank_centres(cells.centres, query, len(steps)), np.empty(len(steps), np.int64)
+    ranked, rank_of = rank_centres(cells.centres, query, len(steps)), np.empty(len(steps), np.int64)
     for rank in range(len(steps)):
-        step_of[ranked[0, rank, 0]] = steps[rank]
+        rank_of[ranked[0, rank, 0]] = rank
     farthest = 0
     for hit in range(len(hits)):
         farthest = max(farthest, hits[hit, DISTANCE])
-    counts = np.zeros((farthest + 1, sums.shape[3]), np.int64)
+    counts = np.zeros((2, farthest + 1, sums.shape[3]), np.int64)
     for hit in range(len(hits)):
-        step = step_of[cells.table[hits[hit, PAGE], CELL]]
-        counts[hits[hit, DISTANCE], step] += hits[hit, N_ROWS]
+        rank = rank_of[cells.table[hits[hit, PAGE], CELL]]
+        counts[0, hits[hit, DISTANCE], steps[rank]] += hits[hit, N_ROWS]
+        if rank >= n_own:
+            counts[1, hits[hit, DISTANCE], steps[rank - n_own]] += hits[hit, N_ROWS]
 
     limits, by_step = np.empty((len(cuts), len(ks)), np.int64), np.empty(sums.shape[3], np.int64)
     for cut in range(len(cuts)):
@@ -131,8 +135,8 @@ def count_found(
             while inside < ks[place] and limit < farthest:
                 limit += 1
                 for step in range(len(by_step)):
-                    by_step[step] += counts[limit, step]
-                    inside += counts[limit, step]
+                    by_step[step] += counts[min(cut, 1), limit, step]
+                    inside += counts[min(cut, 1), limit, step]
             limits[cut, place], found = limit if inside >= ks[place] else -1, 0
             for step in range(len(by_step) if inside >= ks[place] else 0):
                 found = min(ks[place], found + by_step[step])

@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 import streamhash as sh
 from streamhash.cli.app import app
+from streamhash.index.cells.build import _n_own_cells
+from streamhash.index.cells.sort import learn_centres
 from streamhash.index.search import nearest_route, range_route
 
 N = 150_000
@@ -160,6 +162,26 @@ def test_new_queries_reach_the_recall_where_rows_have_copies_or_near_copies(n_co
     index.compact()
     for k in (1, 10, 30):
         assert 0.895 <= recall_of(index.search(QUERIES, k, recall=0.9)[0], true) < 0.999
+
+
+@pytest.mark.parametrize(("n_copies", "noise"), [(50, 0.25), (200, 0.3)])
+def test_new_queries_reach_the_recall_where_near_copies_have_drawn_centres_to_themselves(n_copies, noise):
+    random = np.random.default_rng(0)
+    cuts, originals = random.standard_normal((16, 128)), random.standard_normal((N // n_copies, 16))
+    points = originals.repeat(n_copies, axis=0)
+    codes = pack((points + noise * random.standard_normal(points.shape)) @ cuts > 0)
+    queries, index = pack(random.standard_normal((1000, 16)) @ cuts > 0), sh.HammingIndex.create(128)
+    index.add(codes)
+    index.compact()
+    true = true_distances(codes, queries, 10)
+    for k in (1, 10):
+        assert 0.9 <= recall_of(index.search(queries, k, recall=0.9)[0], true) < 1
+
+
+@pytest.mark.parametrize("dimensions", [4, 12, 64])
+def test_rows_without_near_copies_lose_no_cell_in_calibration(dimensions):
+    queries, sample = np.split(make_smooth_codes(30_000, 128, dimensions=dimensions), [2048])
+    assert _n_own_cells(learn_centres(sample, 100_000), queries) == 0
 
 
 def test_compact_keeps_the_centres_for_rows_that_fit_them_and_for_no_others(store, tmp_path):

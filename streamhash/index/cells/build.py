@@ -3,7 +3,7 @@
 For that calibration, some stored rows are queries. An exact search finds in which cells their nearest rows lie. That
 tells the recall of a search that stops after any number of cells, for every k at once. A new query has no copies or
 near copies, which are easy to find. So the recall is measured without the rows within each of a few distances, and the
-least counts.
+least counts. Many near copies also draw centres to themselves, and then those cells are left out too.
 
 Cells keep their centres and their calibration while few rows have been added, and those fit the centres. Only the pages
 of the added rows are then written, all of them anew each time, so that a cell lies in two places at most.
@@ -25,9 +25,12 @@ from streamhash.index.cells.search import CellSearch, Effort, Walk
 from streamhash.index.cells.sort import Centres, learn_centres, min_summed, sample_size, write_pages
 from streamhash.index.rows import n_votes, n_words
 from streamhash.index.shards import COLLAPSE, n_codes
+from streamhash.kernels.centres import rank_centres
 from streamhash.kernels.hits import N_ROWS
+from streamhash.kernels.jit import frozen
 from streamhash.kernels.pages import DISTANCE, PAGE, QUERY, Pages
 from streamhash.kernels.rounds import count_found
+from streamhash.kernels.tiles import to_tiles
 from streamhash.runtime import cache, progress
 from streamhash.runtime.budget import current_budget, release_freed_memory
 from streamhash.runtime.executors import Executor
@@ -52,6 +55,8 @@ N_QUERIES = 2048
 _KS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512])
 _DEPTH = 640  # the rows that a query looks for, so that enough are mostly left without its copies
 _CUTS = np.array([-1, 0, 0.2, 0.35, 0.5])  # shares of the distance of the last of those; the first leaves out no row
+_RANKS = 2 ** np.arange(6)  # of the centres around a row, between which the gaps are compared
+_STANDING_OUT = 1.05  # how much wider than a later gap one may be by chance
 _PROBES_STEP = 1.04  # each number of cells that is tried is this many times the one before
 _MARGIN = 3  # standard errors, which are taken off a measured recall
 _N_PAIRED = 512  # the queries that are paired with each other to estimate what an exact search compares
@@ -95,7 +100,7 @@ def calibrate(executor: Executor, snapshot: Snapshot, centres: Centres, queries:
     """Calibrate the cells of a snapshot on the codes of some of its rows, which the centres were not learned from."""
     n_cells = len(centres.codes)
     probes = np.unique(np.geomspace(1, n_cells, int(np.log(n_cells) / np.log(_PROBES_STEP))).round().astype(np.int64))
-    measure = partial(_measure, snapshot, probes)
+    measure = partial(_measure, snapshot, probes, _n_own_cells(centres, queries))
     if executor.remote:
         measured = executor.map("calibrate", measure, np.array_split(queries, min(executor.slots, _MAX_TASKS)), 0)
     else:
@@ -112,12 +117,23 @@ def calibrate(executor: Executor, snapshot: Snapshot, centres: Centres, queries:
     return Calibration(_KS, probes, recalls, medians, maxima, shares)
 
 
+def _n_own_cells(centres: Centres, codes: np.ndarray) -> int:
+    """Return how many of the centres nearest to a stored row are there because of its near copies.
+
+    Around a new query, the gap after the i-th nearest centre is about 1 / i of a unit that does not fall as i rises.
+    """
+    distances = rank_centres(frozen(to_tiles(centres.codes)), frozen(codes), _RANKS[-1])[:, _RANKS - 1, 1].mean(axis=0)
+    units = np.diff(distances) / [np.sum(1 / np.arange(*ranks)) for ranks in pairwise(_RANKS)]
+    stand_out = units > _STANDING_OUT * np.minimum.accumulate(units[::-1])[::-1]
+    return int(_RANKS[1:][stand_out].max(initial=1)) - 1
+
+
 class _Recalls(Walk):
     """Keeps the hits, and then counts in which cells they lie."""
 
-    def __init__(self, search: CellSearch, codes: np.ndarray, first_query: int, probes: np.ndarray) -> None:
-        super().__init__(search, codes, first_query)
-        self._steps = probes.searchsorted(np.arange(self.directory.n_cells), "right")
+    def __init__(self, search: CellSearch, codes: np.ndarray, first: int, probes: np.ndarray, n_own: int) -> None:
+        super().__init__(search, codes, first)
+        self._steps, self._n_own = probes.searchsorted(np.arange(self.directory.n_cells), "right"), n_own
         self._taken: list[np.ndarray] = []
         self.limits: list[np.ndarray] = []
         self.sums = np.zeros((2, len(_CUTS), len(_KS), len(probes)), np.int64)
@@ -136,10 +152,11 @@ class _Recalls(Walk):
         order, starts = sorted_by(hits[:, QUERY], len(queries))
         for number, (start, stop) in enumerate(pairwise(starts)):
             query, own = queries[number : number + 1], hits.take(order[start:stop], axis=0)
-            self.limits.append(count_found(self.directory.map, query, own, self._steps, _CUTS, _KS, self.sums))
+            limits = count_found(self.directory.map, query, own, self._steps, _CUTS, self._n_own, _KS, self.sums)
+            self.limits.append(limits)
 
 
-def _measure(snapshot: Snapshot, probes: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _measure(snapshot: Snapshot, probes: np.ndarray, n_own: int, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each query's limit for each cut and k, and the sums of their recalls and of the squares of those."""
     n_bits = snapshot.manifest.n_bits
     search = CellSearch(snapshot, Effort.exact(_DEPTH, n_bits), None, every_row=True)
@@ -147,7 +164,7 @@ def _measure(snapshot: Snapshot, probes: np.ndarray, queries: np.ndarray) -> tup
     step = max(_MIN_BATCH, current_budget().search_state // row_bytes)
     limits, sums = [], np.zeros((2, len(_CUTS), len(_KS), len(probes)), np.int64)
     for batch in np.split(queries, range(step, len(queries), step)):
-        for walk in search.run(_Recalls, batch, probes):
+        for walk in search.run(_Recalls, batch, probes, n_own):
             limits += walk.limits
             sums += walk.sums
     return np.array(limits), sums / np.array([_KS, _KS**2])[:, None, :, None]

@@ -110,6 +110,19 @@ def learned_codes(folder, title, model, codes, rows, recall):
         tables["To a recall"] += approximate.against_peers(title, model.index_, build, codes, queries, true, recall)
 
 
+def near_copies():
+    """The queries are new originals. Codes are random cuts through a normal cloud, as learned ones mostly are."""
+    for n_copies, noise in ((12, 0), (12, 0.05), (50, 0.1), (50, 0.25), (200, 0.3)):
+        random, index = np.random.default_rng(0), sh.HammingIndex.create(128)
+        cuts, points = random.normal(size=(16, 128)), random.normal(size=(200_000 // n_copies, 16)).repeat(n_copies, 0)
+        points = np.vstack([random.normal(size=(10_000, 16)), points + noise * random.normal(size=points.shape)])
+        queries, codes = np.split(np.packbits(points @ cuts > 0, axis=1, bitorder="little").view(np.uint64), [10_000])
+        index.add(codes)
+        index.compact()
+        reached = approximate.recalls_reached(index, queries, index.search(queries, max(approximate.KS))[0])
+        tables["The recall that is reached"].append((f"200,000 in {n_copies} copies, noise {noise}", *reached))
+
+
 def fitted(model, X, y, folder):
     """Return the store of a fitted model, and the codes of its rows."""
     store = tempfile.mkdtemp(dir=folder)
@@ -119,6 +132,7 @@ def fitted(model, X, y, folder):
 def main(folder):
     random_codes(folder)
     small_index(folder)
+    near_copies()
     for n_labels, n_bits, recall in ((6, 64, None), (20, 128, 0.98)):
         store, codes = fitted(sh.BCLDL(n_bits=n_bits), *learnable(N, n_labels=n_labels), folder)
         rows = learnable(10_000, n_labels=n_labels, seed=1)[0]

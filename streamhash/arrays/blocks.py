@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from streamhash.arrays.offsets import offsets_of, rows_in
-from streamhash.kernels.digests import GOLDEN, dense_fingerprints, entry_fingerprints, mixed_words
+from streamhash.kernels.digests import GOLDEN, dense_fingerprints, mixed_words, sparse_fingerprints
 from streamhash.kernels.jit import frozen
 
 if TYPE_CHECKING:
@@ -115,16 +115,6 @@ def _empty_csr(n_rows: int, width: int) -> "sparse.csr_array":
     empty = sparse.csr_array((n_rows, width))
     del empty.indptr  # each copy gets its own, and the cache should hold nothing that grows with the rows
     return empty
-
-
-def rows_of(block: Block, rows: np.ndarray | slice) -> Block:
-    """Index a block by rows. A slice of a sparse one shares its values, where SciPy would copy them one by one."""
-    if not (is_sparse(block) and isinstance(rows, slice)):
-        return block[rows]
-    first, last, _ = rows.indices(block.shape[0])
-    starts = block.indptr[first : last + 1]
-    entries = slice(starts[0], starts[-1])
-    return csr_of(block.data[entries], block.indices[entries], starts - starts[0], block.shape[1])
 
 
 def checked_csr(matrix: "sparse.sparray") -> "sparse.csr_array":
@@ -285,14 +275,10 @@ class BagBlock:
         return BagBlock(as_features(stack([self.instances, repeated], axis=1)), self.offsets)
 
 
-def _sums(words: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(words)])
-    return np.diff(running[offsets])
-
-
 def bag_fingerprints(of_instances: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Join the fingerprints of instances into those of their bags."""
-    return _sums(mixed_words(of_instances + GOLDEN), offsets)
+    running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(mixed_words(of_instances + GOLDEN))])
+    return np.diff(running[offsets])
 
 
 def fingerprints(block: Block) -> np.ndarray:
@@ -301,6 +287,5 @@ def fingerprints(block: Block) -> np.ndarray:
         return bag_fingerprints(fingerprints(block.instances), block.offsets)
     if not is_sparse(block):
         return dense_fingerprints(as_features(block))
-    block = canonical(block)
-    values, columns = frozen(block.data.astype(np.float64, copy=False)), frozen(block.indices.astype(np.int64))
-    return _sums(entry_fingerprints(values, columns), block.indptr)
+    values, columns, starts = csr_parts(canonical(block))
+    return sparse_fingerprints(values.astype(np.float64), columns.astype(np.int64), starts.astype(np.int64))

@@ -124,9 +124,10 @@ def dense_fingerprints(rows: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def entry_fingerprints(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Return those words for the entries of a sparse matrix."""
-    words = np.empty(len(values), np.uint64)
-    for entry in range(len(values)):
-        words[entry] = _of_value(values[entry], _factor_of(columns[entry]))
-    return words
+def sparse_fingerprints(values: np.ndarray, columns: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return the same for CSR rows that have no column twice."""
+    prints = np.zeros(len(starts) - 1, np.uint64)
+    for row in range(len(prints)):
+        for entry in range(starts[row], starts[row + 1]):
+            prints[row] += _of_value(values[entry], _factor_of(columns[entry]))
+    return prints

@@ -1,11 +1,11 @@
-"""Numba's options, and the cache of the kernels' machine code."""
+"""How Numba compiles the kernels, and the cache of their machine code."""
 
 import gc
 import hashlib
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -88,18 +88,14 @@ class _Library(JITCodeLibrary):
             function.linkage = "available_externally"  # so it gets no machine code of its own
 
 
-def _compile_quickly(step_compile: Any, codegen: Any, *args: Any) -> Any:
-    """Compile with that library, and with no collection of garbage, which would take a tenth of the time."""
-    with global_compiler_lock:
-        usual, was_collecting = codegen._library_class, gc.isenabled()
+def _compile_quickly(compile_: Callable[..., Any], codegen: Any, *args: Any) -> Any:
+    """Compile with that library, and with no collection of garbage. Numba holds its lock, so nothing else compiles."""
+    with ExitStack() as restoring:
+        restoring.callback(setattr, codegen, "_library_class", codegen._library_class)
+        restoring.callback(gc.enable if gc.isenabled() else gc.disable)
         codegen._library_class = _Library
         gc.disable()
-        try:
-            return step_compile(*args)
-        finally:
-            codegen._library_class = usual
-            if was_collecting:
-                gc.enable()
+        return compile_(*args)
 
 
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:

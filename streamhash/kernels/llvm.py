@@ -48,7 +48,7 @@ def prefetch(typing_context: object, array: types.Type, index: types.Type) -> tu
 
 
 @intrinsic
-def add_scaled(typing_context: object, out: Any, values: Any, factor: Any) -> tuple[Signature, Callable[..., None]]:
+def add_scaled(typing_context: object, out: Any, values: Any, factor: Any) -> Any:
     """Add `factor * values` to the first entries of `out`. On short arrays, LLVM's own loop takes twice as long."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:

@@ -20,7 +20,6 @@ from streamhash.learning.network.layers import COUNT_DIVERGENCE, Loss
 from streamhash.model.checks import mean_and_error
 from streamhash.model.corrections import n_deciding
 from streamhash.model.sample import Equals, flat_predictions, search_for, shares_of_new, stored_sample, votes_by_margins
-from streamhash.runtime.budget import release_freed_memory
 from streamhash.storage.change import Change
 from streamhash.storage.manifest import Blend, Manifest
 from streamhash.storage.snapshot import Snapshot
@@ -142,14 +141,12 @@ def _with_least_effort(
 
     @cache
     def tried(recall: float) -> Blend | None:
-        release_freed_memory()
         if sample.margins.size and not sample.is_lumped:
             votes = votes_by_margins(draft, sample, k, recall, _DECAYS / n_bits)
             found = exact._replace(votes=votes[:-1], equal_votes=votes[-1])
             chosen, _ = _choose(sample, found, loss, draft.manifest)
             if will_do(losses_with(found, chosen)):
                 return blend._replace(recall=recall, by_margins=chosen[:3])
-            release_freed_memory()
         return blend._replace(recall=recall) if will_do(losses_with(_search(draft, sample, k, recall), blend)) else None
 
     least, recalls = losses_with(exact, blend), _RECALLS if draft.manifest.cells else ()

@@ -29,10 +29,10 @@ from streamhash.model.checks import Contender, Judge, require_harmless_rows, war
 from streamhash.model.corrections import corrected, first_deciding
 from streamhash.model.cursor import first_cursor
 from streamhash.model.heads import Head, listed_vote
-from streamhash.model.sample import covering_sets, extend_sample, lumped, threshold_for
+from streamhash.model.sample import extend_sample, lumped, threshold_for
 from streamhash.runtime import progress, queries
 from streamhash.runtime.blocks import Column, for_batches
-from streamhash.runtime.budget import batches, configured_total, current_budget, release_freed_memory
+from streamhash.runtime.budget import batches, configured_total, current_budget
 from streamhash.runtime.cache import hold, hold_leftovers, hold_weights
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
@@ -260,9 +260,10 @@ class Model:
         (recall, _), head = self._effort(voters), self.head
         asked = voters.k, recall, coverage
         threshold = self.snapshot.for_commit(("threshold", *asked), threshold_for, self.snapshot, head, *asked)
-        sets = partial(covering_sets, threshold, head.labels.kind != SETS or head.always_labelled)
+        needs_label = head.labels.kind != SETS or head.always_labelled
+        covering = replace(head, threshold=np.nextafter(threshold, -1), always_labelled=needs_label)
         voters = voters._replace(recall=recall)  # so without margins, as the sample was predicted
-        return self.predict(X, voters, (sets, Output(self.schema.n_labels, np.bool_)))
+        return self.predict(X, voters, (lambda answers: covering.sets(answers) > 0, Output(self.schema.n_labels, bool)))
 
     def _predict(
         self, features: Column, voters: Voters, then: Finish | None = None, is_corrected: bool = True
@@ -487,7 +488,6 @@ def _store_fit(change: Change, rows: Rows, learned: Learned, method: Method, era
         weights = change.writer.write("weights", arrays)
     change.update(fitted=Fitted(method.params, encoder.spec(), weights, learned.chosen, learned.history))
     if method.blend_neighbours:
-        release_freed_memory()
         network, manifest = cast(NeuralHash, encoder), change.draft.manifest
         sample, n_before = HeldOutSample(**learned.sample), erased - np.arange(len(erased))
         sample = sample._replace(serials=sample.serials + n_before.searchsorted(sample.serials, "right"))
@@ -514,17 +514,9 @@ def _listed_answers(
 
     def finished(batch: slice) -> np.ndarray:
         answers = network.probabilities(rows.prediction[batch], sums.shape[1]) * of_network[batch]
-        return finish(corrected(deciding, rows.codes[batch], _plus(answers, sums[batch])))
+        return finish(corrected(deciding, rows.codes[batch], answers + sums[batch]))
 
     return stack(for_batches(finished, list(batches(len(shares), sums.shape[1]))))
-
-
-def _plus(answers: np.ndarray, sums: Matrix) -> np.ndarray:
-    if isinstance(sums, np.ndarray):
-        return answers + sums
-    entries = sums.tocoo()
-    answers[entries.row, entries.col] += entries.data
-    return answers
 
 
 def _score_checked(score: Callable[[Matrix], np.ndarray], instances: Matrix) -> np.ndarray:

@@ -21,7 +21,7 @@ from streamhash.learning.sampling import pick_rows, picked
 from streamhash.model.heads import Head, ListedRows, distances_by_margins
 from streamhash.runtime import progress, queries
 from streamhash.runtime.blocks import Column
-from streamhash.runtime.budget import batches
+from streamhash.runtime.budget import batches, release_freed_memory
 from streamhash.runtime.executors import current_executor
 from streamhash.runtime.passes import Rows
 from streamhash.runtime.planner import Output
@@ -152,6 +152,7 @@ def _run(
     column = Column(reader, lambda numbers: Encoded(sample.codes[numbers[:, 0]], numbers[:, 0]), 8 * width)
     with current_executor(snapshot.files.in_memory) as executor:
         reader.lazy = executor.remote
+    release_freed_memory()
     with progress.hidden():
         return np.asarray(queries.run(column, query, "Judging")[0])
 
@@ -290,10 +291,3 @@ def threshold_for(snapshot: Snapshot, head: Head, k: int, recall: float, coverag
     order = np.argsort(-chances)
     place = np.searchsorted(masses[order].cumsum(), level * masses.sum())
     return float(chances[order[place]]) if place < len(order) else 0.0
-
-
-def covering_sets(threshold: float, needs_label: bool, answers: np.ndarray) -> np.ndarray:
-    """Mark the labels that reach a threshold, and the most probable one if every row `needs_label`."""
-    sets = answers >= threshold
-    sets[np.arange(len(sets)), answers.argmax(axis=1)] |= needs_label
-    return sets

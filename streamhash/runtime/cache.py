@@ -21,7 +21,7 @@ T = TypeVar("T")
 Key = tuple[Hashable, ...]  # the first item names the owner
 
 ENTRY_OVERHEAD = 1000  # counted for each entry, so that tiny ones cannot pile up for ever
-_LEFTOVERS = 128_000_000
+_LEFTOVERS = 160_000_000
 _SMALL_WEIGHTS = 4 << 20  # accounting for these would only slow down a query of one row
 
 _lock = threading.Lock()
@@ -116,8 +116,11 @@ def hold(needs: Mapping[str, float], advice: str) -> Iterator[None]:
 
 
 def hold_leftovers() -> AbstractContextManager[None]:
-    """Let a small cache give way, in the searches that end a long job, to what its earlier phases have left behind."""
-    return hold({"the samples and the kernels": min(_LEFTOVERS, current_budget().cache)}, "Use a smaller model")
+    """Let the searches that end a long job give way to what its earlier phases have left behind."""
+    budget = current_budget()
+    return hold(
+        {"the samples and the kernels": min(_LEFTOVERS, budget.cache + budget.work // 4)}, "Use a smaller model"
+    )
 
 
 def hold_weights(size: int) -> AbstractContextManager[None]:

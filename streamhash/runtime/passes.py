@@ -92,10 +92,6 @@ def _keep_part(holder: Callable[[Blocks], T], preparer: Preparer, boundaries: li
     return holder(Blocks(reader, boundaries, preparer))
 
 
-def _in_list(function: Callable[..., T], *blocks: Block) -> list[T]:
-    return [function(*blocks)]
-
-
 def _joined_lists(finish: Callable[[list[Any]], T], parts: list[list[Any]]) -> T:
     return finish([result for part in parts for result in part])
 
@@ -184,7 +180,7 @@ class Rows(ExitStack[None]):
 
     def collect(self, function: Callable[..., T], names: Sequence[str]) -> list[T]:
         """Make one pass, and return each block's result in order."""
-        return self.reduce(partial(_in_list, function), names)
+        return self.reduce(lambda *blocks: [function(*blocks)], names)
 
     def stream(
         self, function: Callable[..., T], names: Sequence[str], numbered: bool = False, result_bytes: float = 0
@@ -205,7 +201,7 @@ class Rows(ExitStack[None]):
     ) -> list[T]:
         """Make one pass over all columns, and finish the results of about `max_rows` rows together, where they are."""
         graph = self._inputs.branch()
-        parts = self._add_tasks(graph, _Pass(partial(_in_list, function), self._preparers(self.columns)))
+        parts = self._add_tasks(graph, _Pass(lambda *blocks: [function(*blocks)], self._preparers(self.columns)))
         groups = pack([part[-1] - part[0] for part in self.parts], max_rows)
         keys = graph.add("finish", _joined_lists, [(finish, results_of(parts[group])) for group in groups])
         return self.executor.run(graph, keys, max(task_bytes, self._task_bytes), watched=[*parts, *keys])

@@ -158,14 +158,13 @@ def write_stream(
 
 
 def write_rows(rows: Rows, to_store: ToStore, writer: GroupWriter, segmenting: Segmenting) -> list[Segment]:
-    """Write what a function makes of the blocks of a pass, in its tasks. Those hold no closure, so that they pickle."""
-    convert, write = partial(_by_name, list(rows.columns), to_store), partial(_write_joined, segmenting)
+    """Write what a function makes of the blocks of a pass, in its tasks."""
+    names, write = list(rows.columns), writing_task(writer, partial(_write_joined, segmenting))
     task_bytes = segmenting.task_bytes(min(segmenting.max_rows, rows.n))
-    return receive(writer, rows.gather(convert, writing_task(writer, write), segmenting.max_rows, task_bytes))
-
-
-def _by_name(names: list[str], to_store: ToStore, *blocks: Block) -> Columns:
-    return to_store(dict(zip(names, blocks, strict=True)))
+    written = rows.gather(
+        lambda *own: to_store(dict(zip(names, own, strict=True))), write, segmenting.max_rows, task_bytes
+    )
+    return receive(writer, written)
 
 
 def _write_joined(segmenting: Segmenting, writer: GroupWriter, batches: list[Columns]) -> list[Segment]:

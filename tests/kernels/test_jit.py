@@ -85,3 +85,18 @@ def test_a_full_disk_or_a_damaged_file_costs_only_time(package, tmp_path):
         path.write_bytes(path.read_bytes()[:20])
     assert run(package) == (4, False)
     assert run(package) == (4, True)
+
+
+def test_a_step_gets_no_machine_code_of_its_own_and_numba_is_left_as_it_was(package):
+    (package / "inner.py").write_text(INNER.format("min(x, 1)"))
+    script = """
+import gc, numba
+from toy.inner import inner
+from toy.outer import outer
+assert outer(1) == 4 and gc.isenabled()
+(step,) = inner.get_overload.__self__.overloads.values()
+assert step.fndesc.mangled_name + ":" not in step.library.get_asm_str()
+own = numba.cfunc("int64(int64)", error_model="numpy")(lambda x: min(x, 1))
+assert own.ctypes(5) == 1 and inner(3) == 4
+"""
+    assert run(package, script) == (4, False)

@@ -5,7 +5,7 @@ a summary of the whole bag as one row. Held-out bags decide for each label how f
 are so many that they have vectors, there is only the second kind.
 """
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -63,13 +63,9 @@ class _PoolingNetwork(Network):
         out.parameters[-self.shape.n_labels :] = _SPEED * of_sharpness
         return super().backward(rows, activations, of_scores, factor, out)
 
-    @cached_property
-    def _final_sharpness(self) -> np.ndarray:
-        return self.sharpness
-
     def add_scores(self, scores: np.ndarray, rows: Prepared) -> np.ndarray:
         of_instances = super().add_scores(np.zeros((len(rows.dense), self.shape.n_labels)), rows)
-        scores += soft_maxima(of_instances, rows.offsets, self._final_sharpness)
+        scores += soft_maxima(of_instances, rows.offsets, self.sharpness)
         return scores
 
 

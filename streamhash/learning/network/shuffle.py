@@ -67,8 +67,7 @@ class Page(NamedTuple):
         return len(self.weights)
 
     def take(self, rows: np.ndarray | slice) -> "Page":
-        """Return copies of some rows, or for a slice mostly views."""
-        return Page(*(blocks.rows_of(array, rows) for array in self))
+        return Page(*(array[rows] for array in self))
 
     def readers(self) -> tuple[Reader, Reader]:
         """Return readers of the features and the labels. Bags are summed, and sparse rows lose their empty columns."""
@@ -92,7 +91,7 @@ def cut_into_pages(pages: Iterable[Page], page_rows: int) -> Iterator[Page]:
         start = 0
         while start < page.size:
             missing = page_rows - sum(part.size for part in waiting)
-            waiting.append(page.take(slice(start, start + missing)))
+            waiting.append(page.take(np.arange(start, min(start + missing, page.size))))
             start += missing
             if waiting[-1].size == missing:
                 yield join_pages(waiting)

@@ -43,7 +43,7 @@ class LinearHash(Encoder):
         codes = np.zeros((block.shape[0], ceil_div(len(self.thresholds), 64)), np.uint64)
         if is_sparse(block):
             require_finite(block)
-            encode_sparse(*csr_parts(block), self.directions, self._sparse_thresholds, codes.view(np.uint8))
+            encode_sparse(csr_parts(block), self.directions, self._sparse_thresholds, codes.view(np.uint8))
         elif not self._encode_dense(frozen(block), codes.view(np.uint8)):
             require_finite(block)
         return codes

@@ -31,16 +31,9 @@ def pass_back(gradients: np.ndarray, activations: np.ndarray, factor: float) -> 
 
 
 @kernel
-def adamw(
-    weights: np.ndarray,
-    gradients: np.ndarray,
-    means: np.ndarray,
-    squares: np.ndarray,
-    step: int,
-    rate: float,
-    decay: float,
-) -> None:
+def adamw(arrays: tuple[np.ndarray, ...], step: int, rate: float, decay: float) -> None:
     """Take the given step of AdamW, counted from 1, on flat float32 arrays."""
+    weights, gradients, means, squares = arrays
     old_mean, new_mean = np.float32(MOMENTUM), np.float32(1 - MOMENTUM)
     old_square, new_square = np.float32(SQUARES_MOMENTUM), np.float32(1 - SQUARES_MOMENTUM)
     size = np.float32(rate * np.sqrt(1 - SQUARES_MOMENTUM**step) / (1 - MOMENTUM**step))
@@ -63,20 +56,14 @@ def _mean_square(values: np.ndarray) -> np.float32:
 
 @lean_kernel
 def adagrad(
-    values: np.ndarray,
-    slots: np.ndarray,
-    starts: np.ndarray,
-    gradients: np.ndarray,
-    table: np.ndarray,
-    squares: np.ndarray,
-    n_hidden: int,
-    rates: tuple[float, float],
+    csr: tuple, gradients: np.ndarray, table: np.ndarray, squares: np.ndarray, n_hidden: int, rates: tuple[float, float]
 ) -> None:
     """Move the rows of a table that some CSR rows use, an entry at a time. `gradients` are those of their products.
 
     The first `n_hidden` columns of the table have the first rate, and the first of each slot's two sums of squares.
     The other columns have the second of each.
     """
+    values, slots, starts = csr
     hidden_rate, linear_rate = np.float32(rates[0]), np.float32(rates[1])
     for row in range(len(gradients)):
         hidden, linear = gradients[row, :n_hidden], gradients[row, n_hidden:]

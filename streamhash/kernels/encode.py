@@ -70,16 +70,9 @@ def encode_dense(
 
 
 @kernel
-def encode_sparse(
-    values: np.ndarray,
-    columns: np.ndarray,
-    starts: np.ndarray,
-    weights: np.ndarray,
-    thresholds: np.ndarray,
-    out: np.ndarray,
-) -> None:
+def encode_sparse(csr: tuple[np.ndarray, ...], weights: np.ndarray, thresholds: np.ndarray, out: np.ndarray) -> None:
     """Fill the zeroed code bytes `out` from CSR rows. The centre's projection is part of the thresholds."""
-    projections = np.empty(weights.shape[1])
+    (values, columns, starts), projections = csr, np.empty(weights.shape[1])
     for row in range(len(out)):
         projections[:] = 0.0
         for entry in range(starts[row], starts[row + 1]):

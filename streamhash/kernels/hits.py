@@ -39,6 +39,7 @@ class Progress(NamedTuple):
 
 
 class _Scratch(NamedTuple):
+    hits: np.ndarray
     distances: np.ndarray  # of one tile's codes from one query
     staying: np.ndarray  # the query and its distance from the centre, for each visit that may need further tiles
     active: np.ndarray  # the queries that need the current tile
@@ -49,21 +50,19 @@ def visit_pages(
     pages: Pages, table: np.ndarray, visits: np.ndarray, state: Progress, hits: np.ndarray, n_hits: int
 ) -> tuple[int, int]:
     """Make visits until the list of hits is full. Returns the numbers of visits made and of hits within the limits."""
-    scratch = _Scratch(
-        np.empty(LANES, np.uint16), np.empty((_MAX_AT_ONCE, 2), np.int64), np.empty(_MAX_AT_ONCE + 1, np.int64)
-    )
+    staying, active = np.empty((_MAX_AT_ONCE, 2), np.int64), np.empty(_MAX_AT_ONCE + 1, np.int64)
+    scratch = _Scratch(hits, np.empty(LANES, np.uint16), staying, active)
     first, n_near = 0, n_hits
     while first < len(visits) and 2 * n_near + layout.MAX_PAGE_GROUPS <= len(hits):
         page, stop = np.int64(visits[first, PAGE]), first
         n_groups = np.int64(table[page, N_GROUPS])
         last = min(len(visits), first + min(_MAX_AT_ONCE, int((len(hits) - n_hits) // n_groups)))
         while stop < last and visits[stop, PAGE] == page:
-            scratch.staying[stop - first, 0] = visits[stop, QUERY]
-            scratch.staying[stop - first, 1] = visits[stop, DISTANCE]
+            staying[stop - first, 0], staying[stop - first, 1] = visits[stop, QUERY], visits[stop, DISTANCE]
             stop += 1
         if stop + _AHEAD < len(visits):
             _prefetch_page(pages, table, np.int64(visits[stop + _AHEAD, PAGE]))
-        n_hits = _visit(pages, page, n_groups, stop - first, state, hits, n_hits, scratch)
+        n_hits = _visit(pages, page, n_groups, stop - first, state, n_hits, scratch)
         first = stop
         if 4 * (n_hits + layout.MAX_PAGE_GROUPS) > 3 * len(hits):
             n_hits = n_near = _drop_far(hits, n_hits, state.limits)
@@ -81,14 +80,7 @@ def _prefetch_page(pages: Pages, table: np.ndarray, page: int) -> None:
 
 @inline_kernel
 def _visit(
-    pages: Pages,
-    page: int,
-    n_groups: int,
-    n_staying: int,
-    state: Progress,
-    hits: np.ndarray,
-    n_hits: int,
-    scratch: _Scratch,
+    pages: Pages, page: int, n_groups: int, n_staying: int, state: Progress, n_hits: int, scratch: _Scratch
 ) -> int:
     """Show each tile of a page, from the outside in, to the queries whose range of radii it overlaps."""
     n_tiles, headers, _, _ = sections(pages, page, n_groups)
@@ -113,23 +105,16 @@ def _visit(
             while near:
                 query = active[first + lowest_bit(near)]
                 near &= near - 1
-                n_hits = _compare(pages, page, n_groups, tile, query, state, hits, n_hits, scratch.distances)
+                n_hits = _compare(pages, page, n_groups, tile, query, state, n_hits, scratch)
     return n_hits
 
 
 @inline_kernel
 def _compare(
-    pages: Pages,
-    page: int,
-    n_groups: int,
-    tile: int,
-    query: int,
-    state: Progress,
-    hits: np.ndarray,
-    n_hits: int,
-    distances: np.ndarray,
+    pages: Pages, page: int, n_groups: int, tile: int, query: int, state: Progress, n_hits: int, scratch: _Scratch
 ) -> int:
     """Note the groups of a tile that are within a query's limit, and tighten that."""
+    hits, distances = scratch.hits, scratch.distances
     lanes = within(pages.tiles, pages.starts[page] + tile, state.queries, query, state.limits[query], distances)
     if not lanes:
         return n_hits

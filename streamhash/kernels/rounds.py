@@ -22,8 +22,6 @@ from streamhash.kernels.tiles import LANES, within, within_margins
 NEAREST_CELL, NEXT_CELLS, OTHER_CELLS = range(3)
 N_ROUNDS = 3
 
-_FINISHED = -(1 << 20)  # no page comes within this limit
-
 
 class CellMap(NamedTuple):
     """What is known of the cells before any page is read."""
@@ -46,15 +44,18 @@ class Rounds(NamedTuple):
 
 @kernel
 def plan_round(cells: CellMap, rounds: Rounds, state: Progress, number: int, first: int) -> tuple[np.ndarray, int]:
-    """Plan some visits of a round, beginning at query `first`. Returns them and the next query."""
-    limits, n_probes = state.limits.copy(), rounds.ranked.shape[1]
-    for query in range(first, len(limits)):
-        if _has_own_code(state, query) or (number == OTHER_CELLS and _may_stop(state, query, rounds.usual_limit)):
-            limits[query] = _FINISHED
-    if number == OTHER_CELLS:
-        return plan_rest(cells, rounds.ranked, state.queries, limits, first, rounds.room)
-    ranks = (np.int64(0), min(rounds.n_first, n_probes)) if number == NEAREST_CELL else (rounds.n_first, n_probes)
-    return plan_ranked(cells, rounds.ranked, ranks, limits, first, rounds.room)
+    """Plan visits of a round from query `first` on, until their room is full. Returns them and the next query."""
+    visits, count, query = np.empty((rounds.room + len(cells.table), 3), np.int32), 0, first
+    distances, n_first = np.empty(LANES, np.uint16), min(rounds.n_first, rounds.ranked.shape[1])
+    while query < len(state.queries) and count <= rounds.room:
+        ranked, goes_on = rounds.ranked[query], not _has_own_code(state, query)
+        if goes_on and number != OTHER_CELLS:
+            for rank in range(n_first) if number == NEAREST_CELL else range(n_first, len(ranked)):
+                count = _add_cell(cells, ranked[rank, 0], ranked[rank, 1], query, state.limits[query], visits, count)
+        elif goes_on and not _may_stop(state, query, rounds.usual_limit):
+            count = _add_other_cells(cells, ranked, state, query, distances, visits, count)
+        query += 1
+    return _by_page(visits[:count], len(cells.table)), query
 
 
 @inline_kernel
@@ -145,44 +146,22 @@ def count_found(
     return limits
 
 
-@kernel
-def plan_ranked(
-    cells: CellMap, ranked: np.ndarray, ranks: tuple[int, int], limits: np.ndarray, first: int, room: int
-) -> tuple[np.ndarray, int]:
-    """Plan visits to a range of each query's ranked cells.
-
-    This begins at query `first`, and ends once there are more than `room` visits. Returns them and the next query.
-    """
-    visits, count, query = np.empty((room + len(cells.table), 3), np.int32), 0, first
-    while query < len(ranked) and count <= room:
-        for rank in range(ranks[0], ranks[1]):
-            count = _add_cell(
-                cells, ranked[query, rank, 0], ranked[query, rank, 1], query, limits[query], visits, count
-            )
-        query += 1
-    return _by_page(visits[:count], len(cells.table)), query
-
-
-@kernel
-def plan_rest(
-    cells: CellMap, ranked: np.ndarray, queries: np.ndarray, limits: np.ndarray, first: int, room: int
-) -> tuple[np.ndarray, int]:
-    """Plan visits to the cells that are not among the ranked ones, likewise. A negative limit leaves a query out."""
-    visits, count, query = np.empty((room + len(cells.table), 3), np.int32), 0, first
-    distances = np.empty(LANES, np.uint16)
-    while query < len(ranked) and count <= room:
-        last_cell, last_distance = (ranked[query, -1, 0], ranked[query, -1, 1]) if ranked.shape[1] else (-1, -1)
-        for tile in range(len(cells.centres) if limits[query] >= 0 else 0):
-            within(cells.centres, tile, queries, query, 0, distances)
-            lanes = within_margins(distances, cells.reaches, tile, limits[query])
-            while lanes:
-                lane = lowest_bit(lanes)
-                lanes &= lanes - np.uint64(1)
-                cell, distance = tile * LANES + lane, np.int64(distances[lane])
-                if distance > last_distance or (distance == last_distance and cell > last_cell):
-                    count = _add_cell(cells, cell, distance, query, limits[query], visits, count)
-        query += 1
-    return _by_page(visits[:count], len(cells.table)), query
+@inline_kernel
+def _add_other_cells(
+    cells: CellMap, ranked: np.ndarray, state: Progress, query: int, distances: np.ndarray, visits: np.ndarray, end: int
+) -> int:
+    """Plan a query's visits to the cells that are not among its ranked ones. Returns the new `end` of the visits."""
+    last_cell, last_distance = (ranked[-1, 0], ranked[-1, 1]) if len(ranked) else (-1, -1)
+    for tile in range(len(cells.centres)):
+        within(cells.centres, tile, state.queries, query, 0, distances)
+        lanes = within_margins(distances, cells.reaches, tile, state.limits[query])
+        while lanes:
+            lane = lowest_bit(lanes)
+            lanes &= lanes - np.uint64(1)
+            cell, distance = tile * LANES + lane, np.int64(distances[lane])
+            if distance > last_distance or (distance == last_distance and cell > last_cell):
+                end = _add_cell(cells, cell, distance, query, state.limits[query], visits, end)
+    return end
 
 
 @inline_kernel

@@ -43,7 +43,7 @@ _ALWAYS_CHOSEN_ROWS, _MIN_NEW_SHARE = 100_000, 0.01
 _KEPT_BLENDS = 32
 
 _RECALLS = (0.6, 0.8, 0.86, 0.9, 0.93, 0.95, 0.98)  # that are tried in a large store
-_RECALL_TOLERANCE = 0.005  # the share by which the loss may then exceed that of an exact search
+_RECALL_TOLERANCE = 0.003  # the share by which the loss may then clearly exceed that of an exact search
 _RECALL_FOR_NEW_LABELS = 0.95  # the least, as only neighbours know those, and the sample may have none of their rows
 
 

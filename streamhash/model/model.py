@@ -283,9 +283,10 @@ class Model:
                 column = features.then(self.network.encode_with_margins, (1 + MARGIN_DIGITS) * self._code_bytes)
             answer = partial(_listed_answers, snapshot, head, self.network, deciding, finish)
             query = serials_query(snapshot, k, recall=recall).of_codes(answer, output, row_bytes)
+        elif deciding and not k:
+            column = column.then(lambda rows: corrected(deciding, rows.codes, np.array(rows.prediction)), 0)
         elif head.blend and not k:
-            predict = partial(_corrected_network, deciding, encoder) if deciding else self.network.predict
-            column = features.then(predict, self._code_bytes)
+            column = features.then(self.network.predict, self._code_bytes)
         else:
             query = votes_query(snapshot, head.weights, voters.k, features.reader.shape[0], recall).of_codes(
                 lambda rows, sums: corrected(deciding, rows.codes, head.answer(sums, rows.prediction)), answers
@@ -498,11 +499,6 @@ def _store_fit(change: Change, rows: Rows, learned: Learned, method: Method, era
 
 def _encoded(encoder: Encoder, block: Block) -> Encoded:
     return Encoded(*encoder.encode_and_predict(block))
-
-
-def _corrected_network(snapshot: Snapshot, encoder: Encoder, block: Block) -> np.ndarray:
-    rows = _encoded(encoder, block)
-    return corrected(snapshot, rows.codes, np.array(rows.prediction))
 
 
 def _listed_answers(

@@ -100,7 +100,7 @@ def test_adamw_takes_the_textbooks_steps():
     weights, (means, squares) = random.normal(size=50).astype(np.float32), np.zeros((2, 50), np.float32)
     expected, first, second = weights.astype(float), 0, 0
     for step, gradients in enumerate(random.normal(size=(20, 50)).astype(np.float32), 1):
-        adamw(weights, gradients, means, squares, step, 0.01, 0.3)
+        adamw((weights, gradients, means, squares), step, 0.01, 0.3)
         first, second = 0.9 * first + 0.1 * gradients, 0.999 * second + 0.001 * gradients**2
         expected -= 0.01 * (0.3 * expected + first / (1 - 0.9**step) / np.sqrt(second / (1 - 0.999**step)))
     np.testing.assert_allclose(weights, expected, atol=1e-5)
@@ -111,7 +111,7 @@ def test_adagrad_takes_the_textbooks_steps():
     network, rows, columns = make_network(Shape(0, 6, (4,), 3), 9, random, np.float32)
     gradients, squares = random.normal(size=(9, 7)).astype(np.float32), np.full((6, 2), 0.1, np.float32)
     expected, sums = network.table.astype(float), squares.astype(float)
-    adagrad(*rows[1:4], gradients, network.table, squares, 4, (0.2, 0.5))
+    adagrad(rows[1:4], gradients, network.table, squares, 4, (0.2, 0.5))
     for row, gradient in zip(columns, gradients, strict=True):
         for part, (own, rate) in enumerate([(slice(4), 0.2), (slice(4, None), 0.5)]):
             of_table = np.outer(row, gradient[own])

@@ -145,10 +145,10 @@ class Descent:
         edges = offsets_of([inputs * outputs for inputs, outputs in shape.layers])
         speeds = [float(np.clip(np.sqrt(_USUAL_INPUTS / max(1, inputs)), 1, _MAX_SPEED)) for inputs, _ in shape.layers]
         self._parts = [  # each has its arrays, its rate and its weight decay
-            ([array[start:stop] for array in flat], speed * RATE, settings.decay / speed)
+            (tuple(array[start:stop] for array in flat), speed * RATE, settings.decay / speed)
             for (start, stop), speed in zip(pairwise(edges), speeds, strict=True)
         ]
-        self._parts.append(([array[shape.n_weights :] for array in flat], RATE, 0.0))  # the biases
+        self._parts.append((tuple(array[shape.n_weights :] for array in flat), RATE, 0.0))  # the biases
         first_squares = _DAMPED_SQUARES if settings.is_damped else _FIRST_SQUARES
         self._table_squares = np.tile(np.array(first_squares, np.float32), (shape.n_slots, 1))
         linear_rate = min(_MAX_LINEAR_RATE, _LINEAR_RATE / shape.n_labels**0.5)
@@ -209,13 +209,13 @@ class Descent:
         errors = self._errors(scores, labels, weights, pace)
         first = self.network.backward(rows, activations, errors, self._dropout.factor, self._gradients)
         for arrays, rate, decay in self._parts:
-            adamw(*arrays, self._steps, pace * rate, decay)
+            adamw(arrays, self._steps, pace * rate, decay)
         return first
 
     def _move_table(self, rows: Prepared, first: np.ndarray, pace: float) -> None:
         network, rates = self.network, (pace * self._table_rates[0], pace * self._table_rates[1])
         entries = rows.values, rows.slots, rows.starts
-        adagrad(*entries, first, network.table, self._table_squares, network.shape.first_hidden, rates)
+        adagrad(entries, first, network.table, self._table_squares, network.shape.first_hidden, rates)
 
 
 def _pace_at(done: float) -> float:

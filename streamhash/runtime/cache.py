@@ -118,9 +118,8 @@ def hold(needs: Mapping[str, float], advice: str) -> Iterator[None]:
 def hold_leftovers() -> AbstractContextManager[None]:
     """Let the searches that end a long job give way to what its earlier phases have left behind."""
     budget = current_budget()
-    return hold(
-        {"the samples and the kernels": min(_LEFTOVERS, budget.cache + budget.work // 4)}, "Use a smaller model"
-    )
+    size = min(_LEFTOVERS, budget.cache + budget.work // 4)
+    return hold({"the samples and the kernels": size}, "Use a smaller model")
 
 
 def hold_weights(size: int) -> AbstractContextManager[None]:

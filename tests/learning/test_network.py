@@ -12,7 +12,7 @@ from streamhash.arrays.readers import ArrayReader
 from streamhash.kernels.chance import add_random_projections, shuffled_positions
 from streamhash.kernels.descent import adagrad, adamw
 from streamhash.kernels.jit import frozen
-from streamhash.kernels.layers import multiply, to_panels
+from streamhash.kernels.layers import add_table_rows, multiply, to_panels
 from streamhash.learning.network import shuffle
 from streamhash.learning.network.inputs import Prepared, TrainingRows, learn_inputs
 from streamhash.learning.network.layers import CROSS_ENTROPY, KL_DIVERGENCE, Network, Shape
@@ -104,6 +104,18 @@ def test_adamw_takes_the_textbooks_steps():
         first, second = 0.9 * first + 0.1 * gradients, 0.999 * second + 0.001 * gradients**2
         expected -= 0.01 * (0.3 * expected + first / (1 - 0.9**step) / np.sqrt(second / (1 - 0.999**step)))
     np.testing.assert_allclose(weights, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [1, 3, 4, 15, 16, 23, 77])
+def test_the_rows_of_a_table_are_added_in_order_and_to_the_last_bit(width):
+    random = np.random.default_rng(width)
+    table, values = random.standard_normal((9, width), np.float32), random.standard_normal(40, np.float32)
+    slots, starts = random.integers(-2, 9, 40, np.int32), np.array([0, 25, 25, 40])
+    sums, expected = np.ones((2, 3, width + 2), np.float32)
+    add_table_rows(frozen(values), frozen(slots), starts, frozen(table), sums)
+    for row, value, slot in zip(np.arange(3).repeat(np.diff(starts)), values, slots, strict=True):
+        expected[row, :width] += value * table[slot] * (slot >= 0)
+    np.testing.assert_array_equal(sums, expected)
 
 
 def test_adagrad_takes_the_textbooks_steps():
